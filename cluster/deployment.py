@@ -33,6 +33,7 @@ class Wishes:
     preference: Preference = "throughput"
     constraints: Constraints = field(default_factory=Constraints)
     boards: Collection[str] | None = None
+    wait_for_gpus: bool = True
 
     def admits(self, seat: Seat) -> bool:
         if self.boards is not None and seat.board not in self.boards:
@@ -115,8 +116,13 @@ class Deployment:
             return
         if error and not hopeful:
             self.ready.set_exception(error)
-        elif self.rollout.is_complete:
+        elif self._is_loaded():
             self.ready.set_result(None)
+
+    def _is_loaded(self) -> bool:
+        if self.wishes.wait_for_gpus:
+            return self.rollout.is_complete
+        return self.rollout.is_complete_but_for_gpus
 
     def _awaited(self) -> dict[str, State]:
         """The boards that have a backend on its way. It asks for the reserve where none does."""

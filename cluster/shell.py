@@ -168,6 +168,8 @@ class Shell:
     def _deliver(self, batch: Batch, flight: Flight, positions: Sequence[int]) -> None:
         deployment = flight.stream.deployment
         deployment.tally.add(flight.trip, len(positions))
+        for stage in flight.stages:
+            deployment.tally.of(stage.board, stage.backend).nodes |= frozenset(stage.nodes)
         deployment.tally.reissued = deployment.network.reissued
         self.resize_window(deployment)
         for observer in deployment.observers:

@@ -43,6 +43,7 @@ class Rollout:
         self.costs = costs
         self.plan = Plan(preference=preference)
         self.lanes: tuple[Lane, ...] = ()
+        self.loading: tuple[Stage, ...] = ()  # of the plan
         self.error: PlacementError | None = None  # why the plan is empty
         self.is_complete = False  # whether all the plan's lanes are among `lanes`
         self._planner = Planner(costs, order, preference)
@@ -121,6 +122,12 @@ class Rollout:
         candidates = self._objected(self._refused, self._doubted)
         return {advert.board for _, advert, offer in candidates if not any(offer.refusals)}
 
+    @property
+    def is_complete_but_for_gpus(self) -> bool:
+        """Whether some lane can take work, and none waits for anything but a GPU's compiler."""
+        kinds = {self._candidates[stage.actor].advert.device_type for stage in self.loading}
+        return bool(self.lanes) and kinds <= {"gpu"}
+
     def is_due(self, now: float) -> bool:
         """Whether `step` has anything to do."""
         return self._is_stale or self._is_stirred or (self._has_learnt and now >= self._next_review)
@@ -136,6 +143,7 @@ class Rollout:
         planned = dict.fromkeys(stage for lane in self.plan.lanes for stage in lane.stages)
         loads = [stage for stage in planned if stage not in self._stages]
         self._stages.update(dict.fromkeys(loads, False))
+        self.loading = tuple(stage for stage in planned if not self._stages[stage])
         ready = list(self._usable(self.plan.lanes))
         self.is_complete = len(ready) == len(self.plan.lanes) > 0
         if not self.is_complete:

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple, TypeVar
 
 Key = TypeVar("Key")
@@ -73,6 +73,7 @@ class BackendStats:
     transfer: float = 0.0
     compute: float = 0.0
     hooks: float = 0.0  # preprocessing and postprocessing
+    nodes: frozenset[int] = field(default=frozenset(), repr=False)  # its positions in the graph
 
 
 @dataclass(frozen=True)

@@ -163,6 +163,8 @@ class CompiledNetwork:
                 stages.append(self._compiled.get(part) or self._compile(part))
             except BackendError as error:
                 return self._replace(part, str(error))
+        for stage in stages:
+            stage.stats.nodes |= frozenset(stage.part.nodes)
         self._stages = stages
         self._route: Route = tuple((self._board, stage.part.owner) for stage in stages)
         self._direct = None

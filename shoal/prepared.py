@@ -27,7 +27,7 @@ from shoal.mapping import OrderedStream
 from shoal.reading import Take, size_of, take_inputs
 from shoal.requests import Claim, Request, RequestStream, dump_arrays
 from shoal.scheduler.offers import Fallback
-from shoal.scheduler.plan import Plan
+from shoal.scheduler.plan import Plan, Stage
 from shoal.scheduler.queues import PRIORITIES, Ticket
 from shoal.scheduler.stats import Stats, Trip
 from shoal.source import PathLike
@@ -54,6 +54,11 @@ class PreparedNetwork:
     def plan(self) -> Plan:
         """The lanes in force. It changes when members or speeds do."""
         return self._deployment.rollout.plan
+
+    @property
+    def loading(self) -> list[Stage]:
+        """The plan's stages that cannot take work yet."""
+        return list(self._deployment.rollout.loading)
 
     @property
     def placement(self) -> list[tuple[str, BackendId]]:

@@ -132,8 +132,12 @@ class Runtime:
         unsupported: Collection[str | int] = (),
         boards: Collection[str] | None = None,
         batch_size: int | None = None,
+        wait_for_gpus: bool = True,
     ) -> PreparedNetwork:
-        """Plans a model, and returns when its stages are compiled on their boards."""
+        """Plans a model, and returns when its stages are compiled on their boards.
+
+        Without `wait_for_gpus`, other lanes start meanwhile, and a GPU joins when it has compiled.
+        """
         due = monotonic() + seconds(timeout, "a timeout")
         level = priority_level(priority)
         check_count(batch_size, "batch_size")
@@ -142,7 +146,8 @@ class Runtime:
         model, known = as_model(model), self._known()
         constraints = Constraints(resolved_values(pin, known), several(unsupported))
         constraints.check(model.graph)
-        wishes = Wishes(_order(backends, known), preference, constraints, self._chosen(boards))
+        order, boards = _order(backends, known), self._chosen(boards)
+        wishes = Wishes(order, preference, constraints, boards, wait_for_gpus)
         prefix = f"{self._membership.lease}/{next(self._serials)}/"
         files = read_artifacts(resolved_keys(artifacts, known))
         if cache_token is not None:

@@ -25,6 +25,7 @@ from shoal.jobs.settings import describe
 from shoal.jobs.summary import Progress, Summary
 from shoal.jobs.tasks import Answer, Classify, Raw
 from shoal.jobs.truth import Truth
+from shoal.scheduler.stats import Stats
 from shoal.source import ModelSource, as_model, check_count
 from shoal.trace import tracing
 from shoal.wording import Notify, count
@@ -66,10 +67,11 @@ def run_job(
         if not overwrite:
             store.resume(retry_failed)
         run = Run(job, store, min(limit or len(job.inputs), len(job.inputs)), progress)
-        stats, operators = None, {}
+        stats = None
         if run.left:
             with open_network(
                 job.model,
+                notices.add,
                 backends=backends,
                 address=address,
                 in_process=in_process,
@@ -78,13 +80,13 @@ def run_job(
                 notices.release()
                 with tracing(network, trace):
                     run.stream(network)
-                stats, operators = network.stats(), _operators(job.model, network.placement)
+                stats = network.stats()
         else:
             notices.release()
             store.start()
             store.finish()
         accuracy = scorer.score(store.rankings(run.total)) if scorer else None
-    end = run.progress()
+    end, operators = run.progress(), _operators(job.model, stats) if stats else {}
     return Summary(
         Path(results), end.total, end.failed, end.ran, run.seconds, tuple(run.errors),
         stats, operators, accuracy, tuple(notices.lines),
@@ -221,9 +223,11 @@ class Run:
             self._report(self.progress())
 
 
-def _operators(model: Model, placement: Sequence[tuple[str, str]]) -> dict[str, dict[str, int]]:
-    kinds = {node.name: node.op.kind for node in model.graph.nodes}
-    found: dict[str, Counter[str]] = defaultdict(Counter)
-    for node, backend in placement:
-        found[backend][kinds[node]] += 1
-    return {backend: dict(counts.most_common()) for backend, counts in found.items()}
+def _operators(model: Model, stats: Stats) -> dict[str, dict[str, int]]:
+    nodes: dict[str, set[int]] = defaultdict(set)
+    for device in stats.backends:
+        nodes[device.backend] |= device.nodes
+    return {
+        backend: dict(Counter(model.graph.nodes[at].op.kind for at in sorted(ran)).most_common())
+        for backend, ran in nodes.items()
+    }

@@ -8,11 +8,13 @@ import shoal
 from shoal.graph.errors import InputError
 from shoal.graph.model import Model
 from shoal.jobs.options import FileName
+from shoal.wording import Notify
 
 
 @contextmanager
 def open_network(
     model: Model,
+    notify: Notify,
     *,
     backends: Sequence[str] | None = None,
     address: str | None = None,
@@ -22,8 +24,12 @@ def open_network(
     if in_process and address:
         raise InputError("--in-process and --address exclude each other")
     if in_process:
-        with shoal.compile(model, backends, plugin_dirs=plugin_dirs) as network:
-            yield network
+        with shoal.compile(model, backends, plugin_dirs=plugin_dirs) as compiled:
+            yield compiled
         return
     with shoal.Runtime(address, plugin_dirs=plugin_dirs) as runtime:
-        yield runtime.prepare(model, backends=backends)
+        network = runtime.prepare(model, backends=backends, wait_for_gpus=False)
+        yield network
+        # An embedded Ray ends with the job, so short jobs alone would never fill the cache.
+        if not address and any(stage.backend == "GpuAcc" for stage in network.loading):
+            notify("GpuAcc was not ready before the job ended: `shoal plan MODEL` compiles ahead")

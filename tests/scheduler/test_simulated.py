@@ -71,6 +71,18 @@ def test_a_gpu_that_calibration_underrates_loses_nothing_to_its_own_cpu(cpu_load
     assert job_seconds([gpu(), cpu], 3000) <= 1.01 * job_seconds([gpu()], 3000)
 
 
+@pytest.mark.parametrize("count", [100, 3000, 20_000])
+def test_a_gpu_that_compiles_slowly_never_lengthens_a_job(count):
+    def gpu():
+        return Device("a", "GpuAcc", 1e-3, device_type="gpu", load_seconds=25, calibrated=0.1)
+
+    def cpu():
+        return Device("a", "CpuAcc", 2e-3, device_type="cpu", load_seconds=3)
+
+    better = min(job_seconds([gpu()], count), job_seconds([cpu()], count))
+    assert job_seconds([gpu(), cpu()], count) <= 1.01 * better
+
+
 @pytest.mark.parametrize(("decoding", "gain"), [(2e-4, 1.2), (8e-4, 0.99), (2e-3, 0.99)])
 def test_the_cores_run_a_lane_only_if_decoding_for_an_npu_can_spare_them(decoding, gain):
     def rate(*others):

@@ -81,8 +81,8 @@ class Simulation:
         return network
 
     def is_ready(self, network):
-        """As `prepare` would have it."""
-        return self._rollouts[network].is_complete
+        """As a job would have it."""
+        return self._rollouts[network].is_complete_but_for_gpus
 
     def plan(self, network):
         return self._rollouts[network].plan
