@@ -87,18 +87,18 @@ class Deployment:
         if not (self._is_stirred or rollout.is_due(now)):
             return
         self._is_stirred = False
-        awaited = self._awaited()
-        if not self._has_planned and State.STARTING in awaited.values():
+        is_hopeful = self._awaits_backends()
+        if not self._has_planned and self._is_gathering():
             return
         self._has_planned = True
         in_use = {s for batch in self._shell.flights(self) for s in batch.track.lane.stages}
-        for instruction in rollout.step(now, in_use, hopeful=bool(awaited)):
+        for instruction in rollout.step(now, in_use, hopeful=is_hopeful):
             stage, seat = instruction.stage, self.seats[instruction.stage.actor]
             if isinstance(instruction, Load):
                 self._shell.loop.when(self.loader.load(seat, stage), self._loaded, seat, stage)
             else:
                 self.loader.unload(seat, stage)
-        self._publish(rollout.lanes, self._error(), bool(awaited or self._awaited()))
+        self._publish(rollout.lanes, self._error(), is_hopeful or self._awaits_backends())
 
     def crashed(self, stage: Stage, cause: str) -> bool:
         """Its actor died on a batch. Says whether the backend, and no item, looks to blame."""
@@ -119,25 +119,32 @@ class Deployment:
         elif self._is_loaded():
             self.ready.set_result(None)
 
+    def _is_gathering(self) -> bool:
+        """Whether a backend is starting that the first plan must know of."""
+        seats = [*self._seats_in(State.STARTING), *(self.seats[name] for name in self._asking)]
+        if not self.wishes.wait_for_gpus and not self.wishes.backends:  # an order would be broken
+            seats = [seat for seat in seats if seat.backend != "GpuAcc"]
+        return bool(seats) or not self._view.has_heard(self._wanted)
+
     def _is_loaded(self) -> bool:
         if self.wishes.wait_for_gpus:
             return self.rollout.is_complete
         return self.rollout.is_complete_but_for_gpus
 
-    def _awaited(self) -> dict[str, State]:
-        """The boards that have a backend on its way. It asks for the reserve where none does."""
-        states = {s.board: s.state for s in self._seats_in(State.RESTARTING, State.STARTING)}
-        states.update((self.seats[name].board, State.STARTING) for name in self._asking)
+    def _awaits_backends(self) -> bool:
+        """Whether any is on its way. It asks for the reserve on boards where none is."""
+        awaited = {seat.board for seat in self._seats_in(State.RESTARTING, State.STARTING)}
+        awaited.update(self.seats[name].board for name in self._asking)
         boards = {board.name for board in self._view.boards}
         boards.intersection_update(boards if self.wishes.boards is None else self.wishes.boards)
         if self._view.version >= 0 and self._view.has_heard(self.wishes.shipped(False)):
-            uncovered = boards - states.keys() - self.rollout.covered_boards()
-            self._with_reserve |= bool(uncovered or (self.rollout.error and not states))
+            uncovered = boards - awaited - self.rollout.covered_boards()
+            self._with_reserve |= bool(uncovered or (self.rollout.error and not awaited))
         wanted = self.wishes.shipped(self._with_reserve)
         if wanted != self._wanted:
             self._wanted = wanted
             self._shell.membership.want(wanted)
-        return states if self._view.has_heard(wanted) else {"": State.STARTING}
+        return bool(awaited) or not self._view.has_heard(wanted)
 
     def _seats_in(self, *states: State) -> list[Seat]:
         seats = self._view.seats

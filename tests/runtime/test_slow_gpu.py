@@ -2,11 +2,14 @@
 
 import os
 import time
+from dataclasses import replace
 
 import pytest
 
 import shoal
 from shoal import demo
+from shoal.cluster.shell import Shell
+from shoal.cluster.view import State
 from shoal.prepared import PreparedNetwork
 from shoal.scheduler.plan import Stage
 
@@ -50,6 +53,19 @@ def test_prepare_waits(runtime, tmp_path, device_type, options):
     with pytest.raises(shoal.DeadlineExceeded):
         runtime.prepare(MODEL, timeout=1, **options)
     (tmp_path / "go").touch()
+
+
+def test_a_gpu_that_is_still_starting_holds_up_only_those_who_ask_for_it(runtime, monkeypatch):
+    def as_it_serves(shell, seat, real=Shell._as_it_serves):
+        is_gpu = seat.backend == "GpuAcc"
+        return replace(seat, state=State.STARTING) if is_gpu else real(shell, seat)
+
+    monkeypatch.setattr(Shell, "_as_it_serves", as_it_serves)
+    net = runtime.prepare(MODEL, wait_for_gpus=False)
+    assert len(list(net.map(ITEMS))) == net.stats().items_by_backend["CpuAcc"] == len(ITEMS)
+    for options in {}, {"wait_for_gpus": False, "backends": ["GpuAcc", "CpuAcc"]}:
+        with pytest.raises(shoal.DeadlineExceeded):
+            runtime.prepare(MODEL, timeout=1, **options)
 
 
 def test_a_job_neither_starts_nor_ends_later_for_it(tmp_path):
