@@ -64,6 +64,8 @@ def _with(graph: Graph, tensors: dict[str, Tensor], inputs: tuple[Tensor, ...]) 
 
 
 def pickled(value: object, what: str) -> bytes:
+    if type(value) in (bytes, str):  # a file or a line, for which cloudpickle is slow to set up
+        return pickle.dumps(value)
     try:
         return bytes(cloudpickle.dumps(value))
     except Exception as error:

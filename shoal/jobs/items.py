@@ -1,5 +1,6 @@
 """The items of a job. A source lists them again and again, and reads each only on demand."""
 
+import io
 import os
 import stat
 import zlib
@@ -56,14 +57,15 @@ class Files:
 
 
 def read_file(name: str) -> bytes:
-    path = Path(name)
+    """The driver reads every item, so a Path and a buffer would lower a fast job's ceiling."""
     try:
-        status = path.stat()
+        status = os.stat(name)  # noqa: PTH116
         if not stat.S_ISREG(status.st_mode):
             raise InputError("not a regular file")
         if status.st_size > FILE_BYTES.value:
             raise InputError(f"the file is {FILE_BYTES.refusal(FILE_BYTES.value)}")
-        return path.read_bytes()
+        with io.FileIO(name) as file:
+            return file.readall()
     except OSError as error:
         raise InputError(f"cannot read the file: {error.strerror}") from error
 
