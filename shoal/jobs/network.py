@@ -32,4 +32,7 @@ def open_network(
         yield network
         # An embedded Ray ends with the job, so short jobs alone would never fill the cache.
         if not address and any(stage.backend == "GpuAcc" for stage in network.loading):
-            notify("GpuAcc was not ready before the job ended: `shoal plan MODEL` compiles ahead")
+            notify(
+                "the job ended before GpuAcc was ready; "
+                "if this model is new to it, `shoal plan MODEL` compiles it for later jobs"
+            )
