@@ -169,7 +169,7 @@ class Shell:
         deployment = flight.stream.deployment
         deployment.tally.add(flight.trip, len(positions))
         for stage in flight.stages:
-            deployment.tally.of(stage.board, stage.backend).nodes |= frozenset(stage.nodes)
+            deployment.tally.nodes[stage.board, stage.backend].update(stage.nodes)
         deployment.tally.reissued = deployment.network.reissued
         self.resize_window(deployment)
         for observer in deployment.observers:

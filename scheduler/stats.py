@@ -1,6 +1,6 @@
 """Who did the work, and where its time went."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple, TypeVar
@@ -73,7 +73,7 @@ class BackendStats:
     transfer: float = 0.0
     compute: float = 0.0
     hooks: float = 0.0  # preprocessing and postprocessing
-    nodes: frozenset[int] = field(default=frozenset(), repr=False)  # its positions in the graph
+    nodes: tuple[int, ...] = field(default=(), repr=False)  # that it ran, by position in the graph
 
 
 @dataclass(frozen=True)
@@ -101,6 +101,7 @@ class Tally:
 
     def __init__(self) -> None:
         self.items: Counter[Route] = Counter()
+        self.nodes: dict[tuple[str, str], set[int]] = defaultdict(set)  # by board and backend
         self.failed = 0
         self.reissued = 0
         self._backends: dict[tuple[str, str], BackendStats] = {}
@@ -123,13 +124,14 @@ class Tally:
     def snapshot(self) -> Stats:
         routes = dict(self.items)
         by_device = _count(routes, lambda route: route)
-        devices = [self.of(*device) for device in dict.fromkeys([*by_device, *self._backends])]
+        backends = (
+            replace(self.of(*at), items=by_device.get(at, 0), nodes=tuple(sorted(self.nodes[at])))
+            for at in dict.fromkeys([*by_device, *self._backends])
+        )
         return Stats(
             items=sum(routes.values()),
             failed=self.failed,
-            backends=tuple(
-                replace(d, items=by_device.get((d.board, d.backend), 0)) for d in devices
-            ),
+            backends=tuple(backends),
             items_by_board=_count(routes, lambda route: (board for board, _ in route)),
             items_by_backend=_count(routes, lambda route: (backend for _, backend in route)),
             reissued=self.reissued,

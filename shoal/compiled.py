@@ -164,7 +164,7 @@ class CompiledNetwork:
             except BackendError as error:
                 return self._replace(part, str(error))
         for stage in stages:
-            stage.stats.nodes |= frozenset(stage.part.nodes)
+            self._tally.nodes[self._board, stage.part.owner].update(stage.part.nodes)
         self._stages = stages
         self._route: Route = tuple((self._board, stage.part.owner) for stage in stages)
         self._direct = None

@@ -226,7 +226,7 @@ class Run:
 def _operators(model: Model, stats: Stats) -> dict[str, dict[str, int]]:
     nodes: dict[str, set[int]] = defaultdict(set)
     for device in stats.backends:
-        nodes[device.backend] |= device.nodes
+        nodes[device.backend].update(device.nodes)
     return {
         backend: dict(Counter(model.graph.nodes[at].op.kind for at in sorted(ran)).most_common())
         for backend, ran in nodes.items()

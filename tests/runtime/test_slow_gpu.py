@@ -1,8 +1,9 @@
 """A GPU's first compile takes up to a minute. Meanwhile the other devices work."""
 
+import json
 import os
 import time
-from dataclasses import replace
+from dataclasses import asdict, replace
 
 import pytest
 
@@ -102,3 +103,4 @@ def test_a_summary_has_the_operators_of_every_lane(embedded_ray, tmp_path):
     summary = shoal.run_job(model, photos, results, plugin_dirs=[plugins], postprocess=meet)
     counts = {backend: sum(kinds.values()) for backend, kinds in summary.operators.items()}
     assert counts == dict.fromkeys(["CpuAcc", "Npu"], len(shoal.load(model).graph.nodes))
+    assert json.loads(json.dumps(asdict(summary.stats)))["items"] == summary.total
