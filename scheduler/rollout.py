@@ -45,7 +45,6 @@ class Rollout:
         self.lanes: tuple[Lane, ...] = ()
         self.loading: tuple[Stage, ...] = ()  # of the plan
         self.error: PlacementError | None = None  # why the plan is empty
-        self.is_complete = False  # whether all the plan's lanes are among `lanes`
         self._planner = Planner(costs, order, preference)
         self._first = order[0] if order else None
         self._constraints = constraints or Constraints()
@@ -123,6 +122,11 @@ class Rollout:
         return {advert.board for _, advert, offer in candidates if not any(offer.refusals)}
 
     @property
+    def is_complete(self) -> bool:
+        """Whether there is a plan, and all its lanes can take work."""
+        return bool(self.plan.lanes) and not self.loading
+
+    @property
     def is_complete_but_for_gpus(self) -> bool:
         """Whether some lane can take work, and none waits for anything but a GPU's compiler."""
         kinds = {self._candidates[stage.actor].advert.device_type for stage in self.loading}
@@ -145,7 +149,6 @@ class Rollout:
         self._stages.update(dict.fromkeys(loads, False))
         self.loading = tuple(stage for stage in planned if not self._stages[stage])
         ready = list(self._usable(self.plan.lanes))
-        self.is_complete = len(ready) == len(self.plan.lanes) > 0
         if not self.is_complete:
             ready += [old for old in self._usable(self.lanes) if self._may_linger(old, ready)]
         self.lanes = tuple(ready)
