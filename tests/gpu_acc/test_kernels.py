@@ -15,7 +15,7 @@ from shoal.graph.builder import Builder
 from shoal.graph.quantization import Quantization, rescale
 from shoal.testing import cases
 
-from support.opencl import aim, assert_passes, gpu_acc, is_real, one_program
+from support.opencl import aim, assert_passes, dynamic_dense, gpu_acc, is_real, one_program
 
 IMAGE = (1, 4, 6, 8)
 
@@ -48,16 +48,6 @@ def test_large_depthwise_blocks():
     assert_passes(backend, cases("depthwise/strided/int8", "depthwise/5x5_odd/float32"))
 
 
-def _dynamic(s):
-    weights = s.constant(
-        s.random.integers(-127, 128, (12, 40)),
-        np.int8,
-        Quantization(tuple(s.random.uniform(0.01, 0.02, 12)), (0,) * 12, 0),
-    )
-    quantized = s.apply_many(ops.DynamicQuantize(), s.data((3, 40)))
-    return [*quantized, s.apply(ops.DynamicDense(), *quantized, weights, s.fixed((12,)))]
-
-
 def _mixed_bytes(s):
     """As ONNX has it: uint8 values, and int8 weights with a zero point for each channel."""
     units = Quantization((0.002,) * 4, (3, -5, 0, 9), 0)
@@ -73,7 +63,7 @@ def _rescaling(op, *sizes):
 def test_more_operators():
     drawings = {
         "float32": [
-            _dynamic,
+            dynamic_dense,
             on_data(ops.DepthToSpace(2), IMAGE),
             on_data(ops.SpaceToDepth(2, channel_major=True), IMAGE),
             lambda s: s.op(ops.GatherNd(), s.data(IMAGE), s.sizes((0, 3, 1), (0, 0, 5))),

@@ -2,19 +2,24 @@
 
 import subprocess
 import sys
+from pathlib import Path
 
-from support.needs import tool
+from shoal.backends.gpu_acc import kernels
+
+from support.needs import ROOT, tool
 
 SCRIPT = """
 import sys
+from shoal.backends.conformance.case import Case
 from shoal.backends.gpu_acc import GpuAcc
 from shoal.backends.gpu_acc.plan import Plan
 from shoal.testing import cases
+from support.opencl import dynamic_dense
 
 for tiling, *names in map(str.split, sys.argv[1:]):
     backend = GpuAcc(named=True, tiling=tiling)
     assert "Oclgrind" in backend.describe()
-    for case in cases(*names):
+    for case in [*cases(*names), Case("dynamic_dense", "float32", dynamic_dense)]:
         backend.compile(case.graph).batch(case.items(1))
         for kernel in Plan(case.graph, backend.gpu.target).kernels:
             print(*kernel.schedules(1)[0].templates)
@@ -23,7 +28,8 @@ PRODUCTS = "conv/1x1_odd/uint8 conv/kernel_over_input/int8 matmul/broadcast/floa
 OTHERS = (
     "conv_transpose/grouped_dilated/int8 depthwise/strided/float32 max_pool/3x3/uint8 "
     "resize/linear_corners/int8 pad/crop/* pad/reflect/* concat/odd/int8 gather/batched/* "
-    "add/both_broadcast/int8 sum/everything/* arg/* softmax/beta/* layer_norm/odd/*"
+    "add/both_broadcast/int8 sum/everything/* arg/* softmax/beta/* layer_norm/odd/* "
+    "cum_sum/* gather_elements/*"
 )
 
 
@@ -31,6 +37,7 @@ def test_kernels_are_clean(tmp_path):
     log = tmp_path / "findings"
     oclgrind = [tool("oclgrind"), "--data-races", "--check-api", "--log", log]
     command = [sys.executable, "-c", SCRIPT, f"blocks {PRODUCTS} {OTHERS}", f"tiles {PRODUCTS}"]
-    templates = subprocess.check_output([*oclgrind, *command], text=True).split()
+    templates = subprocess.check_output([*oclgrind, *command], text=True, cwd=ROOT / "tests")
     assert log.read_text() == ""
-    assert set(templates) >= {"blocks", "tiles", "depthwise", "each", "reduce", "softmax_fixed"}
+    written = {file.stem for file in Path(kernels.__file__).parent.glob("*.cl")}
+    assert {"prelude", *templates.split()} == written  # the prelude is in every program
