@@ -58,8 +58,10 @@ def test_prepare_waits(runtime, tmp_path, device_type, options):
 
 def test_a_gpu_that_is_still_starting_holds_up_only_those_who_ask_for_it(runtime, monkeypatch):
     def as_it_serves(shell, seat, real=Shell._as_it_serves):
-        is_gpu = seat.backend == "GpuAcc"
-        return replace(seat, state=State.STARTING) if is_gpu else real(shell, seat)
+        if seat.backend != "GpuAcc":
+            return real(shell, seat)
+        # As a real GPU would be, even if an earlier test has started PoCL by name on this Ray.
+        return replace(seat, state=State.STARTING, only_named=False)
 
     monkeypatch.setattr(Shell, "_as_it_serves", as_it_serves)
     net = runtime.prepare(MODEL, wait_for_gpus=False)
