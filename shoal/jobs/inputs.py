@@ -13,7 +13,10 @@ from shoal.jobs.items import File, Files, Item, Lines, Source
 from shoal.jobs.text import read_text
 from shoal.wording import Notify, count, listing
 
-PHOTO_SUFFIXES = (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".webp", ".tif", ".tiff")
+PHOTO_SUFFIXES = (
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".heic", ".heif", ".hif", ".avif"),
+    *(".png", ".apng", ".gif", ".bmp", ".webp", ".tif", ".tiff"),
+)
 ARRAY_SUFFIXES = (".npy", ".npz")
 LIST_SUFFIXES = (".txt", ".lst", ".list")
 

@@ -99,7 +99,7 @@ def test_each_unreadable_file_costs_one_error_row():
         "empty.jpg": "the file is empty",
         "link.png": "cannot read the file",
         "pipe.png": "not a regular file",
-        "text.jpg": "not a JPEG, PNG, BMP, WebP or TIFF photo",
+        "text.jpg": "not a JPEG, PNG, HEIC, AVIF, WebP, GIF, BMP or TIFF photo",
     }
 
 

@@ -1,6 +1,5 @@
 """Decoding and fitting, against Pillow's own high-level calls."""
 
-import io
 import pickle
 import struct
 import zlib
@@ -13,45 +12,31 @@ from shoal import InputError
 from shoal.jobs import Fit
 
 from support.jobs import encoded
+from support.photos import distance, opened, scene
 
 pytestmark = pytest.mark.filterwarnings("ignore:::PIL")
 
 BILINEAR = Image.Resampling.BILINEAR
 
 
-def scene(width, height):
-    """Smooth, and unlike any of its turns or mirror images."""
-    y, x = np.mgrid[0 : 1 : height * 1j, 0 : 1 : width * 1j]
-    return Image.fromarray((np.dstack([x, y, x * y]) * 255).astype(np.uint8))
-
-
-def opened(data):
-    return Image.open(io.BytesIO(data))
-
-
-def distance(pixels, image):
-    assert pixels.shape == np.shape(image)
-    return np.abs(pixels.astype(int) - np.asarray(image)).max()
-
-
-@pytest.mark.parametrize("format", ["JPEG", "PNG", "BMP", "WEBP", "TIFF"])
+@pytest.mark.parametrize("format", ["JPEG", "PNG", "BMP", "WEBP", "TIFF", "GIF", "AVIF"])
 def test_each_format_is_read(format):
     data = encoded(scene(40, 30), format)
-    assert distance(Fit()(data)[0], opened(data)) == 0
+    assert distance(Fit()(data)[0], opened(data).convert("RGB")) == 0
 
 
 @pytest.mark.parametrize("orientation", range(1, 9))
-@pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP", "TIFF"])
+@pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP", "TIFF", "AVIF"])
 def test_exif_rotation_is_undone(format, orientation):
     exif = Image.Exif()
     exif[0x0112] = orientation
     stored = scene(40, 24)
-    data = encoded(stored, format, exif=exif, lossless=True, subsampling=0)
+    data = encoded(stored, format, exif=exif, lossless=True, subsampling="4:4:4")
     stored.getexif()[0x0112] = orientation
     upright = ImageOps.exif_transpose(stored)
     pixels, frame = Fit()(data)
     assert frame.size == upright.size
-    assert distance(pixels, upright) <= (12 if format == "JPEG" else 0)
+    assert distance(pixels, upright) <= (12 if format in ("JPEG", "AVIF") else 0)
 
 
 def test_damaged_exif_leaves_the_photo_as_stored():
@@ -97,7 +82,7 @@ def test_a_jpeg_at_the_models_scale_is_cut_without_pillow(subsampling, progressi
     noise = np.random.default_rng(0).integers(0, 256, (64, 85, 3), np.uint8)
     data = encoded(noise, "JPEG", subsampling=subsampling, progressive=progressive)
     expected = opened(data).crop((14, 4, 70, 60))
-    monkeypatch.delattr(Image, "open")
+    monkeypatch.delattr("shoal.jobs.photos.decode")
     pixels, frame = Fit((56, 56), resize="crop", crop_fraction=0.875)(data)
     assert distance(pixels, expected) == 0
     assert frame == ((85, 64), (14, 4, 70, 60))
@@ -137,6 +122,12 @@ def test_a_large_jpeg_is_decoded_at_reduced_size(monkeypatch):
         Fit((64, 64))(encoded(photo, "JPEG", progressive=True))
 
 
+def test_pillows_own_limit_does_not_stop_a_jpeg_that_is_reduced(monkeypatch):
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 400)
+    data = encoded(scene(160, 160), "JPEG")
+    assert Fit((16, 16), max_pixels=400)(data)[0].shape == (16, 16, 3)
+
+
 def test_a_raised_limit_travels_with_the_job_and_outranks_pillows(monkeypatch):
     monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 10)
     monkeypatch.setenv("SHOAL_MAX_PIXELS", "64")
@@ -160,7 +151,7 @@ def test_a_decompression_bomb_is_refused_from_its_header(side):
             Fit()(bytes(data))
 
 
-@pytest.mark.parametrize("format", ["JPEG", "PNG", "BMP", "WEBP", "TIFF"])
+@pytest.mark.parametrize("format", ["JPEG", "PNG", "BMP", "WEBP", "TIFF", "GIF", "AVIF"])
 def test_a_photo_cut_anywhere_is_an_input_error(format):
     data = encoded(scene(40, 30), format)
     for length in range(0, len(data) - 30, 17):

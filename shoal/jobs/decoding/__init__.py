@@ -1,0 +1,1 @@
+"""From the bytes of a photo to its pixels. Libraries decode; these modules notice lost data."""
