@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
+from pathlib import Path
 from typing import Literal
 
 from shoal.graph.ir import Graph, Tensor
@@ -40,6 +41,7 @@ class Model:
     metadata: Metadata = field(default=Metadata(), repr=False)
     signatures: Mapping[str, Signature] = field(default_factory=dict, repr=False)
     signature: str | None = field(default=None, repr=False)  # the one that `graph` is
+    files: tuple[Path, ...] = field(default=(), repr=False)  # read from, external data included
 
     @property
     def inputs(self) -> tuple[Tensor, ...]:

@@ -29,7 +29,8 @@ def load(source: str | os.PathLike[str] | bytes, signature: str | None = None) -
     try:
         with np.errstate(all="ignore"):  # weights may be infinite, or not numbers
             model = _read(data, name, path, signature)
-            return replace(model, graph=_prepared(model.graph))
+            files = (path, *model.files) if path else ()
+            return replace(model, graph=_prepared(model.graph), files=files)
     except ModelError as error:
         raise ModelError(f"{name}: {error}") from error
 

@@ -20,9 +20,9 @@ def read_onnx(data: bytes, name: str, path: Path | None = None) -> Model:
     if not proto.graph.output:
         raise ModelError("the file is not TFLite, nor an ONNX model with outputs")
     try:
-        if embed_external_data(proto, path):
+        if files := embed_external_data(proto, path):
             data = proto.SerializeToString()
         operators = tuple(str(node.op_type) for node in proto.graph.node)
-        return Model(name, "onnx", data, convert(proto), operators)
+        return Model(name, "onnx", data, convert(proto), operators, files=files)
     except MISFITS as error:
         raise ModelError(f"the ONNX file is damaged: {error}") from error

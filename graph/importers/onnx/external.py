@@ -9,24 +9,25 @@ from onnx.checker import MAXIMUM_PROTOBUF
 from shoal.graph.errors import ModelError
 
 
-def embed_external_data(model: ModelProto, path: Path | None) -> bool:
-    """Reads all external data into the model, and says whether there was any."""
+def embed_external_data(model: ModelProto, path: Path | None) -> tuple[Path, ...]:
+    """Reads all external data into the model, and returns the files that held it."""
     in_functions = (t for function in model.functions for t in _in_nodes(function.node))
     tensors = (*_in_graph(model.graph), *in_functions)
     external = [tensor for tensor in tensors if tensor.data_location == TensorProto.EXTERNAL]
     if not external:
-        return False
+        return ()
     if path is None:
         raise ModelError("its weights are in other files, so it must be loaded by its path")
     room = MAXIMUM_PROTOBUF - model.ByteSize()
+    files = set()
     for tensor in external:
-        tensor.raw_data = _read(
-            {entry.key: entry.value for entry in tensor.external_data}, path, room
-        )
+        entries = {entry.key: entry.value for entry in tensor.external_data}
+        tensor.raw_data = _read(entries, path, room)
+        files.add(path.parent / entries["location"])
         tensor.ClearField("external_data")
         tensor.ClearField("data_location")
         room -= len(tensor.raw_data)
-    return True
+    return tuple(sorted(files))
 
 
 def _read(entries: dict[str, str], model: Path, room: int) -> bytes:
