@@ -1,7 +1,9 @@
 """Resampling, one axis at a time."""
 
 import math
-from typing import Literal
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Literal, Self
 
 import numpy as np
 
@@ -13,6 +15,7 @@ from shoal.graph.quantization import rounding_shift
 __all__ = ["Resize"]
 
 _FRACTION_BITS = 10
+_TIE_WIDTH = 1e-6  # ONNX Runtime takes a position this near to a half for a tie
 
 Coordinates = Literal[
     "half_pixel",
@@ -22,27 +25,34 @@ Coordinates = Literal[
     "align_corners",
     "asymmetric",
 ]
+Nearest = Literal["floor", "ceil", "round_prefer_floor", "round_prefer_ceil", "ceil_if_shrinking"]
 
 
 class Resize(Numeric):
     """Gives `axes` the sizes in the second input. The attributes mean what they do in ONNX.
 
     `scales`, one for each axis, stand in for the ratios of the sizes when coordinates are mapped.
-    `single_precision` maps them in float32 as TFLite does, which at times picks another neighbour.
+    Computed scales are a third input instead.
+
+    Coordinates are mapped in float32, whose rounding decides which neighbour is the nearest. They
+    are divided by the scale as in ONNX Runtime or, with `single_precision`, multiplied by its
+    inverse as in TFLite.
     """
 
-    shape_operands = (1,)
+    shape_operands = (1, 2)
     axes: tuple[int, ...]
     mode: Literal["nearest", "linear", "cubic"] = "nearest"
     coordinates: Coordinates = "half_pixel"
-    nearest: Literal["floor", "ceil", "round_prefer_floor", "round_prefer_ceil"] = "floor"
+    nearest: Nearest = "floor"
     scales: tuple[float, ...] = ()
     cubic_a: float = -0.75
     antialias: bool = False
     exclude_outside: bool = False
     single_precision: bool = False
 
-    def infer(self, x: Tensor, sizes: Tensor) -> Spec:
+    def infer(self, x: Tensor, sizes: Tensor, scales: Tensor | None = None) -> Spec:
+        if scales and scales.shape != (len(self.axes),):
+            raise ValueError("it takes one scale for each axis")
         shape = x.shape
         for axis, size in zip(self.axes, sizes.entries, strict=True):
             if size is not None and size < 0:
@@ -50,9 +60,21 @@ class Resize(Numeric):
             shape = with_dim(shape, axis, size)
         return Spec(shape, x.dtype)
 
-    def real(self, x: Array, sizes: Array) -> Array:
+    def resolved(self, shape: Sequence[int], sizes: Array, scales: Array | None = None) -> Self:
+        """The operator whose `taps` hold for these operands."""
+        if [shape[axis] for axis in self.axes] == sizes.tolist():
+            return replace(self, scales=())  # ONNX Runtime and PyTorch copy, whatever the scales
+        return self if scales is None else replace(self, scales=tuple(scales.tolist()))
+
+    def resolved_for(self, node: Node) -> Self:
+        """`resolved`, for a node of fixed shapes."""
+        sizes = np.take(node.output.dims, self.axes)
+        return self.resolved(node.inputs[0].dims, sizes, *(t.constant for t in node.inputs[2:]))
+
+    def real(self, x: Array, sizes: Array, scales: Array | None = None) -> Array:
+        op = self.resolved(x.shape, sizes, scales)
         for axis, size in zip(self.axes, sizes.tolist(), strict=True):
-            indices, weights = self.taps(axis, x.shape[axis], size)
+            indices, weights = op.taps(axis, x.shape[axis], size)
             if self.mode == "nearest":
                 x = np.take(x, indices[:, 0], axis)
                 continue
@@ -61,11 +83,11 @@ class Resize(Numeric):
             x = np.asarray(sum(np.take(x, index, axis) * weight for index, weight in terms))
         return x
 
-    def fixed_point(self, node: Node, x: Array, sizes: Array) -> Array:
+    def fixed_point(self, node: Node, x: Array, sizes: Array, *scales: Array) -> Array:
         is_bilinear = self.mode == "linear" and len(self.axes) == 2 and not self.antialias
         keeps_scale = node.inputs[0].quantization == node.output.quantization
         if not (is_bilinear and keeps_scale and sizes.all()):
-            return self.through_floats(node, x, sizes)
+            return self.through_floats(node, x, sizes, *scales)
         down, across = (
             _terms(axis, x.ndim, *self.stored_taps(x.dtype, x.shape[axis], size))
             for axis, size in zip(self.axes, sizes.tolist(), strict=True)
@@ -98,10 +120,12 @@ class Resize(Numeric):
         """The input positions and weights, both `[new, taps]`, that make each output position."""
         if not old or not new:
             return np.zeros((new, 1), np.int64), np.ones((new, 1))
-        scale = self.scales[self.axes.index(axis)] if self.scales else new / old
-        centres = self.centres(old, new, scale)[:, None]
+        scale = float(np.float32(self.scales[self.axes.index(axis)] if self.scales else new / old))
+        if old == new and (scale == 1 or self.antialias):
+            return np.arange(new)[:, None], np.ones((new, 1))
+        centres = self._centres(old, new, scale).astype(np.float64)[:, None]
         if self.mode == "nearest":
-            indices = self._nearest(centres)
+            indices = self._nearest(centres, scale)
             weights = np.ones_like(centres)
         else:
             shrink = min(scale, 1) if self.antialias else 1
@@ -113,11 +137,11 @@ class Resize(Numeric):
             weights = weights / weights.sum(1, keepdims=True)
         return np.clip(indices, 0, old - 1).astype(np.int64), weights
 
-    def centres(self, old: int, new: int, scale: float) -> Array:
+    def _centres(self, old: int, new: int, scale: float) -> Array:
         """Where each output position falls in the input."""
         if self.single_precision:
-            return self._single_centres(old, new).astype(np.float64)
-        positions = np.arange(new, dtype=np.float64)
+            return self._single_centres(old, new)
+        positions = np.arange(new, dtype=np.float32)
         match self.coordinates:
             case "asymmetric":
                 return positions / scale
@@ -127,8 +151,10 @@ class Resize(Numeric):
                 return (positions + 0.5) / scale
             case "pytorch_half_pixel" if new == 1:
                 return positions
-            case "half_pixel_symmetric":
-                return (positions + 0.5) / scale - 0.5 + (old - new / scale) / 2
+            case "half_pixel_symmetric":  # ONNX Runtime sums this one in float64
+                offset = old / 2 * (1 - new / (np.float32(scale) * old))
+                centres = offset + (positions.astype(np.float64) + 0.5) / scale - 0.5
+                return np.asarray(centres, np.float32)
         return (positions + 0.5) / scale - 0.5
 
     def _ratio(self, old: int, new: int) -> tuple[int, int]:
@@ -141,9 +167,12 @@ class Resize(Numeric):
         step = np.float32(spanned) / np.float32(steps)
         return np.asarray((np.arange(new, dtype=np.float32) + before) * step - after)
 
-    def _nearest(self, centres: Array) -> Array:
-        offset = {"round_prefer_floor": -0.5, "round_prefer_ceil": 0.5}.get(self.nearest, 0)
-        rounds_up = self.nearest in ("ceil", "round_prefer_floor")
+    def _nearest(self, centres: Array, scale: float) -> Array:
+        half = 0.5 if self.single_precision else 0.5 + _TIE_WIDTH
+        offset = {"round_prefer_floor": -half, "round_prefer_ceil": half}.get(self.nearest, 0)
+        rounds_up = self.nearest in ("ceil", "round_prefer_floor") or (
+            self.nearest == "ceil_if_shrinking" and scale < 1
+        )
         return np.asarray(np.ceil(centres + offset) if rounds_up else np.floor(centres + offset))
 
     def _filter(self, distances: Array) -> Array:

@@ -53,8 +53,8 @@ def gather_for_shuffle(r: Rewriter, node: Node, op: ops.Reshape) -> Replacement:
 @rule(ops.Resize)
 def drop_unresized_axes(r: Rewriter, node: Node, op: ops.Resize) -> Replacement:
     """ONNX lists the batch and the channels among the sizes."""
-    x, sizes = node.inputs
-    if len(op.axes) <= 2 or op.scales:
+    x, sizes, *scales = node.inputs
+    if len(op.axes) <= 2 or op.scales or scales:
         return None
     old, new = r.symbols.of(x), r.symbols.entries(sizes)
     changed = [at for at, axis in enumerate(op.axes) if old[axis] != new[at]]

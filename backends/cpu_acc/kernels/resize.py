@@ -30,6 +30,7 @@ Taps = tuple[Array, Array]  # positions and weights, both [outputs, taps]
 def resize(schedule: Schedule, node: Node, epilogue: Epilogue) -> None:
     op, source = node.op, node.inputs[0]
     assert isinstance(op, Resize)
+    op = op.resolved_for(node)
     old, new, x = source.dims, node.output.dims, schedule.read(source)
     is_stored = source.dtype.kind != "f" and op.mode != "nearest"
     taps = [

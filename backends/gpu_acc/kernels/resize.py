@@ -35,7 +35,7 @@ def refusal(node: Node) -> str | None:
 def generate(code: Code) -> Kernel:
     node, op = code.node, code.node.op
     assert isinstance(op, Resize)
-    x, sizes = node.inputs
+    op, (x, sizes, *_) = op.resolved_for(node), node.inputs
     if op.mode == "nearest":
         lanes = movement.rearranged(code, op.real(movement.numbered(x), sizes.constant))
         if x.quantization:

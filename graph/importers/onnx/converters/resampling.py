@@ -13,10 +13,8 @@ from shoal.graph.importers.onnx.operation import (
     axes_of,
     choice,
     converts,
-    fixed,
 )
-from shoal.graph.importers.onnx.tensors import UnsupportedUse
-from shoal.graph.ir import Known, Tensor
+from shoal.graph.ir import Tensor
 from shoal.graph.ops.resize import Coordinates
 
 
@@ -25,12 +23,9 @@ def upsample(
     o: Operation, x: Tensor, scales: Tensor | Sequence[float], mode: str = "nearest"
 ) -> Tensor:
     op = ops.Resize(tuple(range(x.rank)), _mode(mode), "asymmetric")
-    factors = o.tensor(scales, np.float32)
-    if factors.value is not None and mode == "nearest" and (factors.value < 1).any():
-        if (factors.value > 1).any():
-            raise UnsupportedUse("before opset 11, axes cannot both grow and shrink")
-        op = replace(op, nearest="ceil")  # unspecified, so as in ONNX Runtime
-    return _scaled(o, x, op, factors)
+    if o.call.kind == "Resize":  # opset 10 does not say how it rounds, so as in ONNX Runtime
+        op = replace(op, nearest="ceil_if_shrinking")
+    return _scaled(o, x, op, o.tensor(scales, np.float32))
 
 
 @converts("Resize")
@@ -63,30 +58,49 @@ def resize(
     )
     if not sizes or sizes.shape == (0,):
         return _scaled(o, x, op, o.tensor(scales or (), np.float32))
+    if scales and scales.shape not in ((0,), (None,)):
+        raise ValueError("it has both scales and sizes")
+    sizes = o.reshape(sizes, len(op.axes))
     policy = choice(keep_aspect_ratio_policy, "stretch", "not_larger", "not_smaller")
-    if policy != "stretch":
-        old = fixed(o.shape(x, op.axes))
-        ratio = float((min if policy == "not_larger" else max)(fixed(sizes) / old))
-        op, sizes = replace(op, scales=(ratio,) * len(old)), o.sizes(*np.floor(old * ratio + 0.5))
-    return o.apply(op, x, o.reshape(sizes, len(op.axes)))
+    if policy == "stretch":
+        return o.apply(op, x, sizes)
+    old = o.cast(o.shape(x, op.axes), np.float32)
+    extreme = ops.ReduceMin if policy == "not_larger" else ops.ReduceMax
+    ratio = o.apply(extreme((0,)), o.apply(ops.Div(), o.cast(sizes, np.float32), old))
+    sizes = o.sizes(o.compute(ops.Add(), o.apply(ops.Mul(), old, ratio), 0.5))
+    return _resized(o, x, op, sizes, o.apply(ops.BroadcastTo(), ratio, o.sizes(len(op.axes))))
 
 
 def _scaled(o: Operation, x: Tensor, op: ops.Resize, factors: Tensor) -> Tensor:
-    if factors.value is None and factors.known is Known.VALUE:
-        # Exporters that cannot state sizes divide them by the input's, so the ratios are the same.
-        old = o.cast(o.shape(x, op.axes), np.float32)
-        return o.apply(op, x, o.sizes(o.apply(ops.Mul(), old, factors)))
-    scales = fixed(factors).tolist()
-    if not all(0 < scale < np.inf for scale in scales):
-        raise ValueError(f"{scales} are no scales")
-    changed = {axis: scale for axis, scale in zip(op.axes, scales, strict=True) if scale != 1}
-    # Axis by axis, so that a fixed size stays known beside a dynamic one.
-    sizes = (
-        o.compute(ops.Mul(), o.cast(o.size(x, axis), np.float32 if scale % 1 else np.int64), scale)
-        for axis, scale in changed.items()
-    )
-    op = replace(op, axes=tuple(changed), scales=tuple(changed.values()))
-    return o.apply(op, x, o.sizes(*sizes))
+    """Axis by axis, so that a fixed size stays known beside a dynamic one."""
+    sizes, scales = {}, []
+    for axis, scale in zip(op.axes, _elements(o, factors, len(op.axes)), strict=True):
+        known = None if scale.value is None else scale.value.item()
+        if known is not None and not 0 < known < np.inf:
+            raise ValueError(f"{known} is no scale")
+        if known != 1:
+            dtype = np.int64 if known and known % 1 == 0 else np.float32
+            sizes[axis] = o.apply(ops.Mul(), o.cast(o.size(x, axis), dtype), o.cast(scale, dtype))
+            scales.append(scale)
+    if not sizes:
+        return x
+    op = replace(op, axes=tuple(sizes))
+    return _resized(o, x, op, o.sizes(*sizes.values()), o.apply(ops.Concat(0), *scales))
+
+
+def _elements(o: Operation, factors: Tensor, count: int) -> list[Tensor]:
+    """Lists of one. Exporters join constant ones, for batch and channels, to computed scales."""
+    joined = o.producer(factors)
+    parts = joined.inputs if joined and isinstance(joined.op, ops.Concat) else (factors,)
+    if not all(part.is_static and part.rank == 1 for part in parts):
+        parts = (o.reshape(factors, count),)
+    return [o.cut(part, 0, at, at + 1) for part in parts for at in range(min(part.size, count + 1))]
+
+
+def _resized(o: Operation, x: Tensor, op: ops.Resize, sizes: Tensor, scales: Tensor) -> Tensor:
+    if scales.value is None:
+        return o.apply(op, x, sizes, scales)
+    return o.apply(replace(op, scales=tuple(scales.value.tolist())), x, sizes)
 
 
 def _mode(name: str) -> Any:
