@@ -9,7 +9,14 @@ from numpy.polynomial import polynomial
 from shoal.graph import ops
 from shoal.graph.ir import Array, Node, Tensor
 from shoal.graph.rewriter import Replacement, Rewriter, rule
-from shoal.graph.rewrites.matching import either_order, is_float, is_unclamped, number, plain
+from shoal.graph.rewrites.matching import (
+    either_order,
+    is_float,
+    is_moderate,
+    is_unclamped,
+    number,
+    plain,
+)
 
 _DEEPEST = 6  # more steps of arithmetic than any of these formulas has
 _TANH_GELU = math.sqrt(2 / math.pi) * np.array([0, 1, 0, 0.044715])
@@ -93,7 +100,7 @@ def _polynomial(r: Rewriter, y: Tensor, x: Tensor, depth: int = _DEEPEST) -> Arr
     if y is x:
         return np.array([0.0, 1.0])
     if (constant := number(y, x)) is not None:
-        return np.array([constant] if math.isfinite(constant) else [])
+        return np.array([constant] if is_moderate(constant) else [])
     node = depth and plain(r, y, ops.Add, ops.Sub, ops.Mul, ops.Div, ops.Square, ops.Neg)
     terms = []
     for tensor in node.inputs if node else ():
@@ -107,7 +114,7 @@ def _polynomial(r: Rewriter, y: Tensor, x: Tensor, depth: int = _DEEPEST) -> Arr
             return np.asarray(polynomial.polysub(a, b))
         case ops.Mul() | ops.Square(), _:
             return np.convolve(terms[0], terms[-1])
-        case ops.Div(), (a, b) if len(b) == 1 and b.all():
+        case ops.Div(), (a, b) if len(b) == 1 and b.all() and is_moderate(1 / b):
             return np.asarray(a / b)
         case ops.Neg(), (a,):
             return -a

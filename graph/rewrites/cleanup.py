@@ -9,7 +9,14 @@ from shoal.graph import ops
 from shoal.graph.ir import Node, Op, Tensor
 from shoal.graph.ops.numeric import NO_CLAMP
 from shoal.graph.rewriter import Replacement, Rewriter, rule
-from shoal.graph.rewrites.matching import either_order, is_float, is_unclamped, number, plain
+from shoal.graph.rewrites.matching import (
+    either_order,
+    is_float,
+    is_moderate,
+    is_unclamped,
+    number,
+    plain,
+)
 
 _FAR_END = 10**9  # the least that exporters write for "to the end" of a dynamic axis
 _SMALL = 64  # constants of up to this many elements are compared by value
@@ -129,7 +136,7 @@ def drop_neutral_operand(r: Rewriter, node: Node, op: ops.Binary) -> Replacement
 def cancel_scales(r: Rewriter, node: Node, op: ops.Binary) -> Replacement:
     for scaled, second in either_order(node):
         earlier, factor = plain(r, scaled, ops.Mul), number(second, scaled)
-        if earlier and factor and is_unclamped(op):
+        if earlier and factor and is_moderate(factor, 1 / factor) and is_unclamped(op):
             undone = factor if isinstance(op, ops.Div) else 1 / factor
             for x, first in either_order(earlier):
                 if math.isclose(number(first, x) or 0, undone, rel_tol=1e-6):

@@ -13,6 +13,7 @@ from shoal.graph.rewrites.matching import (
     either_order,
     is_fixed,
     is_float,
+    is_moderate,
     is_unclamped,
     per_channel,
     real_constant,
@@ -58,8 +59,12 @@ def fold_channel_arithmetic(r: Rewriter, node: Node, op: ops.Binary) -> Replacem
         is_dynamic = isinstance(layer.op, ops.DynamicDense)
         if constant is None or offsets is None or (is_dynamic and not is_unclamped(op)):
             continue
+        if not constant.all() and isinstance(op, ops.Mul | ops.Div):
+            continue
+        if not is_moderate(offsets, constant, op.combine(np.ones(()), constant)):
+            continue
         if isinstance(op, ops.Mul | ops.Div):
-            if weights.value is None or weights.quantization or not constant.all():
+            if weights.value is None or weights.quantization or not is_moderate(weights.value):
                 continue
             scaled = op.combine(weights.value.T, constant.astype(np.float32)).T
             weights = r.constant(scaled, weights.dtype)

@@ -3,12 +3,27 @@
 from collections.abc import Iterator
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from shoal.graph import ops
 from shoal.graph.ir import Array, Node, Op, Tensor
 from shoal.graph.ops.dynamic import DequantizeWeights
 from shoal.graph.ops.numeric import NO_CLAMP
 from shoal.graph.rewriter import Match, Rewriter
+
+_MODERATE = 2**22  # adding a larger number, and taking it off again, is a way to round
+
+
+def is_moderate(*constants: ArrayLike) -> bool:
+    """Whether arithmetic with these may be reordered.
+
+    Infinities and masks such as the lowest float may not: they are there to overflow, or to absorb
+    what they are added to.
+    """
+    return all(
+        np.min(values, initial=0) > -_MODERATE and np.max(values, initial=0) < _MODERATE
+        for values in constants
+    )
 
 
 def is_float(node: Node) -> bool:

@@ -5,7 +5,14 @@ import numpy as np
 from shoal.graph import ops
 from shoal.graph.ir import Node, Tensor
 from shoal.graph.rewriter import Replacement, Rewriter, rule
-from shoal.graph.rewrites.matching import either_order, is_float, is_unclamped, number, plain
+from shoal.graph.rewrites.matching import (
+    either_order,
+    is_float,
+    is_moderate,
+    is_unclamped,
+    number,
+    plain,
+)
 
 _LARGEST = 1 << 16  # elements normalised together; scale and bias are constants of this size
 
@@ -80,7 +87,9 @@ def fold_into_layer_norm(r: Rewriter, node: Node, op: ops.Binary) -> Replacement
         fits = (
             constant.shape[-scale.rank :] == scale.shape == bias.shape and constant.rank <= y.rank
         )
-        is_fixed = all(tensor.value is not None for tensor in (constant, scale, bias))
+        is_fixed = all(
+            t.value is not None and is_moderate(t.value) for t in (constant, scale, bias)
+        )
         if is_fixed and fits and constant.size == scale.size:
             constant = r.reshape(constant, *scale.dims)
             scale = r.apply(op, scale, constant) if isinstance(op, ops.Mul) else scale

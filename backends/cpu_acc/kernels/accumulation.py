@@ -16,6 +16,9 @@ from shoal.graph.ir import Array
 
 _UNROLLED = 64  # multiply-adds that need no loop around them
 _LINE = 64
+_STEPS_A_RUN = 1024
+
+Step = tuple[Index, Index, int]  # its number, its data's offset, and how many values it loads
 
 
 class Walk(NamedTuple):
@@ -51,7 +54,8 @@ def pack_bias(bias: Array, tile: Tile) -> Array:
     """From `[..., columns]` to `[..., panels, values]`: the registers that a row starts from."""
     pads = [(0, 0)] * (bias.ndim - 1) + [(0, -bias.shape[-1] % tile.columns)]
     vectors = np.pad(bias, pads).reshape(*bias.shape[:-1], -1, 1, tile.vector_columns, 1)
-    shares = vectors * (np.arange(tile.fold) == 0) * np.ones((tile.multiplier.rows, 1, 1), bool)
+    is_first = np.broadcast_to(np.arange(tile.fold) == 0, (tile.multiplier.rows, 1, tile.fold))
+    shares = np.where(is_first, vectors, 0)  # a product would make NaN of an infinite bias
     values = shares.reshape(*bias.shape[:-1], -1, tile.vectors * tile.lanes)
     return np.asarray(values.astype(tile.multiplier.sums))
 
@@ -71,28 +75,54 @@ class Sums:
     def add(
         self, walk: Walk, data: Pointer, weights: Pointer, prefetch: Prefetch | None = None
     ) -> None:
+        for step in _steps(self._kernel, self._tile, walk, len(self._sums)):
+            self._add_step(step, walk, data, weights, prefetch)
+
+    def add_in_runs(
+        self, walk: Walk, data: Pointer, weights: Pointer, prefetch: Prefetch | None = None
+    ) -> None:
+        """`add` for float sums so long that they would drift. Each run starts from zero."""
+        totals = [Variable(run.value.like(0)) for run in self._sums]
+        steps = Variable(self._kernel.number(0))
+
+        def end_run() -> None:
+            for total, run in zip(totals, self._sums, strict=True):
+                total.value += run.value
+                run.value = run.value.like(0)
+
+        for step in _steps(self._kernel, self._tile, walk, len(self._sums)):
+            with self._kernel.when((steps.value % _STEPS_A_RUN).equals(0)):
+                end_run()
+            steps.value += 1
+            self._add_step(step, walk, data, weights, prefetch)
+        for total, run in zip(totals, self._sums, strict=True):
+            run.value += total.value
+
+    def _add_step(
+        self, where: Step, walk: Walk, data: Pointer, weights: Pointer, prefetch: Prefetch | None
+    ) -> None:
+        step, offset, count = where
         tile, vectors, multiplier = self._tile, self._vectors, self._tile.multiplier
         vector_size, step_size = tile.vector_columns * tile.unit, tile.columns * tile.unit
-        for step, offset, count in _steps(self._kernel, tile, walk, len(self._sums)):
-            units = -(-count // tile.unit)
-            if prefetch:
-                for line in range(units * prefetch.lines):
-                    (prefetch.start + step * (prefetch.lines * _LINE) + line * _LINE).prefetch()
-            loaded: dict[tuple[int, int], Value] = {}
-            totals = [variable.value for variable in self._sums]
-            for unit in range(units):
-                panel = weights + step * step_size + unit * step_size
-                factors = [(panel + at * vector_size).load(vector_size) for at in range(vectors)]
-                for row, group in enumerate(self._groups):
-                    for place in (place for place in group if place not in loaded):
-                        start = data + offset + walk.offset(*place)
-                        loaded[place] = start.load(count, power_of_two(units * tile.unit))
-                    rows = [loaded[place] for place in group]
-                    spread = multiplier.spread(rows, unit, tile.fold, tile.lanes)
-                    for at, factor in enumerate(factors, row * vectors):
-                        totals[at] = multiplier.step(totals[at], spread, factor)
-            for variable, total in zip(self._sums, totals, strict=True):
-                variable.value = total
+        units = -(-count // tile.unit)
+        if prefetch:
+            for line in range(units * prefetch.lines):
+                (prefetch.start + step * (prefetch.lines * _LINE) + line * _LINE).prefetch()
+        loaded: dict[tuple[int, int], Value] = {}
+        totals = [variable.value for variable in self._sums]
+        for unit in range(units):
+            panel = weights + step * step_size + unit * step_size
+            factors = [(panel + at * vector_size).load(vector_size) for at in range(vectors)]
+            for row, group in enumerate(self._groups):
+                for place in (place for place in group if place not in loaded):
+                    start = data + offset + walk.offset(*place)
+                    loaded[place] = start.load(count, power_of_two(units * tile.unit))
+                rows = [loaded[place] for place in group]
+                spread = multiplier.spread(rows, unit, tile.fold, tile.lanes)
+                for at, factor in enumerate(factors, row * vectors):
+                    totals[at] = multiplier.step(totals[at], spread, factor)
+        for variable, total in zip(self._sums, totals, strict=True):
+            variable.value = total
 
     def save(self, memory: Pointer) -> None:
         for at, variable in enumerate(self._sums):
@@ -113,8 +143,8 @@ class Sums:
         return [Block(origin, tuple(cells)) for cells, _ in used], [value for _, value in used]
 
 
-def _steps(kernel: Kernel, tile: Tile, walk: Walk, sums: int) -> Iterator[tuple[Index, Index, int]]:
-    """Loops over the depth: each step's number, its data's offset, and how many values it loads."""
+def _steps(kernel: Kernel, tile: Tile, walk: Walk, sums: int) -> Iterator[Step]:
+    """Loops over the depth."""
     run = -(-walk.run // tile.unit) * tile.unit
     span, steps = tile.unit * tile.units_loaded, run // tile.unit
     length = run if walk.may_overrun else walk.run
