@@ -1,6 +1,7 @@
 """CpuAcc: vector code that is generated for each layer's shapes and for this CPU."""
 
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import shoal.graph
@@ -46,11 +47,7 @@ class CpuAcc(Backend):
         return Unsupported(reason) if reason else True
 
     def compile(self, graph: Graph) -> Program:
-        try:
-            self._team = self._team or Team(self.threads, self.target, self._store)
-            return NativeProgram(self._link(graph), self._team)
-        finally:
-            self._store.release()
+        return self._compile(graph, winograd=True)
 
     def describe(self) -> str:
         return f"{self.target.name} kernels, {self.threads} thread{'s' * (self.threads > 1)}"
@@ -60,13 +57,21 @@ class CpuAcc(Backend):
             self._team.close()
         self._team = None
 
-    def _link(self, graph: Graph) -> Linked:
+    def _compile(self, graph: Graph, winograd: bool) -> NativeProgram:
+        try:
+            self._team = self._team or Team(self.threads, self.target, self._store)
+            direct = partial(self._compile, graph, winograd=False)
+            return NativeProgram(self._link(graph, winograd), self._team, direct)
+        finally:
+            self._store.release()
+
+    def _link(self, graph: Graph, winograd: bool) -> Linked:
         code = source_hash(Path(__file__).parents[1], Path(shoal.graph.__file__).parent)
-        key = f"{code} {LLVM_VERSION} {self.target} {self.fp16} {fingerprint(graph)}"
+        key = f"{code} {LLVM_VERSION} {self.target} {self.fp16} {winograd} {fingerprint(graph)}"
         if (packed := self._store.disk.get(key)) is not None:
             with suppress(KeyError):  # a part has left the cache
                 return Linked(Recipe.unpack(packed), self._store)
-        lowered = lower(graph, Schedule(self.target, self.fp16))
+        lowered = lower(graph, Schedule(self.target, self.fp16, winograd))
         recipe = write_recipe(lowered, len(graph.inputs), self._store)
         self._store.disk.put(key, recipe.pack())
         return Linked(recipe, self._store)

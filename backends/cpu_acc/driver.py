@@ -50,6 +50,7 @@ class Plan(IntEnum):
     ARRAYS = 4  # for each item
     ARENA_BYTES = 5  # scratch memory follows the arena
     FRAME_WORDS = 6
+    FLUSHES = 7  # 1 if subnormal results become zero on x86
 
 
 # A call is a function, its four range limits, a count of arguments, the address of their
@@ -136,7 +137,7 @@ def work(target: Target) -> str:
     scratch = (workspaces + thread).load() + (plan + Plan.ARENA_BYTES).load()
     frame = Pointer(code, code.assign(f"alloca i64, {(plan + Plan.FRAME_WORDS).load()}"), I64)
 
-    with _flushing(code):
+    with _flushing(code, plan + Plan.FLUSHES):
         for phase in code.range(0, (plan + Plan.PHASES).load()):
             first = (first_tasks + phase).load()
             count = shares_item.select((first_tasks + (phase + 1)).load() - first, items)
@@ -152,8 +153,9 @@ def work(target: Target) -> str:
                     arrays = _table(team + Team.ARRAYS) + item * (plan + Plan.ARRAYS).load()
                     for number in code.range(calls.load(), (calls + 1).load()):
                         call = _table(plan + Plan.CALLS) + number * CALL_WORDS
-                        with code.when(_run(call, frame, arena, scratch, arrays) > 0):
-                            _atomic("xchg", team + Team.FAILED, 1)
+                        failure = _run(call, frame, arena, scratch, arrays)
+                        with code.when(failure > 0):
+                            _atomic("max", team + Team.FAILED, failure)
                     done.value += 1
             _atomic("add", team + Team.DONE, done.value)
             with _spinning(code) as goes_on:
@@ -230,7 +232,7 @@ def _spinning(code: Code) -> Iterator[Variable]:
 
 
 @contextmanager
-def _flushing(code: Code) -> Iterator[None]:
+def _flushing(code: Code, flushes: Pointer) -> Iterator[None]:
     if code.target.is_arm:  # which is as quick with subnormal numbers
         yield
         return
@@ -238,7 +240,7 @@ def _flushing(code: Code) -> Iterator[None]:
         word = Pointer(code, code.assign("alloca i32"), I32)
     code.perform("llvm.x86.sse.stmxcsr", word)
     before = word.load()
-    word.store(before | _FLUSH_TO_ZERO)
+    word.store(before | flushes.load().to(I32) * _FLUSH_TO_ZERO)
     code.perform("llvm.x86.sse.ldmxcsr", word)
     yield
     word.store(before)

@@ -27,7 +27,7 @@ def _gelu(op: ops.Gelu, x: Value) -> Value:
 
 
 def _softplus(_: Op, x: Value) -> Value:
-    small = functions.exp(-abs(x))
+    small = functions.bounded_exp(-abs(x))
     # The logarithm of 1 + small, corrected for what that sum rounded away.
     rounded = small + 1
     return x.at_least(0) + functions.log(rounded) + (small - (rounded - 1)) / rounded

@@ -16,6 +16,8 @@ from shoal.backends.cpu_acc.views import Buffer, View, constant_view
 from shoal.graph.ir import DType
 
 ALIGNMENT = 64
+# What a kernel returns if it fails. The driver reports the largest.
+BAD_INDEX, BEYOND_WINOGRAD = 1, 2
 
 
 def aligned(nbytes: int) -> int:
@@ -47,8 +49,8 @@ class Step(NamedTuple):
 class Kernel(Code):
     """`run(arguments, scratch, first row, end row, first part, end part)`.
 
-    It returns 0, or 1 for an index out of range. Weights and other numbers of the model stay out of
-    the code as far as they can, so that equal layers share one function.
+    It returns 0 unless it fails. Weights and other numbers of the model stay out of the code as far
+    as they can, so that equal layers share one function.
     """
 
     def __init__(self, target: Target) -> None:

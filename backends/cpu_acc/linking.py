@@ -47,6 +47,7 @@ class Linked:
             driver.Plan.ARRAYS: len(recipe.input_bytes) + len(recipe.outputs),
             driver.Plan.ARENA_BYTES: recipe.arena_bytes,
             driver.Plan.FRAME_WORDS: max(map(len, self._arguments.values()), default=0),
+            driver.Plan.FLUSHES: recipe.flushes,
         }
         return Tables(keep([words[word] for word in driver.Plan]), arrays)
 

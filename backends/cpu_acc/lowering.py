@@ -25,6 +25,8 @@ _LONGEST_EPILOGUE = 6  # each node is generated once for every register of a til
 class Lowered(NamedTuple):
     steps: list[Step]
     arguments: list[Buffer]  # the graph's inputs, and then its outputs
+    flushes: bool  # whether subnormal results may become zero
+    has_winograd: bool
 
 
 def lower(graph: Graph, schedule: Schedule) -> Lowered:
@@ -45,7 +47,15 @@ def lower(graph: Graph, schedule: Schedule) -> Lowered:
         producer = graph.producers.get(tensor.name)
         schedule.nodes = (producer.name,) if producer else ()
         copy(schedule, schedule.read(tensor), buffer.whole)
-    return Lowered(schedule.steps, inputs + outputs)
+    flushes = not any(map(_has_subnormal_number, graph.nodes))
+    return Lowered(schedule.steps, inputs + outputs, flushes, schedule.has_winograd)
+
+
+def _has_subnormal_number(node: Node) -> bool:
+    """Such as the epsilon in `log(x + 1e-40)`. Among many weights, one is of no consequence."""
+    scalars = [t.value.item() for t in node.inputs if t.value is not None and t.size == 1]
+    numbers = (n for n in (*scalars, *vars(node.op).values()) if isinstance(n, float))
+    return any(0 < abs(number) < 2.0**-126 for number in numbers)
 
 
 def _joins(group: Sequence[Node], node: Node) -> bool:

@@ -1,6 +1,7 @@
 """A compiled subgraph of fixed shapes, ready to be called."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import cache
 from time import perf_counter
 
 import numpy as np
@@ -17,8 +18,11 @@ _WORTH_SHARING = 1_000_000  # cycles: below this, waking a helper costs more tha
 
 
 class NativeProgram:
-    def __init__(self, linked: Linked, team: Team) -> None:
+    """`direct` gives the same subgraph without Winograd's method, for the items that need it."""
+
+    def __init__(self, linked: Linked, team: Team, direct: Callable[[], "NativeProgram"]) -> None:
         recipe = linked.recipe
+        self._direct = cache(direct) if recipe.has_winograd else None  # it keeps the graph alive
         cycles = sum(call.cycles for calls, _ in recipe.chains for call in calls)
         self._shares = team.threads > 1 and cycles > _WORTH_SHARING
         self._plan = make_plan(recipe, 1)
@@ -41,7 +45,10 @@ class NativeProgram:
 
     def into(self, outputs: Sequence[Array], arrays: Sequence[Array]) -> None:
         """Writes into the caller's arrays, which must be dense and of the right sizes."""
-        self._team.run(self._one.address, (*self._dense(arrays), *outputs), 1 - self._shares)
+        arguments = (*self._dense(arrays), *outputs)
+        if not self._team.run(self._one.address, arguments, 1 - self._shares):
+            assert self._direct
+            self._direct().into(outputs, arrays)
 
     def batch(self, items: Sequence[Sequence[Array]]) -> list[list[Array]]:
         """Each thread takes whole items. Those that are left over are shared."""
@@ -52,7 +59,9 @@ class NativeProgram:
         for first in range(0, spread, driver.MOST_TASKS):
             chunk = range(first, min(first + driver.MOST_TASKS, spread))
             arrays = tuple(a for at in chunk for a in (*self._dense(items[at]), *results[at]))
-            self._team.run(self._alone.address, arrays, len(chunk))
+            if not self._team.run(self._alone.address, arrays, len(chunk)):
+                for at in chunk:  # one by one, so that no result depends on its batch
+                    self.into(results[at], items[at])
         return results + [self(*arrays) for arrays in items[spread:]]
 
     def profile(self, *arrays: Array) -> list[tuple[Sequence[str], float]]:

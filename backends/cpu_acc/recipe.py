@@ -42,6 +42,8 @@ class Recipe(NamedTuple):
     scratch_bytes: int
     input_bytes: Sequence[int]
     outputs: Sequence[tuple[Sequence[int], str]]  # shapes and types
+    flushes: bool
+    has_winograd: bool
 
     def pack(self) -> bytes:
         return bytes(msgpack.packb(self))
@@ -55,7 +57,7 @@ class Recipe(NamedTuple):
 
 
 def write_recipe(lowered: Lowered, inputs: int, store: Store) -> Recipe:
-    steps, arguments = lowered
+    steps, arguments, flushes, has_winograd = lowered
     chains = list(find_chains(steps))
     offsets, arena_bytes = plan_arena(_lifetimes(steps, chains), ALIGNMENT)
     constants, addresses = _store_constants(steps, store)
@@ -83,6 +85,8 @@ def write_recipe(lowered: Lowered, inputs: int, store: Store) -> Recipe:
         max((step.scratch_bytes for step in steps), default=0),
         [buffer.array.nbytes for buffer in arguments[:inputs]],
         [(buffer.array.shape, buffer.array.dtype.name) for buffer in arguments[inputs:]],
+        flushes,
+        has_winograd,
     )
 
 

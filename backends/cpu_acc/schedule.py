@@ -15,9 +15,11 @@ from shoal.graph.ir import DType, Tensor
 class Schedule:
     """What kernel generators add their work to, in running order."""
 
-    def __init__(self, target: Target, fp16: bool) -> None:
+    def __init__(self, target: Target, fp16: bool, winograd: bool = True) -> None:
         self.target = target
         self.fp16 = fp16
+        self.may_use_winograd = winograd and not fp16
+        self.has_winograd = False
         self.steps: list[Step] = []
         self.nodes: tuple[str, ...] = ()  # those that new steps are for
         self.views: dict[str, View] = {}

@@ -25,6 +25,8 @@ from shoal.backends.cpu_acc.targets import Target
 from shoal.backends.operands import BYTES, are_quantized_bytes
 from shoal.graph import ops
 from shoal.graph.ir import Node, Op, Tensor
+from shoal.graph.ops.pooling import LONGEST_ORDERED_SUM
+from shoal.graph.ops.reduction import LONGEST_BYTE_SUM
 
 Objection = Callable[[Node, Any], str | None]  # from a node and its operator: why not, or None
 
@@ -105,8 +107,10 @@ def _pool(node: Node, op: ops.Pool) -> str | None:
     if x.rank not in (3, 4):
         return "only 1-D and 2-D pooling has a kernel"
     if isinstance(op, ops.AveragePool) and x.quantization and op.rounding == "float":
-        is_short = math.prod(op.kernel) <= pooling.LONGEST_WINDOW
+        is_short = math.prod(op.kernel) <= LONGEST_ORDERED_SUM
         return _unless(is_short and are_quantized_bytes(x, node.output), node)
+    if x.quantization and math.prod(op.kernel) > LONGEST_BYTE_SUM:
+        return reductions.TOO_LONG
     if max(op.kernel) > pooling.LONGEST_WINDOW and not pooling.covers_all(op, x):
         return f"its window is longer than {pooling.LONGEST_WINDOW}"
     is_8_bit = are_quantized_bytes(x) or (x.dtype in BYTES and isinstance(op, ops.MaxPool))
@@ -115,6 +119,8 @@ def _pool(node: Node, op: ops.Pool) -> str | None:
 
 def _total(node: Node, op: ops.Total) -> str | None:
     (x,), output = node.inputs, node.output
+    if op.is_long(x):
+        return reductions.TOO_LONG
     adds_integers = isinstance(op, ops.Sum) and x.dtype in (I32, I64) and not x.quantization
     return _unless(_is_real(x, output) or are_quantized_bytes(x, output) or adds_integers, node)
 

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from shoal.backends.cpu_acc import driver
+from shoal.backends.cpu_acc.kernel import BAD_INDEX
 from shoal.backends.cpu_acc.store import Store, aligned_bytes
 from shoal.backends.cpu_acc.targets import Target
 from shoal.graph.errors import InputError
@@ -47,14 +48,18 @@ class Team:
                 self._workspaces = [aligned_bytes(nbytes) for _ in range(self.threads)]
                 self._starts[:] = [workspace.ctypes.data for workspace in self._workspaces]
 
-    def run(self, plan: int, arrays: tuple[Array, ...], items: int) -> None:
-        """Each item on one thread or, with `items` of 0, one item on all."""
+    def run(self, plan: int, arrays: tuple[Array, ...], items: int) -> bool:
+        """Each item on one thread or, with `items` of 0, one item on all.
+
+        False if Winograd's method met values that it cannot take, which spoils the results.
+        """
         with self._lock:
             if items != 1 and not self._helpers:
                 self._hire()
-            failed = self._lead(self._address, plan, arrays, items)
-        if failed:
+            failure = self._lead(self._address, plan, arrays, items)
+        if failure == BAD_INDEX:
             raise InputError("an index is out of range")
+        return not failure
 
     def _hire(self) -> None:
         for number in range(1, self.threads):

@@ -107,7 +107,7 @@ class HardSigmoid(Unary):
 
 class HardSwish(Unary):
     def real(self, x: Array) -> Any:
-        return x * np.clip(x + 3, 0, 6) / 6
+        return x * (np.clip(x + 3, 0, 6) / 6)
 
     def fixed_point(self, node: Node, x: Array) -> Array:
         source = node.inputs[0].quantized

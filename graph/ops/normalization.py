@@ -6,7 +6,8 @@ import numpy as np
 
 from shoal.graph.ir import Array, Node, Spec, Tensor
 from shoal.graph.ops.fixed_math import bit_length, exp_of_negative, inverse_sqrt, reciprocal, times
-from shoal.graph.ops.numeric import Numeric, store
+from shoal.graph.ops.numeric import Numeric, store, sum_along
+from shoal.graph.ops.reduction import Mean
 from shoal.graph.ops.shapes import broadcast, with_dim
 from shoal.graph.ops.tables import interpolate, softmax_tables
 from shoal.graph.quantization import fixed_point, multiply_fixed, rescale, rounding_shift, saturate
@@ -35,7 +36,7 @@ class Softmax(AlongAxis):
 
     def real(self, x: Array) -> Any:
         powers = np.exp(self.below_largest(x * self.beta))
-        return powers / powers.sum(self.axis, keepdims=True)
+        return powers / sum_along(powers, self.axis)
 
     def powers(self, node: Node) -> Array:
         """For 8 bits: the exponential in Q0 of a value that is 0 to 255 steps below the largest."""
@@ -72,8 +73,8 @@ class LogSoftmax(AlongAxis):
     def real(self, x: Array) -> Any:
         shifted = self.below_largest(x)
         # The largest power is 1, and would swallow the others if it were summed with them.
-        others = np.where(shifted == 0, 0, np.exp(shifted)).sum(self.axis, keepdims=True)
-        ties = (shifted == 0).sum(self.axis, x.dtype, keepdims=True) - 1
+        others = sum_along(np.where(shifted == 0, 0, np.exp(shifted)), self.axis)
+        ties = sum_along(shifted == 0, self.axis).astype(x.dtype) - 1
         return shifted - np.log1p(others + ties)
 
     def fixed_point(self, node: Node, x: Array) -> Array:
@@ -93,7 +94,7 @@ class L2Norm(AlongAxis):
     epsilon: float = 1e-6
 
     def real(self, x: Array) -> Any:
-        return x / np.maximum(np.sqrt(np.square(x).sum(self.axis, keepdims=True)), self.epsilon)
+        return x / np.maximum(np.sqrt(sum_along(np.square(x), self.axis)), self.epsilon)
 
     def fixed_point(self, node: Node, x: Array) -> Array:
         centred = node.inputs[0].quantized.centre(x)
@@ -113,8 +114,9 @@ class LayerNorm(Numeric):
         return Spec(broadcast(x.shape, scale.shape, bias.shape), x.dtype)
 
     def real(self, x: Array, scale: Array, bias: Array) -> Any:
-        centred = x - x.mean(self.axes, keepdims=True)
-        variance = np.square(centred).mean(self.axes, keepdims=True)
+        mean = Mean(self.axes, keep_dims=True).real
+        centred = x - mean(x)
+        variance = mean(np.square(centred))
         return centred / np.sqrt(variance + self.epsilon) * scale + bias
 
 

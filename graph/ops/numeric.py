@@ -107,6 +107,13 @@ def real_values(tensor: Tensor, array: Array) -> Array:
     return array.astype(np.float32) if is_narrow_float else array
 
 
+def sum_along(x: Array, axes: int | tuple[int, ...], keepdims: bool = True) -> Array:
+    """Floats are added in float64: along all but the last axis, NumPy keeps one running sum."""
+    if x.dtype.kind != "f":
+        return np.asarray(x.sum(axes, keepdims=keepdims))
+    return np.asarray(x.sum(axes, np.float64, keepdims=keepdims), x.dtype)
+
+
 def scale_ratio(node: Node, factor: float = 1.0) -> float:
     """The first input's scale times a factor, over the output's."""
     return node.inputs[0].quantized.scale * factor / node.output.quantized.scale

@@ -14,6 +14,9 @@ from shoal.graph.ops.window import Padding, Window
 
 __all__ = ["ArgMaxPool", "AveragePool", "LpPool", "MaxPool", "PlaceOfMax", "Pool"]
 
+# Windows of up to this many floats are added one by one in float32, as ONNX Runtime does.
+LONGEST_ORDERED_SUM = 256
+
 
 class Pool(Clamped):
     kernel: tuple[int, ...]
@@ -86,7 +89,18 @@ class LpPool(Pool):
 
 
 def _sums(window: Window, x: Array) -> Array:
-    return reduce(np.add, (tap for _, tap in window.taps(x, 0)))
+    """A long window is summed one axis at a time, and in float64 if it holds floats."""
+    if math.prod(window.kernel) <= LONGEST_ORDERED_SUM:
+        return reduce(np.add, (tap for _, tap in window.taps(x, 0)))
+    sums = x.astype(np.float64) if x.dtype.kind == "f" else x
+    axes = window.kernel, window.strides, window.dilations, window.pads(x.shape[1:-1])
+    for axis, (size, stride, dilation, pads) in enumerate(zip(*axes, strict=True), 1):
+        line = Window((size,), (stride,), (dilation,), (pads,), window.ceil_mode)
+        turned = np.moveaxis(sums, axis, 1)
+        flat = turned.reshape(*turned.shape[:2], math.prod(turned.shape[2:]))
+        flat = reduce(np.add, (tap for _, tap in line.taps(flat, 0)))
+        sums = np.moveaxis(flat.reshape(*flat.shape[:2], *turned.shape[2:]), 1, axis)
+    return sums.astype(x.dtype)
 
 
 class ArgMaxPool(Op):

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from shoal.graph.ir import Array, DType, Node, Op, Shape, Spec, Tensor
-from shoal.graph.ops.numeric import Numeric, store
+from shoal.graph.ops.numeric import Numeric, store, sum_along
 from shoal.graph.quantization import fixed_point, multiply_fixed, rescale
 
 __all__ = [
@@ -21,6 +21,8 @@ __all__ = [
     "Sum",
     "Total",
 ]
+
+LONGEST_BYTE_SUM = 2**23  # that 32 bits are sure to hold
 
 
 def reduced_shape(shape: Shape, axes: tuple[int, ...], keep_dims: bool) -> Shape:
@@ -54,6 +56,11 @@ class Total(Reduction):
         """The number of inputs behind each output."""
         return math.prod(shape[axis] for axis in self.axes)
 
+    def is_long(self, x: Tensor) -> bool:
+        """Whether a sum of bytes may pass 32 bits. A dynamic size counts as 1."""
+        count = math.prod(x.shape[axis] or 1 for axis in self.axes)
+        return bool(x.quantization) and count > LONGEST_BYTE_SUM
+
     def divisor(self, count: int) -> int:
         return 1
 
@@ -71,21 +78,21 @@ class Total(Reduction):
         if not (node.inputs[0].quantization and node.output.quantization):
             return self.through_floats(node, x)
         sums = self._reduced(np.sum, node.inputs[0].quantized.centre(x))
-        if self.rounding == "float":
-            centred = rescale(sums, self.scale(node, self.count(x.shape)), "float")
-        else:
-            centred = multiply_fixed(sums, *self.multiplier(node, self.count(x.shape)))
+        centred = rescale(sums, self.scale(node, self.count(x.shape)), "float")
+        if self.rounding != "float":
+            fixed = multiply_fixed(sums, *self.multiplier(node, self.count(x.shape)))
+            centred = np.where(np.abs(sums) < 2**31, fixed, centred)  # TFLite's sum would wrap
         return store(centred, node.output)
 
 
 class Sum(Total):
     def real(self, x: Array) -> Any:
-        return self._reduced(np.sum, x)
+        return self._reduced(sum_along, x)
 
 
 class Mean(Total):
     def real(self, x: Array) -> Any:
-        return self._reduced(np.sum, x) / self.count(x.shape)
+        return self._reduced(sum_along, x) / self.count(x.shape)
 
     def divisor(self, count: int) -> int:
         return max(count, 1)

@@ -167,7 +167,7 @@ def test_names_never_reach_the_source():
         builder = Builder()
         with builder.scope(name, ()):
             y = builder.apply(ops.Neg(), builder.input(f"{name} x", (4,), np.float32))
-        steps, _ = lower(builder.finish({f"{name} y": y}), Schedule(CpuAcc().target, False))
+        steps, *_ = lower(builder.finish({f"{name} y": y}), Schedule(CpuAcc().target, False))
         return [step.source for step in steps]
 
     assert sources('"\n} ; ') == sources("plain") != []

@@ -33,20 +33,29 @@ def _expm1_over_x(x: float) -> float:
 
 def _exp_parts(x: Value) -> tuple[Value, Value, Value]:
     """For `x <= 89`: `exp(x) = scale * (1 + rest * slope)`. The scale ends at 0 and inf."""
-    x = x.at_least(-88)
+    exponent, rest, slope = _reduced(x.at_least(-88))
+    return (exponent << 23).bits_as(F32), rest, slope
+
+
+def _reduced(x: Value) -> tuple[Value, Value, Value]:
+    """As `_exp_parts`, with the scale as a biased exponent in the low bits of an integer."""
     biased = x.fma(math.log2(math.e), ROUNDER + 127)
     power = biased - (ROUNDER + 127)
     rest = power.fma(_LN2_HIGH - math.log(2), power.fma(-_LN2_HIGH, x))
     slope = _horner(rest, _fit(_expm1_over_x, -0.35, 0.35, 4))
-    return (biased.bits_as(I32) << 23).bits_as(F32), rest, slope
+    return biased.bits_as(I32), rest, slope
 
 
 def exp(x: Value) -> Value:
-    return bounded_exp(x.at_most(89))
+    """The scale is two factors, as one float cannot hold it at either end of the range."""
+    exponent, rest, slope = _reduced(x.at_least(-104).at_most(89))
+    both = exponent + 127
+    first, second = ((part << 23).bits_as(F32) for part in (both >> 1, both - (both >> 1)))
+    return rest.fma(slope, 1) * first * second
 
 
 def bounded_exp(x: Value) -> Value:
-    """For `x <= 89`."""
+    """For `x <= 0`."""
     scale, rest, slope = _exp_parts(x)
     return scale * rest.fma(slope, 1)
 

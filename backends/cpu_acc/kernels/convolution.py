@@ -17,7 +17,7 @@ from shoal.backends.cpu_acc.kernels.depthwise import MOST_TAPS, depthwise
 from shoal.backends.cpu_acc.kernels.gemm import Gemm
 from shoal.backends.cpu_acc.kernels.layer import Layer, begin_epilogue, read_layer
 from shoal.backends.cpu_acc.kernels.volumes import stack_depths
-from shoal.backends.cpu_acc.kernels.winograd import best_side, winograd
+from shoal.backends.cpu_acc.kernels.winograd import LARGEST_VALUE, best_side, winograd
 from shoal.backends.cpu_acc.schedule import Schedule
 from shoal.backends.cpu_acc.store import packed_once
 from shoal.backends.cpu_acc.views import View, constant_view, merged, reshaping
@@ -83,9 +83,9 @@ def convolve(schedule: Schedule, x: View, axes: Axes, layer: Layer, epilogue: Ep
         met = (slice(-a.before, a.reach(a.outputs) - a.before, a.stride) for a in axes)
         return pointwise(schedule, x[(slice(None), *met)], layer, epilogue)
 
-    if layer.is_float and groups == 1 and not schedule.fp16:
+    if layer.is_float and groups == 1 and schedule.may_use_winograd:
         side = best_side(schedule.target.lanes, axes, depth, epilogue.shape[-1])
-        if side:
+        if side and np.abs(layer.weights).max() < LARGEST_VALUE:
             return winograd(schedule, x, axes, layer, epilogue, side, partial(_by_groups, schedule))
 
     def by_group(array: Array) -> Array:

@@ -7,7 +7,7 @@ import numpy as np
 
 from shoal.backends.cpu_acc.blocks import Position, address, cover, store_moved
 from shoal.backends.cpu_acc.codegen.values import I64, Index, offset_of
-from shoal.backends.cpu_acc.kernel import Extent, Kernel
+from shoal.backends.cpu_acc.kernel import BAD_INDEX, Extent, Kernel
 from shoal.backends.cpu_acc.kernels.mapping import copy, forward, reshaped
 from shoal.backends.cpu_acc.schedule import Schedule
 from shoal.backends.cpu_acc.views import View, constant_view, merged
@@ -89,7 +89,7 @@ def _pick(schedule: Schedule, x: View, points: View, output: View) -> None:
 def _checked(kernel: Kernel, indices: View, position: Position, size: int) -> Index:
     index = address(kernel, indices, position).load().to(I64) - indices.flip
     with kernel.when((index < -size) | (index >= size)):
-        kernel.leave(1)
+        kernel.leave(BAD_INDEX)
     return (index < 0).select(index + size, index)
 
 

@@ -14,7 +14,7 @@ import numpy as np
 
 from shoal.backends.cpu_acc.blocks import Position, address
 from shoal.backends.cpu_acc.codegen.memory import Pointer
-from shoal.backends.cpu_acc.codegen.values import I32, U8, Index, least, offset_of, unravel
+from shoal.backends.cpu_acc.codegen.values import F32, I32, U8, Index, least, offset_of, unravel
 from shoal.backends.cpu_acc.epilogue import Epilogue
 from shoal.backends.cpu_acc.kernel import Extent, Kernel
 from shoal.backends.cpu_acc.kernels.accumulation import Prefetch, Sums, Walk, pack
@@ -28,6 +28,7 @@ from shoal.backends.cpu_acc.views import View
 
 _LARGEST_PANEL = 160 << 10  # bytes: the second cache holds it, the next one, and a band's data
 _SLICE_BYTES = 96 << 10
+_LONGEST_SUM = 1 << 15  # of floats in one register, before it drifts by about 1e-4
 
 
 class _Band(NamedTuple):
@@ -152,6 +153,7 @@ class Gemm:
         is_cold = weights.buffer.array.nbytes > L1_SHARE and weights.buffer.place == "constant"
         # A single row has too little arithmetic to hide the extra loads behind.
         prefetches = is_cold and self.sizes.lines * self.sizes.pixels > 1
+        is_long = self.multiplier.sums == F32 and self.sizes.runs * self.sizes.run > _LONGEST_SUM
         for part in kernel.range(0, slices):
             factors = address(kernel, weights, panel) + part * slice_size
             data = band.data + offset_of(unravel(part, counts), strides)
@@ -161,7 +163,8 @@ class Gemm:
                     with kernel.when(kernel.index(part) > 0):
                         sums.restore(waiting + number * tile_size)
                 ahead = self._prefetch(factors, slice_size, number, tiles) if prefetches else None
-                sums.add(walk, data + walk.offset(line, pixel), factors, ahead)
+                add = sums.add_in_runs if is_long else sums.add
+                add(walk, data + walk.offset(line, pixel), factors, ahead)
                 if slices == 1:
                     self._finish(kernel, band, sums, line, pixel, column)
                     continue

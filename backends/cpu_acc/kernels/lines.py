@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shoal.backends.cpu_acc.blocks import Block, Position, cover, in_registers, load
+from shoal.backends.cpu_acc.blocks import Block, Position, computed_as, cover, in_registers, load
 from shoal.backends.cpu_acc.codegen.code import Variable
 from shoal.backends.cpu_acc.codegen.memory import Pointer
-from shoal.backends.cpu_acc.codegen.values import BOOL, Value
+from shoal.backends.cpu_acc.codegen.values import BOOL, F32, F64, Value
 from shoal.backends.cpu_acc.epilogue import Epilogue
 from shoal.backends.cpu_acc.kernel import Extent, Kernel
 from shoal.backends.cpu_acc.schedule import Schedule
@@ -19,12 +19,17 @@ from shoal.backends.cpu_acc.views import View, merged, reshaping
 from shoal.graph.ir import Array, DType
 
 _CHAINS = 4  # registers that are folded side by side, to hide the latency of each step
+_LONGEST_CHAIN = 256  # additions in float32, whose rounding then stays below 1e-5 of the sum
 
 
 class Fold(NamedTuple):
     dtype: DType
     start: float
     combine: Callable[[Value, Value], Value]
+
+
+def total(dtype: DType) -> Fold:
+    return Fold(computed_as(dtype), 0, Value.__add__)
 
 
 class Lines(NamedTuple):
@@ -60,19 +65,32 @@ class Lines(NamedTuple):
         """The terms of each line combined, in every lane of that line."""
         kernel, lanes = self.kernel, self.kernel.target.lanes
         start = kernel.number(how.start, how.dtype, lanes)
-        chains = [Variable(start) for _ in range(_CHAINS)]
-        used = 0
-        for blocks in self.groups():
-            used = max(used, len(blocks))
-            for chain, block in zip(chains, blocks, strict=False):
-                value = term(block)
-                if not self.width and None in block.cells:
-                    value = kernel.numbers(list(map(bool, block.cells)), BOOL).select(value, start)
-                chain.value = how.combine(chain.value, value)
-        result = reduce(how.combine, (chain.value for chain in chains[:used]))
+
+        def masked(block: Block) -> Value:
+            if self.width or None not in block.cells:
+                return term(block)
+            return kernel.numbers(list(map(bool, block.cells)), BOOL).select(term(block), start)
+
+        *outer, size = self.sizes
+        steps = math.prod(outer) * -(-size // (_CHAINS if self.width else _CHAINS * lanes))
+        if how == total(F32) and steps > _LONGEST_CHAIN:
+            wide = Variable(kernel.number(0, F64, lanes))
+            for blocks in self.groups():
+                wide.value += reduce(how.combine, map(masked, blocks)).to(F64)
+            result = wide.value.to(F32)
+        else:
+            chains, used = [Variable(start) for _ in range(_CHAINS)], 0
+            for blocks in self.groups():
+                used = max(used, len(blocks))
+                for chain, block in zip(chains, blocks, strict=False):
+                    chain.value = how.combine(chain.value, masked(block))
+            result = reduce(how.combine, (chain.value for chain in chains[:used]))
         for distance in (1 << bit for bit in range(0 if self.width else lanes.bit_length() - 1)):
             result = how.combine(result, result.pick([lane ^ distance for lane in range(lanes)]))
         return result
+
+    def sum(self, term: Callable[[Block], Value]) -> Value:
+        return self.fold(total(F32), term)
 
     def spare(self, dtype: DType) -> Callable[[Block], Pointer]:
         """Room for a register of each block, from one pass to the next. Lines have one axis."""

@@ -9,8 +9,8 @@ from shoal.backends.cpu_acc.codegen import functions
 from shoal.backends.cpu_acc.codegen.instructions import doubling_high_product, rounding_shift
 from shoal.backends.cpu_acc.codegen.values import F32, I32, U32, Value
 from shoal.backends.cpu_acc.epilogue import Epilogue
-from shoal.backends.cpu_acc.kernels.lines import Lines, lines
-from shoal.backends.cpu_acc.kernels.reductions import largest, smallest, total
+from shoal.backends.cpu_acc.kernels.lines import Lines, lines, total
+from shoal.backends.cpu_acc.kernels.reductions import largest, smallest
 from shoal.backends.cpu_acc.rescaling import round_ties_away
 from shoal.backends.cpu_acc.schedule import Schedule
 from shoal.graph.ir import Node
@@ -40,7 +40,7 @@ def _real_softmax(line: Lines, node: Node) -> None:
         kept(block).store(value := functions.bounded_exp(scaled(block) - top))
         return value
 
-    inverse = 1 / line.fold(total(F32), power)
+    inverse = 1 / line.sum(power)
     return line.write(lambda block: kept(block).load(inverse.lanes) * inverse)
 
 
@@ -49,10 +49,10 @@ def _log_softmax(line: Lines, top: Value) -> None:
 
     def lesser_power(block: Block) -> Value:
         x = line.load(block) - top
-        return x.equals(0).select(x.like(0), functions.exp(x))
+        return x.equals(0).select(x.like(0), functions.bounded_exp(x))
 
-    ties = line.fold(total(F32), lambda block: line.load(block).equals(top).select(top.like(1), 0))
-    excess = line.fold(total(F32), lesser_power) + (ties - 1)
+    ties = line.sum(lambda block: line.load(block).equals(top).select(top.like(1), 0))
+    excess = line.sum(lesser_power) + (ties - 1)
     logarithm = (excess < 2**-8).select(excess - excess * excess / 2, functions.log(excess + 1))
     line.write(lambda block: line.load(block) - top - logarithm)
 
@@ -95,8 +95,8 @@ def layer_norm(schedule: Schedule, node: Node, epilogue: Epilogue) -> None:
     count = math.prod(x.dims[axis] for axis in op.axes)
 
     def normalize(line: Lines) -> None:
-        mean = line.fold(total(F32), line.load) / count
-        variance = line.fold(total(F32), lambda block: _square(line.load(block) - mean)) / count
+        mean = line.sum(line.load) / count
+        variance = line.sum(lambda block: _square(line.load(block) - mean)) / count
         inverse = 1 / (variance + op.epsilon).intrinsic("sqrt")
         line.write(lambda block: (line.load(block) - mean) * inverse)
 
@@ -109,7 +109,7 @@ def l2_norm(schedule: Schedule, node: Node, epilogue: Epilogue) -> None:
     assert isinstance(op, L2Norm)
 
     def normalize(line: Lines) -> None:
-        squares = line.fold(total(F32), lambda block: _square(line.load(block)))
+        squares = line.sum(lambda block: _square(line.load(block)))
         inverse = 1 / squares.intrinsic("sqrt").at_least(op.epsilon)
         line.write(lambda block: line.load(block) * inverse)
 

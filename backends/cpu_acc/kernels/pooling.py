@@ -9,9 +9,9 @@ from shoal.backends.cpu_acc.elementwise import dequantized
 from shoal.backends.cpu_acc.epilogue import Epilogue, Register
 from shoal.backends.cpu_acc.kernel import Kernel
 from shoal.backends.cpu_acc.kernels.axes import Axis, as_image, as_plane, window_axes
-from shoal.backends.cpu_acc.kernels.lines import Fold
+from shoal.backends.cpu_acc.kernels.lines import Fold, total
 from shoal.backends.cpu_acc.kernels.mapping import forward
-from shoal.backends.cpu_acc.kernels.reductions import fold, largest, total
+from shoal.backends.cpu_acc.kernels.reductions import fold, largest
 from shoal.backends.cpu_acc.kernels.sliding import Combiner, Tap, slide
 from shoal.backends.cpu_acc.rescaling import clamp, quantize
 from shoal.backends.cpu_acc.schedule import Schedule
@@ -34,7 +34,7 @@ def covers_all(op: Pool, x: Tensor) -> bool:
 
 def max_pool(schedule: Schedule, node: Node, epilogue: Epilogue) -> None:
     epilogue.begin_with(clamp(node))
-    _pool(schedule, node, largest(node.inputs[0].dtype), epilogue)
+    _pool(schedule, node, largest(node.inputs[0].dtype, keeps_nan=True), epilogue)
 
 
 def average_pool(schedule: Schedule, node: Node, epilogue: Epilogue) -> None:

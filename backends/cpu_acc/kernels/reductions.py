@@ -9,23 +9,31 @@ import numpy as np
 from shoal.backends.cpu_acc.blocks import Block, computed_as
 from shoal.backends.cpu_acc.codegen.values import I32, Value
 from shoal.backends.cpu_acc.epilogue import Epilogue
-from shoal.backends.cpu_acc.kernels.lines import Fold, Lines, lines
+from shoal.backends.cpu_acc.kernels.lines import Fold, Lines, lines, total
 from shoal.backends.cpu_acc.rescaling import fixed_multiplier, requantize
 from shoal.backends.cpu_acc.schedule import Schedule
 from shoal.backends.cpu_acc.views import View
+from shoal.graph.errors import BackendError
 from shoal.graph.ir import DType, Node
 from shoal.graph.ops import ArgMax, ArgMin, ReduceMax, ReduceMin, Total
 
-
-def total(dtype: DType) -> Fold:
-    return Fold(computed_as(dtype), 0, Value.__add__)
+TOO_LONG = "its sums may pass 32 bits"
 
 
 def largest(dtype: DType, keeps_nan: bool = False) -> Fold:
     if dtype.kind != "f":
         return Fold(computed_as(dtype), np.iinfo(dtype).min, Value.at_least)
-    combine = (lambda a, b: a.intrinsic("maximum", b)) if keeps_nan else Value.at_least
-    return Fold(computed_as(dtype), -math.inf, combine)
+    return Fold(computed_as(dtype), -math.inf, _larger if keeps_nan else Value.at_least)
+
+
+def _larger(a: Value, b: Value) -> Value:
+    """NaN if either is. On x86, LLVM's `maximum` would take more instructions."""
+    if a.code.target.is_arm:
+        return a.at_least(b)
+    if a.code.target.is_avx512:
+        return b.equals(b).select(a.at_least(b), b)
+    all_ones_if_nan = -(b.equals(b) ^ 1).to(I32)
+    return (a.at_least(b).bits_as(I32) | all_ones_if_nan.opaque()).bits_as(a.dtype)
 
 
 def smallest(dtype: DType) -> Fold:
@@ -42,6 +50,8 @@ def fold(schedule: Schedule, x: View, axes: Iterable[int], how: Fold, epilogue: 
 def sum_or_mean(schedule: Schedule, node: Node, epilogue: Epilogue) -> None:
     op, (x,), target = node.op, node.inputs, schedule.target
     assert isinstance(op, Total)
+    if op.is_long(x):  # its sizes were dynamic when it was taken
+        raise BackendError(TOO_LONG)
     count = op.count(x.dims)
     if x.quantization:
         if op.rounding == "float":

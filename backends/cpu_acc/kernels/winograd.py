@@ -2,21 +2,25 @@
 
 Each square of input is transformed, so that convolution becomes one matrix product for each of the
 square's positions. The results are transformed back into a smaller square of output.
+
+The transforms mix a whole square, so an infinite, NaN or huge input would spoil outputs whose
+windows do not hold it. The kernel reports such an input, and the item is run again without them.
 """
 
 import math
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from functools import cache
+from functools import cache, reduce
 from typing import NamedTuple
 
 import numpy as np
 from numpy.polynomial.polynomial import polyfromroots, polyval
 
 from shoal.backends.cpu_acc.blocks import cover, in_registers, load, store
+from shoal.backends.cpu_acc.codegen.code import Variable
 from shoal.backends.cpu_acc.codegen.values import F32, Value
 from shoal.backends.cpu_acc.epilogue import Epilogue
-from shoal.backends.cpu_acc.kernel import Extent
+from shoal.backends.cpu_acc.kernel import BEYOND_WINOGRAD, Extent
 from shoal.backends.cpu_acc.kernels.axes import Axes, Axis
 from shoal.backends.cpu_acc.kernels.layer import Layer
 from shoal.backends.cpu_acc.kernels.mapping import forward
@@ -29,6 +33,7 @@ from shoal.graph.ir import Array
 # Where the polynomials are evaluated, by the side of a square of output. Points near 1 round less.
 _POINTS = {2: (0, 1, -1), 4: (0, 0.75, -0.75, 1.5, -1.5)}
 _COLD_BYTES_A_CYCLE = 3  # at which weights arrive from memory
+LARGEST_VALUE = 2.0**32
 
 Multiply = Callable[[View, Layer, Epilogue], None]
 
@@ -66,6 +71,7 @@ def winograd(
     multiply: Multiply,
 ) -> None:
     """`multiply` lowers a grouped 1x1 convolution of `[groups, rows, 1, C]`."""
+    schedule.has_winograd = True
     transforms, points = _transforms(side), (side + 2) ** 2
     down, across = (
         Axis(a.inputs, -(-a.outputs // side), side + 2, side, 1, a.before) for a in axes
@@ -112,6 +118,10 @@ def _transform_data(schedule: Schedule, x: View, axes: Axes, matrix: Array, data
     kernel, (down, across), lanes = schedule.kernel(), axes, schedule.target.lanes
     channels, taps = x.shape[-1], range(down.taps)
     width, zeros = min(channels, lanes), kernel.number(0, F32, lanes)
+    # Every input of a square counts towards a corner of its transform. The point that follows the
+    # first, down and across, shows a square of equal inputs.
+    last, energy = down.taps**2 - 1, Variable(zeros)
+    watched = 0, down.taps - 1, down.taps + 1, last - (down.taps - 1), last
     for (image,) in kernel.positions(x.shape[:1], kernel.parts):
         for row in kernel.range(*kernel.rows):
             lines = line_pointers(kernel, x, down, (image, row), taps, 0)
@@ -127,9 +137,15 @@ def _transform_data(schedule: Schedule, x: View, axes: Axes, matrix: Array, data
                         ]
                         for line in taps
                     ]
-                    for at, value in enumerate(_both_ways(matrix, square)):
+                    values = _both_ways(matrix, square)
+                    for at in watched:
+                        energy.value = values[at].fma(values[at], energy.value)
+                    for at, value in enumerate(values):
                         blocks = cover((image, row, column, at, channel), [width], lanes)
                         store(kernel, data, blocks, [value])
+    total = reduce(Value.__add__, map(energy.value.lane, range(width)))
+    with kernel.when((total < LARGEST_VALUE**2) ^ 1):
+        kernel.leave(BEYOND_WINOGRAD)
     cycles = data.array.size / width * (down.stride + 1)
     extent = Extent(down.outputs, cycles, 1, x.shape[0])
     schedule.add(kernel, extent, down.flow(x), flow(data, 1))

@@ -12,7 +12,9 @@ KERNEL {
     if (matrix >= MATRICES) return;
 
     START_SUMS
-    for (uint k = 0; k < DEPTH; k += STEP)
+    for (uint k = 0; k < DEPTH; k += STEP) {
+        START_STEP(k)
         ACCUMULATE(LEFT4(ROW(first_row + i), k), RIGHT4(k + d, QUAD(first_quad + j)))
+    }
     EACH_ROW EACH_QUAD EMIT(first_row + i, first_quad + j, SUMS)
 }

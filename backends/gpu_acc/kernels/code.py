@@ -108,8 +108,8 @@ class Code:
     def table(self, values: ArrayLike, dtype: DTypeLike | None = None) -> Pointer:
         return self.pointer(Constant(np.ascontiguousarray(values, dtype)))
 
-    def add(self, statement: str) -> None:
-        self._statements.append(statement)
+    def add(self, *statements: str) -> None:
+        self._statements += statements
 
     def let(self, kind: str, expression: str) -> str:
         self._variables += 1

@@ -55,10 +55,11 @@ ON_FLOATS = ON_ANY | {
     ops.Silu: "{0} / (1 + exp(-{0}))",
     ops.Softplus: "fmax({0}, 0.0f) + log1p(exp(-fabs({0})))",
     ops.HardSigmoid: "SMALLER(LARGER({0} * {alpha} + {beta}, 0.0f), 1.0f)",
-    ops.HardSwish: "{0} * clamp({0} + 3, 0.0f, 6.0f) * (1.0f / 6)",
-    ops.Gelu: "{0} * 0.5f * (1 + ({approximate} != 0"
-    f" ? tanh({literal(math.sqrt(2 / math.pi))} * ({{0}} + 0.044715f * {{0}} * {{0}} * {{0}}))"
-    " : erf({0} * M_SQRT1_2_F)))",
+    ops.HardSwish: "{0} * (clamp({0} + 3, 0.0f, 6.0f) * (1.0f / 6))",
+    # Not `1 + tanh`: a driver's tanh may stop short of -1, and a large input multiplies the rest.
+    ops.Gelu: "{approximate} != 0 ? {0} / (1 + exp("
+    f"{literal(-math.sqrt(8 / math.pi))} * ({{0}} + 0.044715f * {{0}} * {{0}} * {{0}})))"
+    " : {0} * 0.5f * (1 + erf({0} * M_SQRT1_2_F))",
     ops.Abs: "fabs({0})",
     ops.Neg: "-{0}",
     ops.Square: "{0} * {0}",

@@ -12,18 +12,33 @@ from shoal.backends.gpu_acc.kernels.indexing import lanes_for
 from shoal.backends.gpu_acc.kernels.kernel import Kernel
 from shoal.backends.gpu_acc.kernels.quantized import dequantize, every_byte, look_up, quantize
 from shoal.backends.gpu_acc.kernels.windows import Sweep
+from shoal.graph.ir import Node
 from shoal.graph.ops import AveragePool, MaxPool, Pool
+from shoal.graph.ops.pooling import LONGEST_ORDERED_SUM
+from shoal.graph.ops.reduction import LONGEST_BYTE_SUM
 
 KINDS = (MaxPool, AveragePool)
 
 _FLOAT = np.dtype(np.float32)
 
 
+def refusal(node: Node) -> str | None:
+    assert isinstance(node.op, KINDS)
+    most = LONGEST_ORDERED_SUM if _adds_in_order(node) else LONGEST_BYTE_SUM
+    is_long = node.output.quantization and math.prod(node.op.kernel) > most
+    return f"its quantised windows hold at most {most} values" if is_long else None
+
+
+def _adds_in_order(node: Node) -> bool:
+    """With ONNX's rounding, a quantised average is summed in floats, and their order shows."""
+    op = node.op
+    return isinstance(op, AveragePool) and op.rounding == "float" and bool(node.output.quantization)
+
+
 def generate(code: Code) -> Kernel:
     op, x = code.node.op, code.node.inputs[0]
     assert isinstance(op, KINDS)
-    # With ONNX's rounding, a quantised average is summed in floats, and their order shows.
-    in_order = bool(x.quantization) and isinstance(op, AveragePool) and op.rounding == "float"
+    in_order = _adds_in_order(code.node)
     kind = "int" if x.quantization and not in_order else "float"
     operation = "LARGER" if isinstance(op, MaxPool) else "PLUS"
     if _is_global(op, x.dims[1:-1]) and not in_order:
@@ -35,12 +50,24 @@ def generate(code: Code) -> Kernel:
     sweep = Sweep(op.window, pads, x.dims, pixels, 1, pointer.item_stride)
     reach = sweep.forward(f"at / {channels}", "tap")
     totals = [f"total{lane}" for lane in range(width)]
-    for total in totals:
-        code.add(f"{kind} {total} = {reductions.start(operation, kind)};")
-    code.add(f"for (uint tap = 0; tap < {math.prod(op.kernel)}; tap++) if ({reach.inside}) {{")
+    runs, taps = [f"run{lane}" for lane in range(width)], math.prod(op.kernel)
+    length = reductions.run_length(taps)
+
+    def declare(names: Lanes) -> None:
+        code.add(*(f"{kind} {name} = {reductions.start(operation, kind)};" for name in names))
+
+    def combine(names: Lanes, terms: Lanes) -> None:
+        code.add(*(f"{n} = {operation}({n}, {t});" for n, t in zip(names, terms, strict=True)))
+
+    declare(totals)
+    code.add(f"for (uint first = 0; first < {taps}; first += {length}) {{")
+    declare(runs)
+    code.add(f"for (uint tap = first; tap < min(first + {length}, {taps}u); tap++)")
+    code.add(f"if ({reach.inside}) {{")
     lanes = code.load(pointer, f"{reach.element} + channel", width)
-    for total, lane in zip(totals, lanes, strict=True):
-        code.add(f"{total} = {operation}({total}, {dequantize(lane, x) if in_order else lane});")
+    combine(runs, [dequantize(lane, x) if in_order else lane for lane in lanes])
+    code.add("}")
+    combine(totals, runs)
     code.add("}")
     return each(code, _pooled(code, op, totals, kind))
 

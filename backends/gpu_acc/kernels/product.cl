@@ -33,19 +33,36 @@
 #define EACH_ROW UNROLLED for (uint i = 0; i < BLOCK_ROWS; i++)
 #define EACH_QUAD UNROLLED for (uint j = 0; j < BLOCK_QUADS; j++)
 
+// A very long sum of floats would drift, so it is made in runs that each start from zero.
+#if DEPTH > 32768
+#define DECLARE_EARLIER \
+    UNIT4 earlier[BLOCK_ROWS][BLOCK_QUADS]; \
+    EACH_ROW EACH_QUAD earlier[i][j] = 0;
+#define START_STEP(k) if ((k) % 1024 < STEP) EACH_ROW EACH_QUAD { \
+    earlier[i][j] += sums[i][j]; \
+    sums[i][j] = 0; \
+}
+#define PRODUCTS (earlier[i][j] + sums[i][j])
+#else
+#define DECLARE_EARLIER
+#define START_STEP(k)
+#define PRODUCTS sums[i][j]
+#endif
+
 // Packed bytes are multiplied as they are stored. The weights' zero point then costs a sum of
 // each row.
 #if RIGHT_ZERO
 #define ADD_TO_ROW_SUM row_sums[i] = dot_bytes(LANE(lefts[i], d), 0x01010101, row_sums[i]);
-#define SUMS (sums[i][j] - RIGHT_ZERO * row_sums[i])
+#define SUMS (PRODUCTS - RIGHT_ZERO * row_sums[i])
 #else
 #define ADD_TO_ROW_SUM ;
-#define SUMS sums[i][j]
+#define SUMS PRODUCTS
 #endif
 
 #define START_SUMS \
     UNIT4 sums[BLOCK_ROWS][BLOCK_QUADS]; \
     int row_sums[BLOCK_ROWS]; \
+    DECLARE_EARLIER \
     EACH_ROW { \
         row_sums[i] = 0; \
         EACH_QUAD sums[i][j] = 0; \

@@ -11,6 +11,7 @@ from shoal.backends.gpu_acc.kernels.indexing import offset, strides_of
 from shoal.backends.gpu_acc.kernels.kernel import Kernel, Schedule, ceil_div
 from shoal.backends.gpu_acc.kernels.quantized import every_byte, look_up, rescale, stored
 from shoal.graph import ops
+from shoal.graph.errors import BackendError
 from shoal.graph.ir import Node, Op
 
 OPERATIONS: dict[type[Op], str] = {
@@ -21,8 +22,10 @@ OPERATIONS: dict[type[Op], str] = {
     ops.ReduceMin: "SMALLER",
 }
 
+TOO_LONG = "its sums may pass 32 bits"
 LONGEST_FIXED_SOFTMAX = 4095  # its sum is in Q12
 _SHARE = 16  # the fewest elements that are worth a work item
+_SHORTEST_RUN = 256
 
 
 def start(operation: str, kind: str) -> str:
@@ -32,6 +35,11 @@ def start(operation: str, kind: str) -> str:
     return {"PLUS": "0", "TIMES": "1", "LARGER": low, "SMALLER": high}[operation]
 
 
+def run_length(count: int) -> int:
+    """How many of a work item's terms to add up apart, so that neither level of the sum is long."""
+    return max(math.isqrt(count), _SHORTEST_RUN)
+
+
 def fold(code: Code, axes: tuple[int, ...], kind: str, operation: str, result: Lanes) -> Kernel:
     """Combines the first input along these axes into `value`, from which `result` follows."""
     first = start(operation, kind)
@@ -39,6 +47,8 @@ def fold(code: Code, axes: tuple[int, ...], kind: str, operation: str, result: L
 
 
 def reduce_refusal(node: Node) -> str | None:
+    if isinstance(node.op, ops.Total) and node.op.is_long(node.inputs[0]):
+        return TOO_LONG
     is_product = isinstance(node.op, ops.Prod) and node.inputs[0].quantization
     return "it has no quantised Prod" if is_product else None
 
@@ -46,6 +56,8 @@ def reduce_refusal(node: Node) -> str | None:
 def reduce(code: Code) -> Kernel:
     node, op, x = code.node, code.node.op, code.node.inputs[0]
     assert isinstance(op, ops.Reduction)
+    if reason := reduce_refusal(node):  # its sizes were dynamic when it was taken
+        raise BackendError(reason)
     count = math.prod(x.dims[axis] for axis in op.axes)
     if not x.quantization:
         result = [f"value / {count}" if isinstance(op, ops.Mean) else "value"]
@@ -146,6 +158,7 @@ def along(
     layout = {
         "ROWS": rows,
         "COUNT": count,
+        "RUN": run_length(count // team),
         "CHANNELS": channels_of(code.result),
         "CONTIGUOUS": int(x.rank - 1 in axes),
         "ELEMENT": pointer.load(f"{offset('row', kept, strides, pointer.item_stride)} + {within}"),

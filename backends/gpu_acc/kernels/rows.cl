@@ -27,12 +27,17 @@
         variable = COMBINE(variable, variable##_parts[id + (other - member) * SPACING]);
 #endif
 
-// Declares a variable that holds a term of each element, combined over the row.
+// Declares a variable that holds a term of each element, combined over the row. Each member
+// combines RUN terms at a time, as a long float sum in one variable would drift.
 #define FOLD(type, variable, COMBINE, start, term) \
     type variable = start; \
-    EACH_ELEMENT { \
-        const type next = term; \
-        variable = COMBINE(variable, next); \
+    for (uint first = 0; first < COUNT; first += RUN * TEAM) { \
+        type run = start; \
+        for (uint k = first + member; k < min(first + RUN * TEAM, (uint)COUNT); k += TEAM) { \
+            const type next = term; \
+            run = COMBINE(run, next); \
+        } \
+        variable = COMBINE(variable, run); \
     } \
     TOGETHER(type, variable, COMBINE)
 

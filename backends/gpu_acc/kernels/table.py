@@ -44,7 +44,7 @@ def _not_real(node: Node) -> str | None:
 
 FAMILIES = (
     Family(products.KINDS, products.generate, (products.refusal,)),
-    Family(pooling.KINDS, pooling.generate, (_not_real,)),
+    Family(pooling.KINDS, pooling.generate, (_not_real, pooling.refusal)),
     Family((ops.Resize,), resize.generate, (_not_real, resize.refusal)),
     Family(tuple(reductions.OPERATIONS), reductions.reduce, (_not_real, reductions.reduce_refusal)),
     Family((ops.ArgMax, ops.ArgMin), reductions.arg_extreme),

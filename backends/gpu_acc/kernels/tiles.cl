@@ -43,6 +43,7 @@ KERNEL {
         EACH_OF(RIGHT_COUNT) right[e] = next_right[n];
         barrier(CLK_LOCAL_MEM_FENCE);
         if (k + STEP < DEPTH) FETCH(k + STEP)
+        START_STEP(k)
         left += down * PITCH + slice;
         right += slice * 4 * TILE_QUADS + across;
         UNROLLED for (uint four = 0; four < FOURS; four += SLICES)
