@@ -144,15 +144,12 @@ def is_concrete(kind: type[Op]) -> bool:
 
 
 def sketched(kind: type[Op]) -> Node:
-    """A stand-in for an operator that no conformance case has. Backends go by its types."""
-    plausible = {"axis": 3, "axes": (3,), "block": 2, "kernel": (1, 1), "table": (0,) * 256}
+    """A stand-in for an operator that has no case in floats. Backends go by its types."""
+    plausible = {"axis": 3, "table": (0,) * 256}
     attributes: Any = fields(kind)  # type: ignore[arg-type]
     op = kind(**{f.name: plausible.get(f.name) for f in attributes if f.default is MISSING})
     x = Tensor("x", (1, 4, 4, 4), np.dtype(np.float32))
-    if kind is ops.DynamicDense:
-        weights = Tensor("weights", (4, 4), np.dtype(np.int8), value=np.zeros((4, 4), np.int8))
-        return Node("", op, (replace(weights, value=None), x, x, weights, x), (x,))
-    return Node("", op, (x, replace(x, name="y")) if isinstance(op, ops.Binary) else (x,), (x,))
+    return Node("", op, (x,), (x,))
 
 
 def accepted(node: Node, refusal: Callable[[Node], str | None]) -> str:

@@ -1,4 +1,4 @@
-"""Small seeded graphs for every core operator, and a check of any backend against CpuRef."""
+"""Small seeded graphs for every operator, and a check of any backend against CpuRef."""
 
 from shoal.backends.conformance.case import Case
 from shoal.backends.conformance.catalogue import cases

@@ -145,7 +145,7 @@ Drawing = Callable[[Sketch], Tensor | Sequence[Tensor]]
 
 @dataclass(frozen=True)
 class Case:
-    """A static graph and items for it. Both follow from the name, which is their seed."""
+    """A graph on inputs of fixed shapes, and items. Both follow from the name, their seed."""
 
     example: str
     flavour: str
@@ -172,6 +172,16 @@ class Case:
 
 def each(example: str, flavours: Iterable[str], drawing: Drawing) -> Iterator[Case]:
     return (Case(example, flavour, drawing) for flavour in flavours)
+
+
+def all_of(operators: Iterable[Op], *shapes: Dims, low: float = -2.0, high: float = 3.0) -> Drawing:
+    """Each operator on the same inputs."""
+
+    def draw(sketch: Sketch) -> list[Tensor]:
+        inputs = [sketch.data(dims, low, high) for dims in shapes]
+        return [sketch.op(op, *inputs) for op in operators]
+
+    return draw
 
 
 def on_data(op: Op, *shapes: Dims, low: float = -2.0) -> Drawing:

@@ -2,10 +2,25 @@
 
 from fnmatch import fnmatchcase
 
-from shoal.backends.conformance import chains, elementwise, movement, products, reductions, spatial
+from shoal.backends.conformance import (
+    chains,
+    control,
+    detection,
+    elementwise,
+    movement,
+    products,
+    recurrent,
+    reductions,
+    search,
+    signal,
+    spatial,
+)
 from shoal.backends.conformance.case import Case
 
-FAMILIES = (products, elementwise, spatial, reductions, movement, chains)
+FAMILIES = (
+    *(products, elementwise, spatial, reductions, movement, chains),
+    *(detection, search, signal, recurrent, control),
+)
 
 
 def cases(*patterns: str) -> list[Case]:

@@ -77,15 +77,17 @@ def assert_same(
 
 
 def _agreement(got: Array, wanted: Array, tolerance: float) -> Array:
-    if wanted.dtype.kind != "f":
+    if wanted.dtype.kind not in "fc":
         return np.asarray(got == wanted)
-    sizes = np.abs(wanted[np.isfinite(wanted)], dtype=np.float64)
+    sizes = np.abs(wanted[np.isfinite(wanted)]).astype(np.float64)
     typical = sizes.mean() if sizes.size else 0.0
     return np.asarray(np.isclose(got, wanted, tolerance, tolerance * typical, equal_nan=True))
 
 
 def _refusal(backend: Backend, case: Case) -> str:
     for node in case.graph.nodes:
+        if not backend.dynamic_shapes and not all(tensor.is_static for tensor in node.outputs):
+            return f"{node.op.kind}: its shapes depend on the data"
         answer = backend.supports(node)
         if not answer:
             reason = answer.reason if isinstance(answer, Unsupported) else "not supported"

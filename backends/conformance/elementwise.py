@@ -13,11 +13,12 @@ from shoal.backends.conformance.case import (
     Case,
     Drawing,
     Sketch,
+    all_of,
     each,
     on_data,
 )
 from shoal.graph import ops
-from shoal.graph.ir import Op, Tensor
+from shoal.graph.ir import Tensor
 
 IMAGE = (1, 5, 3, 12)
 ODD = (3, 37)
@@ -41,6 +42,10 @@ FUNCTIONS = (
     *(ops.Floor(), ops.Ceil(), ops.Round()),
 )
 OF_POSITIVES = (ops.Sqrt(), ops.Rsqrt(), ops.Log(), ops.Reciprocal())
+RARE_FUNCTIONS = (
+    *(ops.Tan(), ops.Asin(), ops.Acos(), ops.Atan(), ops.Log1p(), ops.Expm1()),
+    *(ops.Sinh(), ops.Cosh(), ops.Asinh(), ops.Acosh(), ops.Atanh()),
+)
 COMPARISONS = (
     *(ops.Equal(), ops.NotEqual(), ops.Less(), ops.LessEqual()),
     *(ops.Greater(), ops.GreaterEqual()),
@@ -51,8 +56,16 @@ def examples() -> Iterator[Case]:
     for name, activation in ACTIVATIONS.items():
         flavours = COMMON if name in ("relu6", "sigmoid", "hard_swish") else FLOAT
         yield from each(f"activation/{name}", flavours, on_data(activation, ODD, low=-9))
-    yield from each("function/any_sign", FLOAT, _all_of(FUNCTIONS, low=-4))
-    yield from each("function/positive", FLOAT, _all_of(OF_POSITIVES, low=0.1))
+    yield from each("function/any_sign", FLOAT, all_of(FUNCTIONS, ODD, low=-4))
+    yield from each("function/positive", FLOAT, all_of(OF_POSITIVES, ODD, low=0.1))
+    for function in RARE_FUNCTIONS:
+        low, high = (1.5, 9.0) if isinstance(function, ops.Acosh) else (-0.9, 0.9)
+        drawing = all_of([function], ODD, low=low, high=high)
+        yield from each(f"{function.kind.lower()}/floats", FLOAT, drawing)
+    yield from each("atan2/floats", FLOAT, on_data(ops.Atan2(), ODD, (37,)))
+    yield from each("lookup/bytes", ("int8", "uint8"), _lookup)
+    yield from each("bits/int32", FLOAT, _bits)
+    yield from each("logic/connectives", FLOAT, _connectives)
     yield from _arithmetic()
     yield from _conversions()
     yield from each("logic/compare", FLOAT, _compare)
@@ -85,14 +98,26 @@ def _conversions() -> Iterator[Case]:
         "dequantize/8_bits", quantized[:2], lambda s: s.apply(ops.Dequantize(), s.data(ODD))
     )
     yield from each("cast/types", FLOAT, _casts)
+    yield from each("bit_cast/to_int32", FLOAT, on_data(ops.BitCast(np.dtype(np.int32)), ODD))
+    roundings = [ops.RoundToInt8((1,), asymmetric) for asymmetric in (False, True)]
+    yield from each("round_to_int8/rows", FLOAT, all_of(roundings, ODD))
 
 
-def _all_of(functions: tuple[Op, ...], low: float) -> Drawing:
-    def draw(s: Sketch) -> list[Tensor]:
-        x = s.data(ODD, low)
-        return [s.op(function, x) for function in functions]
+def _bits(s: Sketch) -> list[Tensor]:
+    a, counts = s.integers(ODD, -999, 999), s.integers((37,), 0, 20)
+    operators = ops.BitAnd(), ops.BitOr(), ops.BitXor(), ops.ShiftLeft(), ops.ShiftRight()
+    return [s.op(op, a, counts) for op in operators]
 
-    return draw
+
+def _connectives(s: Sketch) -> list[Tensor]:
+    a, b = s.integers(ODD, 0, 2, bool), s.integers((37,), 0, 2, bool)
+    return [s.op(op, a, b) for op in (ops.And(), ops.Or(), ops.Xor())]
+
+
+def _lookup(s: Sketch) -> Tensor:
+    table = s.random.permutation(256) + np.iinfo(s.dtype).min
+    x = s.data(ODD)
+    return s.op(ops.Lookup(s.dtype, tuple(table.tolist())), x, quantization=x.quantization)
 
 
 def _plain_integers(s: Sketch) -> list[Tensor]:

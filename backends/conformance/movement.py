@@ -5,7 +5,17 @@ from typing import Any
 
 import numpy as np
 
-from shoal.backends.conformance.case import FLOAT, PAIR, Case, Dims, Drawing, Sketch, each, on_data
+from shoal.backends.conformance.case import (
+    FLOAT,
+    PAIR,
+    Case,
+    Dims,
+    Drawing,
+    Sketch,
+    all_of,
+    each,
+    on_data,
+)
 from shoal.graph import ops
 from shoal.graph.ir import Op, Tensor
 
@@ -15,6 +25,7 @@ ODD = (3, 4, 7)
 
 def examples() -> Iterator[Case]:
     yield from each("view/reshape", PAIR, _with_sizes(ops.Reshape(), IMAGE, (-1, 12)))
+    yield from each("view/squeeze", FLOAT, on_data(ops.Squeeze((0, 2)), (1, 5, 1, 3)))
     yield from each("view/shared_outputs", FLOAT, _shared_outputs)
     yield from each("transpose/channels_first", PAIR, on_data(ops.Transpose((0, 3, 1, 2)), IMAGE))
     yield from each("transpose/heads", FLOAT, on_data(ops.Transpose((0, 2, 1, 3)), (2, 5, 3, 8)))
@@ -42,6 +53,15 @@ def examples() -> Iterator[Case]:
     yield from each("gather/batched", FLOAT, _indexed(ops.Gather(1, batch_dims=1), (3, 5), 4))
     yield from each("gather_nd/points", FLOAT, _indexed(ops.GatherNd(), (5, 2), 3))
     yield from each("gather_elements/rows", PAIR, _indexed(ops.GatherElements(1), (2, 9, 7), 4))
+    for name, kind, dims in (
+        ("depth_to_space", ops.DepthToSpace, (2, 3, 5, 12)),
+        ("space_to_depth", ops.SpaceToDepth, (2, 4, 6, 3)),
+    ):
+        yield from each(f"{name}/both_orders", PAIR, all_of([kind(2), kind(2, True)], dims))
+    yield from each("scatter_nd/rows", FLOAT, _scatter_rows)
+    yield from each("scatter_elements/reductions", FLOAT, _scatter_elements)
+    yield from each("one_hot/middle_axis", FLOAT, _one_hot)
+    yield from each("reverse_sequence/lengths", FLOAT, _reverse_sequence)
 
 
 def _with_sizes(op: Op, dims: Dims, *operands: Dims) -> Drawing:
@@ -73,3 +93,21 @@ def _embedding(s: Sketch) -> Tensor:
 
 def _indexed(op: Op, indices: Dims, limit: int) -> Drawing:
     return lambda s: s.op(op, s.data(ODD), s.integers(indices, -limit, limit))
+
+
+def _scatter_rows(s: Sketch) -> Tensor:
+    return s.op(ops.ScatterNd(), s.data(ODD), s.sizes((2, 1), (0, 3), (1, 0)), s.data((3, 7)))
+
+
+def _scatter_elements(s: Sketch) -> list[Tensor]:
+    inputs = s.data(ODD), s.integers((3, 6, 7), -4, 4), s.data((3, 6, 7))
+    return [s.op(ops.ScatterElements(how, 1), *inputs) for how in ("add", "mul", "max", "min")]
+
+
+def _one_hot(s: Sketch) -> list[Tensor]:
+    inputs = s.integers((3, 7), -7, 7), s.constant(5), s.fixed(()), s.fixed(())
+    return [s.op(ops.OneHot(1, wraps), *inputs) for wraps in (False, True)]
+
+
+def _reverse_sequence(s: Sketch) -> Tensor:
+    return s.op(ops.ReverseSequence(0, 2), s.data(ODD), s.integers((3,), 0, 8))

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Iterator
 
+import numpy as np
+
 from shoal.backends.conformance.case import (
     COMMON,
     EVERY,
@@ -15,7 +17,17 @@ from shoal.backends.conformance.case import (
     on_data,
 )
 from shoal.graph.ir import Tensor
-from shoal.graph.ops import Conv, ConvTranspose, Dense, MatMul, Product
+from shoal.graph.ops import (
+    Conv,
+    ConvTranspose,
+    Dense,
+    Determinant,
+    DynamicDense,
+    DynamicQuantize,
+    MatMul,
+    Product,
+)
+from shoal.graph.quantization import Quantization
 
 RELU6 = (0.0, 6.0)
 
@@ -73,6 +85,10 @@ def examples() -> Iterator[Case]:
     for name in "conv/3x3", "depthwise/strided", "conv_transpose/2x2", "dense/odd":
         drawing = _layer(Sketch.layer_to_floats, *LAYERS[name][1:])
         yield from each(f"{name}_to_floats", ("int8-float", "uint8-float"), drawing)
+    for name in "conv/1x1_odd", "depthwise/strided", "dense/row":
+        yield from each(f"{name}_masked", FLOAT, _layer(_masked_layer, *LAYERS[name][1:]))
+    yield from each("dynamic_dense/rows", FLOAT, _dynamic_dense)
+    yield from each("determinant/batched", FLOAT, on_data(Determinant(), (5, 3, 3)))
     yield from each("matmul/batched", EVERY, on_data(MatMul(), (2, 3, 9, 16), (2, 3, 16, 12)))
     yield from each("matmul/broadcast", PAIR, on_data(MatMul(), (2, 1, 5, 7), (3, 7, 3)))
     yield from each(
@@ -87,3 +103,17 @@ def examples() -> Iterator[Case]:
 
 def _layer(add: Callable[..., Tensor], op: Product, x: Dims, weights: Dims) -> Drawing:
     return lambda sketch: add(sketch, op, sketch.data(x), weights)
+
+
+def _masked_layer(s: Sketch, op: Product, x: Tensor, dims: Dims) -> Tensor:
+    """An infinite bias rules a channel out."""
+    bias = np.where(np.arange(dims[0]) % 3, s.random.uniform(-1, 1, dims[0]), -np.inf)
+    return s.op(op, x, s.weights(dims), s.constant(bias, np.float32))
+
+
+def _dynamic_dense(s: Sketch) -> list[Tensor]:
+    scales = s.random.uniform(0.01, 0.02, 21).astype(np.float32).tolist()
+    units = Quantization(tuple(scales), (0,) * 21, 0)
+    weights = s.constant(s.random.integers(-127, 128, (21, 37)), np.int8, units)
+    stored = s.apply_many(DynamicQuantize(), s.data((2, 9, 37)))
+    return [*stored, s.apply(DynamicDense(), *stored, weights, s.fixed((21,)))]

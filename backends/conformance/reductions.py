@@ -12,6 +12,7 @@ from shoal.backends.conformance.case import (
     Dims,
     Drawing,
     Sketch,
+    all_of,
     each,
     on_data,
 )
@@ -32,11 +33,16 @@ def examples() -> Iterator[Case]:
     yield from each("reduce_max/pixels", PAIR, on_data(ops.ReduceMax((1, 2), True), IMAGE))
     yield from each("reduce_min/last_axis", FLOAT, on_data(ops.ReduceMin((2,)), ODD))
     yield from each("cum_sum/every_way", FLOAT, _running_sums)
+    yield from each("cum_prod/exclusive", FLOAT, on_data(ops.CumProd(1, exclusive=True), ODD))
     yield from each("arg/extremes", FLOAT, _arg_extremes)
     yield from each("softmax/classes", COMMON, _softmax((2, 1001), ops.Softmax(1)))
     yield from each("softmax/beta", PAIR, _softmax(ODD, ops.Softmax(2, beta=0.6)))
     yield from each("softmax/middle_axis", FLOAT, _softmax(ODD, ops.Softmax(1)))
     yield from each("softmax/large_values", FLOAT, on_data(ops.Softmax(2, 90.0), ODD))
+    yield from each("softmax/masked", FLOAT, _masked_softmax)
+    yield from each("widening_softmax/to_int16", ("int8",), _widening_softmax)
+    yield from each("l2_norm/any_axis", FLOAT, all_of([ops.L2Norm(1), ops.L2Norm(2)], ODD))
+    yield from each("local_response_norm/5", FLOAT, on_data(ops.LocalResponseNorm(5), IMAGE))
     yield from each("log_softmax/last_axis", FLOAT, on_data(ops.LogSoftmax(2), ODD))
     yield from each("layer_norm/last_axis", FLOAT, _layer_norm((1, 5, 96), (2,), (96,)))
     yield from each("layer_norm/odd", FLOAT, _layer_norm(ODD, (1, 2), (4, 37)))
@@ -50,6 +56,16 @@ def probabilities(s: Sketch) -> Quantization | None:
 
 def _softmax(dims: Dims, op: ops.Softmax) -> Drawing:
     return lambda s: s.op(op, s.data(dims, -40, 25), quantization=probabilities(s))
+
+
+def _masked_softmax(s: Sketch) -> list[Tensor]:
+    mask = np.resize([0, -np.inf, 0, np.finfo(np.float32).min], ODD[-1])
+    return [s.op(ops.Softmax(2, 2.0), s.op(ops.Add(), s.data(ODD), s.constant(mask, np.float32)))]
+
+
+def _widening_softmax(s: Sketch) -> Tensor:
+    units = Quantization.per_tensor(2**-16, -(2**15))
+    return s.op(ops.WideningSoftmax(2), s.data(ODD), quantization=units)
 
 
 def _running_sums(s: Sketch) -> list[Tensor]:

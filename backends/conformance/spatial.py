@@ -1,8 +1,19 @@
-"""Examples of pooling and resizing."""
+"""Examples of pooling, resizing and sampling."""
 
 from collections.abc import Iterator
 
-from shoal.backends.conformance.case import COMMON, FLOAT, PAIR, Case, Dims, Drawing, Sketch, each
+from shoal.backends.conformance.case import (
+    COMMON,
+    FLOAT,
+    PAIR,
+    Case,
+    Dims,
+    Drawing,
+    Sketch,
+    each,
+    on_data,
+)
+from shoal.graph import ops
 from shoal.graph.ir import Tensor
 from shoal.graph.ops import AveragePool, MaxPool, Pool, Resize
 
@@ -18,6 +29,8 @@ POOLS: dict[str, tuple[tuple[str, ...], Pool, Dims]] = {
     "max_pool/1d": (FLOAT, MaxPool((3,), (2,), padding="same"), (1, 11, 4)),
     "average_pool/3x3": (WITH_ONNX, AveragePool((3, 3), (2, 2), padding="same"), IMAGE),
     "average_pool/global": (COMMON, AveragePool((6, 7)), ODD),
+    "lp_pool/2x3": (FLOAT, ops.LpPool((2, 3), p=3.0), IMAGE),
+    "place_of_max/2x2": (FLOAT, ops.PlaceOfMax((2, 2), (2, 2)), IMAGE),
     "average_pool/count_padding": (
         FLOAT,
         AveragePool((3, 3), (2, 2), padding=BORDER, ceil_mode=True, count_padding=True),
@@ -39,6 +52,11 @@ def examples() -> Iterator[Case]:
         yield from each(name, flavours, _keeping_scale(pool, dims))
     for name, (flavours, resize, dims, sizes) in RESIZES.items():
         yield from each(name, flavours, _keeping_scale(resize, dims, sizes))
+    yield from each("arg_max_pool/3x3", FLOAT, on_data(ops.ArgMaxPool(MaxPool((3, 3))), ODD))
+    yield from each("grid_sample/every_mode", FLOAT, _grid_sample)
+    yield from each("roi_align/boxes", FLOAT, _roi_align)
+    crop = ops.CropAroundLandmarks((0, 2, 3, 5), (1, 4), 0.3, (1.5, 1.2), (16.0, 12.0))
+    yield from each("crop_around_landmarks/turned", FLOAT, on_data(crop, (6, 3)))
 
 
 def _keeping_scale(op: Pool | Resize, dims: Dims, *sizes: Dims) -> Drawing:
@@ -47,3 +65,18 @@ def _keeping_scale(op: Pool | Resize, dims: Dims, *sizes: Dims) -> Drawing:
         return s.op(op, x, *(s.sizes(*entries) for entries in sizes), quantization=x.quantization)
 
     return draw
+
+
+def _grid_sample(s: Sketch) -> list[Tensor]:
+    x, grid = s.data(ODD), s.data((2, 4, 3, 2), -1.4, 1.4)
+    samplers = (
+        ops.GridSample(),
+        ops.GridSample("nearest", "border"),
+        ops.GridSample("cubic", "reflection", align_corners=True),
+    )
+    return [s.op(op, x, grid) for op in samplers]
+
+
+def _roi_align(s: Sketch) -> Tensor:
+    boxes = s.constant([(0.5, 1, 5, 4.2), (2, 0, 6.5, 5.5), (3, 3, 3.4, 4)], s.dtype)
+    return s.op(ops.RoiAlign((2, 3)), s.data(ODD), boxes, s.integers((3,), 0, 2))

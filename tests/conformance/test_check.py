@@ -3,8 +3,12 @@
 import numpy as np
 import pytest
 
+from shoal import ops
 from shoal.backends import CpuRef, Unsupported
+from shoal.backends.cpu_acc import CpuAcc
 from shoal.testing import cases, check_backend
+
+from support.opencl import gpu_acc
 
 
 class Tampering(CpuRef):
@@ -21,6 +25,38 @@ def test_the_reference_passes_every_case():
     assert report
     assert report.passed == [case.name for case in cases()]
     assert len(set(report.passed)) == len(report.passed)
+
+
+def kinds_in(graph):
+    inner = (kinds_in(inner) for node in graph.nodes for inner in node.op.graphs.values())
+    return {type(node.op) for node in graph.nodes}.union(*inner)
+
+
+def test_every_operator_has_a_case():
+    """CpuRef takes all but `Custom`, which has no meaning of its own."""
+    bases = {ops.Op, ops.Numeric, ops.Clamped, ops.Unary, ops.Binary, ops.Predicate, ops.Product}
+    bases |= {ops.Pool, ops.Reduction, ops.Total, ops.View}
+    public = {kind for kind in ops.Op.registry.values() if vars(ops).get(kind.__name__) is kind}
+    drawn = set().union(*(kinds_in(case.graph) for case in cases()))
+    assert public - bases - drawn == {ops.Custom}
+
+
+@pytest.mark.parametrize("make", [CpuAcc, gpu_acc])
+def test_every_operator_that_a_backend_takes_is_in_a_case_that_it_takes(make):
+    backend, taken, checked = make(), set(), set()
+    for graph in (case.graph for case in cases()):
+        nodes = [node for node in graph.nodes if backend.supports(node)]
+        taken |= {node.op.kind for node in nodes}
+        if len(nodes) == len(graph.nodes):
+            checked |= {node.op.kind for node in nodes}
+    assert taken == checked
+
+
+def test_shapes_that_depend_on_the_data_need_a_backend_with_dynamic_shapes():
+    class Static(CpuRef):
+        dynamic_shapes = False
+
+    assert "depend on the data" in str(check_backend(Static(), cases("non_zero/*")).declined)
 
 
 def test_cases_follow_from_their_names():

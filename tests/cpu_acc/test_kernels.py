@@ -22,6 +22,7 @@ from shoal.graph.builder import Builder
 from shoal.graph.quantization import Quantization
 from shoal.testing import cases, check_backend
 
+from support.accelerated import cases_for
 from support.needs import ROOT
 
 NAMES = [target.name for target in host_targets()]
@@ -34,11 +35,11 @@ GUARDED = [
 
 @pytest.mark.parametrize("target", NAMES)
 def test_conformance(target):
-    every = cases()
+    every = cases_for("CpuAcc")
     share = every if target == NAMES[-1] else every[NAMES.index(target) % 2 :: 2]
     report = check_backend(CpuAcc(threads=1, target=target), share)
     assert report
-    assert len(report.declined) < len(share) / 20
+    assert not report.declined
 
 
 @pytest.mark.parametrize("target", sorted(set(GUARDED)))
@@ -131,18 +132,6 @@ def test_small_weights_never_saturate(target, largest):
     assert y.tolist() == [[9, 7]] * 5
 
 
-@pytest.mark.parametrize(
-    "op", [ops.Exp(), ops.Log(), ops.Tanh(), ops.Sigmoid(), ops.Erf(), ops.Softplus(), ops.Elu()]
-)
-def test_functions_over_their_whole_range(op):
-    sizes = np.geomspace(1e-30, 80, 2000)
-    x = np.float32([*sizes, *-sizes, 0, 200, -200, np.inf, -np.inf, np.nan])
-    b = Builder()
-    graph = b.finish({"y": b.apply(op, b.input("x", x.shape, x.dtype))})
-    (ours,), (exact,) = CpuAcc().compile(graph)(x), CpuRef().compile(graph)(x)
-    np.testing.assert_allclose(ours, exact, rtol=1e-5, atol=1e-37)
-
-
 @pytest.mark.parametrize("op", [ops.Div(), ops.FloorDiv(), ops.Mod(), ops.Mod(truncated=True)])
 def test_integer_division_never_traps(op):
     values = np.int32([-(2**31), -7, -1, 0, 1, 2, 7])
@@ -159,24 +148,3 @@ def test_an_index_out_of_range_is_an_input_error(index):
     with pytest.raises(InputError, match="out of range"):
         program(np.ones((5, 3), np.float32), np.array([0, index]))
     assert program(np.ones((5, 3), np.float32), np.array([4, -5]))[0].sum() == 6
-
-
-@pytest.mark.parametrize("options", [{}, {"classes_per_box": 2}, {"per_class": 3}])
-@pytest.mark.parametrize("flavour", ["float32", "uint8"])
-def test_detections(options, flavour):
-    def drawing(s):
-        op = ops.DetectionPostProcess(4, 12, 0.6, 0.3, (10.0, 10.0, 5.0, 5.0), **options)
-        inputs = s.data((1, 200, 4)), s.data((1, 200, 5), 0, 1), s.fixed((200, 4), 0.2, 0.8)
-        return s.apply_many(op, *inputs)
-
-    assert check_backend(CpuAcc(), [Case("detections", flavour, drawing)])
-
-
-def test_dynamic_quantisation():
-    def drawing(s):
-        units = Quantization(tuple(np.linspace(0.01, 0.02, 21).tolist()), (0,) * 21, 0)
-        weights = s.constant(s.random.integers(-127, 128, (21, 37)), np.int8, units)
-        stored = s.apply_many(ops.DynamicQuantize(), s.data((2, 9, 37)))
-        return [*stored, s.apply(ops.DynamicDense(), *stored, weights, s.fixed((21,)))]
-
-    assert check_backend(CpuAcc(), [Case("dynamic", "float32", drawing)], tolerance=1e-6)

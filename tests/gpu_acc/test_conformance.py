@@ -4,6 +4,7 @@ import pytest
 
 from shoal.testing import cases, check_backend
 
+from support.accelerated import cases_for
 from support.opencl import assert_passes, gpu_acc, is_real, one_program
 
 PRODUCTS = ["conv/*", "conv_transpose/*", "dense/*", "matmul/*"]
@@ -26,17 +27,18 @@ TILED = [
 
 @pytest.mark.parametrize("group", GROUPS)
 def test_cases_pass(group):
-    assert_passes(gpu_acc(tiling="blocks"), cases(*GROUPS[group]))
+    assert_passes(gpu_acc(tiling="blocks"), cases_for("GpuAcc", *GROUPS[group]))
 
 
 def test_all_other_cases_pass():
     done = {case.name for patterns in GROUPS.values() for case in cases(*patterns)}
-    assert_passes(gpu_acc(tiling="blocks"), [case for case in cases() if case.name not in done])
+    others = [case for case in cases_for("GpuAcc") if case.name not in done]
+    assert_passes(gpu_acc(tiling="blocks"), others)
 
 
 def test_products_pass_through_local_memory():
     backend = gpu_acc(tiling="tiles")
-    assert_passes(backend, cases() if is_real(backend) else cases(*TILED))
+    assert_passes(backend, cases_for("GpuAcc") if is_real(backend) else cases(*TILED))
 
 
 @pytest.mark.parametrize("tiling", ["blocks", "tiles"])

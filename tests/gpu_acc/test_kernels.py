@@ -5,7 +5,7 @@ import pytest
 
 from shoal import InputError, ops
 from shoal.backends import CpuRef
-from shoal.backends.conformance.case import Case, on_data
+from shoal.backends.conformance.case import Case
 from shoal.backends.conformance.check import assert_same
 from shoal.backends.gpu_acc.kernels import tiling
 from shoal.backends.gpu_acc.kernels.kernel import Launch, program_source
@@ -15,7 +15,7 @@ from shoal.graph.builder import Builder
 from shoal.graph.quantization import Quantization, rescale
 from shoal.testing import cases
 
-from support.opencl import aim, assert_passes, dynamic_dense, gpu_acc, is_real, one_program
+from support.opencl import aim, assert_passes, gpu_acc, is_real, one_program
 
 IMAGE = (1, 4, 6, 8)
 
@@ -63,9 +63,6 @@ def _rescaling(op, *sizes):
 def test_more_operators():
     drawings = {
         "float32": [
-            dynamic_dense,
-            on_data(ops.DepthToSpace(2), IMAGE),
-            on_data(ops.SpaceToDepth(2, channel_major=True), IMAGE),
             lambda s: s.op(ops.GatherNd(), s.data(IMAGE), s.sizes((0, 3, 1), (0, 0, 5))),
             lambda s: s.op(ops.Gather(1), s.data((2, 9)), s.sizes((8, 0, 3), (1, 1, 7))),
             lambda s: s.op(ops.Pad(), s.data((2,)), s.sizes((3, -2)), s.constant(1, np.float32)),

@@ -10,16 +10,14 @@ from support.needs import ROOT, tool
 
 SCRIPT = """
 import sys
-from shoal.backends.conformance.case import Case
 from shoal.backends.gpu_acc import GpuAcc
 from shoal.backends.gpu_acc.plan import Plan
 from shoal.testing import cases
-from support.opencl import dynamic_dense
 
 for tiling, *names in map(str.split, sys.argv[1:]):
     backend = GpuAcc(named=True, tiling=tiling)
     assert "Oclgrind" in backend.describe()
-    for case in [*cases(*names), Case("dynamic_dense", "float32", dynamic_dense)]:
+    for case in cases(*names):
         backend.compile(case.graph).batch(case.items(1))
         for kernel in Plan(case.graph, backend.gpu.target).kernels:
             print(*kernel.schedules(1)[0].templates)
@@ -29,7 +27,7 @@ OTHERS = (
     "conv_transpose/grouped_dilated/int8 depthwise/strided/float32 max_pool/3x3/uint8 "
     "resize/linear_corners/int8 pad/crop/* pad/reflect/* concat/odd/int8 gather/batched/* "
     "add/both_broadcast/int8 sum/everything/* arg/* softmax/beta/* layer_norm/odd/* "
-    "cum_sum/* gather_elements/*"
+    "cum_sum/* gather_elements/* dynamic_dense/*"
 )
 
 

@@ -5,15 +5,12 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache
 
-import numpy as np
 import pytest
 
-from shoal import ops
 from shoal.backends import Unavailable
 from shoal.backends.gpu_acc import GpuAcc
 from shoal.backends.gpu_acc.kernels.kernel import Launch, program_source
 from shoal.backends.gpu_acc.plan import Plan
-from shoal.graph.quantization import Quantization
 from shoal.testing import check_backend
 
 from support.needs import require
@@ -43,17 +40,6 @@ def assert_passes(backend, chosen):
         report = check_backend(backend, chosen)
     assert report
     assert not report.declined
-
-
-def dynamic_dense(s):
-    """Draws a case that the conformance suite lacks."""
-    weights = s.constant(
-        s.random.integers(-127, 128, (12, 40)),
-        np.int8,
-        Quantization(tuple(s.random.uniform(0.01, 0.02, 12)), (0,) * 12, 0),
-    )
-    quantized = s.apply_many(ops.DynamicQuantize(), s.data((3, 40)))
-    return [*quantized, s.apply(ops.DynamicDense(), *quantized, weights, s.fixed((12,)))]
 
 
 def aim(backend, **properties):
