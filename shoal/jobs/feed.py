@@ -16,7 +16,7 @@ from shoal.jobs.hooks import Hook
 from shoal.jobs.inputs import Inputs
 from shoal.jobs.options import PHOTO_OPTIONS, Options
 from shoal.jobs.photos import Fit
-from shoal.jobs.pixels import Layout, Normalizer
+from shoal.jobs.pixels import Layout, Normalizer, real_range, takes_pixels
 from shoal.wording import Notify
 
 CROP_FRACTION = 0.875
@@ -122,17 +122,21 @@ def _choose_normalizer(
 ) -> Normalizer:
     tensor, metadata = model.inputs[0], model.metadata
     flags = options.given("mean", "std")
-    is_bytes = tensor.dtype in (np.uint8, np.int8)
-    # Bytes with no scale cannot hold normalised values: such a model normalises for itself.
-    if not flags and (not metadata.mean or (is_bytes and tensor.quantization is None)):
-        if not is_bytes:
+    # Integers with no scale cannot hold normalised values: such a model normalises for itself.
+    is_unscaled = tensor.dtype.kind != "f" and tensor.quantization is None
+    if not flags and (not metadata.mean or is_unscaled):
+        if not takes_pixels(tensor):
+            ends = real_range(tensor)
+            scaled = " for {:.4g} to {:.4g}".format(*ends) if ends else ""
+            signed = "; --mean 128 --std 1 gives pixel - 128" if tensor.dtype == np.int8 else ""
             raise InputError(
-                f"the model takes {tensor.dtype} and does not say how to normalise pixels; "
-                f"the usual choices are {USUAL_CHOICES}"
+                f"the model takes {tensor.dtype}{scaled} and does not say how to normalise pixels; "
+                f"the usual choices are {USUAL_CHOICES}{signed if is_unscaled else ''}"
             )
         rule = "as they are" if tensor.dtype == np.uint8 else "less 128"
-        lacks = "scale" if metadata.mean else "mean and std in its metadata"
-        notify(f"pixels: {rule} (the input is {tensor.dtype}, with no {lacks})")
+        ends = real_range(tensor)
+        why = "for {:.3g} to {:.3g}".format(*ends) if ends else "with no scale"
+        notify(f"pixels: {rule} (the input is {tensor.dtype}, {why})")
         return Normalizer(tensor, layout, options.bgr)
     mean = _per_channel("mean", options.mean, metadata.mean or 0.0, layout.channels)
     std = _per_channel("std", options.std, metadata.std or 1.0, layout.channels)

@@ -60,6 +60,8 @@ def read_file(name: str) -> bytes:
     """The driver reads every item, so a Path and a buffer would lower a fast job's ceiling."""
     try:
         status = os.stat(name)  # noqa: PTH116
+        if stat.S_ISDIR(status.st_mode):
+            _check_folder(name)
         if not stat.S_ISREG(status.st_mode):
             raise InputError("not a regular file")
         if status.st_size > FILE_BYTES.value:
@@ -70,22 +72,28 @@ def read_file(name: str) -> bytes:
         raise InputError(f"cannot read the file: {error.strerror}") from error
 
 
+def _check_folder(name: str) -> None:
+    try:
+        os.scandir(name).close()
+    except OSError as error:
+        raise InputError(f"cannot read the folder: {error.strerror}") from error
+
+
 class Lines:
-    """Each line of a text file that is not blank is one item, numbered from 0 as rows are."""
+    """Each line of a text file is one item, blank or not, numbered from 0 as rows are."""
 
     def __init__(self, path: Path, name: str | None) -> None:
         self._name = name
-        self._lines = read_text(path).split("\n")
-        self._count = sum(bool(line.strip()) for line in self._lines)
+        text = read_text(path)
+        self._lines = text.removesuffix("\n").split("\n") if text else []
 
     def __len__(self) -> int:
-        return self._count
+        return len(self._lines)
 
     def __iter__(self) -> Iterator[Item]:
         for number, line in enumerate(self._lines):
-            if line.strip():
-                stamp = f"{len(line)}:{zlib.crc32(line.encode()):08x}"
-                yield Item(row_id(self._name, number), stamp, partial(str, line))
+            stamp = f"{len(line)}:{zlib.crc32(line.encode()):08x}"
+            yield Item(row_id(self._name, number), stamp, partial(str, line))
 
 
 def row_id(name: str | None, number: int) -> Id:

@@ -9,6 +9,36 @@ from shoal.graph.ir import Array, Dim, Tensor
 from shoal.graph.quantization import saturate
 
 TIE = 0.501  # steps of quantisation: a half, and float noise
+# What black and white become under the usual normalisations that treat all channels alike.
+PIXEL_RANGES = ((0, 1), (-1, 1), (-0.5, 0.5), (0, 255), (-127.5, 127.5))
+
+
+def real_range(tensor: Tensor) -> tuple[float, float] | None:
+    """What a quantised tensor's lowest and highest integers stand for."""
+    if tensor.quantization is None or len(tensor.quantization.scales) > 1:
+        return None
+    limits, quantization = np.iinfo(tensor.dtype), tensor.quantization
+    low, high = (
+        quantization.scale * (q - quantization.zero_point) for q in (limits.min, limits.max)
+    )
+    return low, high
+
+
+def takes_pixels(tensor: Tensor) -> bool:
+    """Whether an input's lowest integer is black and its highest is white.
+
+    A calibrated range may fall a little short of the pixels', but passes it only by the rounding
+    of its zero point. That rules out symmetric scales, which are the same for 0 to 1 and -1 to 1.
+    """
+    if tensor.quantization is None:
+        return bool(tensor.dtype == np.uint8)
+    if tensor.dtype.itemsize > 1 or (ends := real_range(tensor)) is None:
+        return False
+    (low, high), step = ends, tensor.quantization.scale
+    return any(
+        all(-TIE < short / step < 2 + TIE for short in (low - black, white - high))
+        for black, white in PIXEL_RANGES
+    )
 
 
 @dataclass(frozen=True)

@@ -26,7 +26,6 @@ def photo(in_a_new_folder):
     ("model", "flags", "expected", "notice"),
     [
         (echo(NHWC, np.uint8), {}, REAL, "as they are"),
-        (echo(NHWC, np.int8, STEPS), {}, REAL - 128, "less 128"),
         (echo(NHWC, np.uint8), {"bgr": True}, REAL[..., ::-1], "as they are"),
         (echo(NHWC), {"mean": 0, "std": 255}, REAL / 255, "/ 255 (from --mean and --std)"),
         (echo(NHWC, mean=(100,), std=(2,)), {}, REAL / 2 - 50, "(from the model's metadata)"),
@@ -89,6 +88,57 @@ def test_a_wrong_or_missing_choice_is_refused(model, flags, message):
         job(model, "a.png", **flags)
 
 
+def scaled(dtype, scale, zero_point, **metadata):
+    return echo(NHWC, dtype, Quantization.per_tensor(scale, zero_point), **metadata)
+
+
+@pytest.mark.parametrize(
+    ("scale", "zero_point"),
+    [
+        (1 / 255, -128),
+        (1 / 256, -128),
+        (2 / 255, -1),
+        (2 / 255, 0),
+        (1 / 128, 0),
+        (1, -128),
+        (1, 0),
+    ],
+)
+@pytest.mark.parametrize(("dtype", "offset"), [(np.int8, 0), (np.uint8, 128)])
+def test_bytes_get_the_pixels_where_their_range_is_the_pixels(dtype, offset, scale, zero_point):
+    job(scaled(dtype, scale, zero_point + offset), "a.png", task="raw")
+    np.testing.assert_array_equal(fed()[0], [REAL - 128 + offset])
+
+
+@pytest.mark.parametrize(
+    ("model", "message"),
+    [
+        (scaled(np.int8, 0.0185, -14), "int8 for -2.109 to 2.6"),  # ImageNet's
+        (scaled(np.uint8, 0.0185, 114), "uint8 for -2.109 to 2.6"),
+        (scaled(np.int8, 1.0774, -13), "int8 for -123.9 to 150.8"),  # Caffe's
+        (scaled(np.int8, 1 / 127, 0), "int8 for -1.008 to 1 "),  # symmetric: 0 to 1 looks the same
+        (scaled(np.int8, 0.8 / 255, -128), "int8 for 0 to 0.8"),  # calibrated on dark photos
+        (scaled(np.int16, 1 / 32767, 0), "int16 for -1 to 1"),
+        (echo(NHWC, np.int8), "--mean 128 --std 1 gives pixel - 128"),
+        (echo(NHWC, np.int32, mean=(127.5,), std=(127.5,)), "int32 and does not say"),
+    ],
+)
+def test_integers_of_any_other_range_need_a_mean_and_std(model, message):
+    with pytest.raises(InputError, match=message):
+        job(model, "a.png")
+
+
+def test_blank_lines_keep_their_rows():
+    job(
+        echo((1,), np.int64),
+        write("lines.txt", "\nab\n \n\n"),
+        preprocess=lambda line: np.array([len(line)]),
+    )
+    assert [(row["id"], *row["outputs"]["x_out"]) for row in rows()] == list(
+        enumerate([0, 2, 1, 0])
+    )
+
+
 HOOKS = """
 import numpy as np, shoal
 
@@ -110,6 +160,7 @@ def test_hooks_come_from_a_file_and_a_failure_costs_one_row():
     assert rows() == [
         {"id": 0, "line": "4", "half": 2},
         {"id": 1, "error": "ValueError: could not convert string to float: 'four'"},
+        {"id": 2, "error": "ValueError: could not convert string to float: ''"},
         {"id": 3, "line": "6", "half": 3},
     ]
 
