@@ -4,7 +4,8 @@ import math
 import zipfile
 import zlib
 from collections.abc import Iterator
-from functools import partial
+from contextlib import suppress
+from functools import cached_property, partial
 from pathlib import Path
 from typing import IO, Protocol
 
@@ -16,7 +17,7 @@ from shoal.graph.ir import Array, DType
 from shoal.jobs.items import File, Item, row_id
 
 BLOCK_BYTES = 4 * 2**20
-DAMAGE = (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error)
+DAMAGE = (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error, RuntimeError)
 
 
 class Stored(Protocol):
@@ -59,9 +60,20 @@ class Member:
         with zipfile.ZipFile(self._path) as archive:
             return archive.open(self._name)  # it keeps the file open
 
+    @cached_property
+    def _is_sound(self) -> bool:
+        """Only the last block's read checks the checksum, too late for the rows before it."""
+        with suppress(*DAMAGE), self._open() as stream:
+            while stream.read(BLOCK_BYTES):
+                pass
+            return True
+        return False
+
     def rows(self, start: int, stop: int) -> Array:
         if self._whole is not None:
             return self._whole[start:stop]
+        if stop - start < self.shape[0] and not self._is_sound:
+            raise ValueError(f"{self._name} is damaged")
         stream = self._stream = self._stream or self._open()
         stream.seek(self._origin + start * row_bytes(self))
         data = stream.read((stop - start) * row_bytes(self))

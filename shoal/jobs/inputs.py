@@ -3,7 +3,8 @@
 import glob
 import itertools
 import os
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -19,6 +20,20 @@ PHOTO_SUFFIXES = (
 )
 ARRAY_SUFFIXES = (".npy", ".npz")
 LIST_SUFFIXES = (".txt", ".lst", ".list")
+# Files that go with a folder's items, and may outnumber them.
+SIDECAR_SUFFIXES = ("", ".txt", ".csv", ".json", ".xml", ".xmp", ".aae")
+
+# Thumbnails, bins and snapshots. Those of Linux desktops and most of macOS's start with a dot.
+SYSTEM_FOLDERS = frozenset(
+    name.casefold()
+    for name in (
+        *("@eaDir", "#recycle", "#snapshot", "@sharesnap", "@tmp"),  # Synology
+        *("@Recycle", "@Recently-Snapshot", "@__thumb", "@Transcode"),  # QNAP
+        *("$RECYCLE.BIN", "RECYCLER", "System Volume Information", "~snapshot"),  # Windows shares
+        *("__MACOSX", "Network Trash Folder", "Temporary Items"),  # macOS
+        *("lost+found", "LOST.DIR"),  # Linux, Android
+    )
+)
 
 
 @dataclass
@@ -27,6 +42,8 @@ class Inputs:
 
     sources: list[Source] = field(default_factory=list)
     origins: set[Path] = field(default_factory=set)  # the folders and files that ids count from
+    paths: dict[str, str] = field(default_factory=dict)  # of each file, by its id
+    skipped: Counter[str] = field(default_factory=Counter)  # by extension, or by kind
 
     def __len__(self) -> int:
         return sum(map(len, self.sources))
@@ -47,10 +64,10 @@ def find_inputs(
     arguments: Sequence[str], *, any_file: bool, own: Sequence[Path], notify: Notify
 ) -> Inputs:
     """`any_file` says that the job brings its own decoding. `own` are the paths that it writes."""
-    finder = Finder(several=len(arguments) > 1, any_file=any_file, own=own, notify=notify)
+    finder = Finder(several=len(arguments) > 1, any_file=any_file, own=own)
     for argument in arguments:
         finder.add(argument)
-    skipped = f"{count(len(finder.skipped), 'hidden or other file')}: {listing(finder.skipped)}"
+    skipped = f"{describe_skipped(finder.inputs.skipped)}: {listing(finder.skipped)}"
     if not len(finder.inputs):
         raise InputError(
             f"no photos or array rows in {listing(list(arguments))}"
@@ -63,16 +80,18 @@ def find_inputs(
     return finder.inputs
 
 
+def describe_skipped(skipped: Mapping[str, int]) -> str:
+    return ", ".join(f"{number:,} {kind}" for kind, number in Counter(skipped).most_common())
+
+
 class Finder:
-    def __init__(self, several: bool, any_file: bool, own: Sequence[Path], notify: Notify) -> None:
+    def __init__(self, several: bool, any_file: bool, own: Sequence[Path]) -> None:
         self.inputs = Inputs()
         self.skipped: list[str] = []
         self.repeated: list[str] = []
         self._several = several
         self._any_file = any_file
         self._own = {str(path.resolve()) for path in own}
-        self._notify = notify
-        self._paths: dict[str, str] = {}  # by id
 
     def add(self, argument: str) -> None:
         path = Path(argument)
@@ -82,6 +101,8 @@ class Finder:
             self._add_pattern(argument)
         elif str(path.resolve()) in self._own:
             raise InputError(f"{argument} is both an input and where the results go")
+        elif self._several and path.name.casefold() in SYSTEM_FOLDERS:  # from the shell's *
+            self._skip(argument, "system folder")
         elif path.is_dir():
             prefix = argument.rstrip("/") + "/" if self._several else ""
             self._add_files(path, self._choose(list(self._walk(str(path.resolve()), prefix, ()))))
@@ -106,12 +127,16 @@ class Finder:
         if not matches:
             raise InputError(f"nothing matches {pattern}")
         files: list[File] = []
+        named = {part.casefold() for part in Path(pattern).parts}
         for match in matches:
             path = Path(match)
             id = match if self._several else str(path.relative_to(root))
             if self._own.intersection(map(str, (path.resolve(), *path.resolve().parents))):
                 continue
-            if not path.is_dir():
+            if (SYSTEM_FOLDERS - named).intersection(map(str.casefold, path.parts)):
+                if not path.is_dir() or "**" not in pattern:
+                    self._skip(id, "system folder" if path.is_dir() else "in system folders")
+            elif not path.is_dir():
                 files.append(File.at(match, id))
             elif "**" not in pattern:  # which matches the files inside by itself
                 files += self._walk(str(path.resolve()), id.rstrip("/") + "/", ())
@@ -131,15 +156,17 @@ class Finder:
         """`folder` is a real path. Links are followed, unless they lead back to one `above`."""
         try:
             entries = sorted(os.scandir(folder), key=lambda entry: entry.name)
-        except OSError as error:
-            self._notify(f"warning: skipped the folder {folder}: {error.strerror}")
+        except OSError:  # it may hold items, so it gets an error row, which gives the cause
+            yield File(prefix or "./", folder, "")
             return
         for entry in entries:
             id = prefix + entry.name
             if entry.path in self._own:
                 continue
             if entry.name.startswith("."):
-                self.skipped.append(id)
+                self._skip(id, "hidden")
+            elif entry.name.casefold() in SYSTEM_FOLDERS:
+                self._skip(id, "system folder")
             elif not os.path.isdir(entry):  # noqa: PTH112 - never raises
                 yield File.at(entry.path, id)
             elif (real := os.path.realpath(entry)) not in (*above, folder):
@@ -147,14 +174,32 @@ class Finder:
 
     def _choose(self, files: list[File]) -> list[File]:
         """The photos; failing those, the arrays; failing those, what the job's own code reads."""
-        for suffixes in (PHOTO_SUFFIXES, ARRAY_SUFFIXES):
-            if chosen := [file for file in files if file.id.lower().endswith(suffixes)]:
-                self.skipped += [f.id for f in files if not f.id.lower().endswith(suffixes)]
-                return chosen
-        if self._any_file:
+        kinds = Counter(_suffix(file.id) for file in files)
+        wanted = next((s for s in (PHOTO_SUFFIXES, ARRAY_SUFFIXES) if kinds.keys() & s), ())
+        if not wanted and self._any_file:
             return files
-        self.skipped += [file.id for file in files]
-        return []
+        taken = sum(kinds[suffix] for suffix in wanted)
+        for suffix, number in kinds.items():
+            is_usable = suffix in ARRAY_SUFFIXES or self._any_file
+            if is_usable and number > taken and suffix not in SIDECAR_SUFFIXES:
+                own = next(kind for kind in kinds if kind in wanted)
+                raise InputError(
+                    f"the input has more {suffix} files than {own} files, and either could be "
+                    f"meant: choose with a glob, such as 'FOLDER/**/*{suffix}'"
+                )
+        chosen = []
+        for file in files:
+            if file.id.endswith("/") and wanted == ARRAY_SUFFIXES:
+                raise InputError(f"cannot read the folder {file.path}")
+            if _suffix(file.id) in wanted or file.id.endswith("/"):
+                chosen.append(file)
+            else:
+                self._skip(file.id, _suffix(file.id) or "without extension")
+        return chosen
+
+    def _skip(self, id: str, kind: str) -> None:
+        self.skipped.append(id)
+        self.inputs.skipped[kind] += 1
 
     def _add_files(self, origin: Path, files: list[File]) -> None:
         self.inputs.origins.add(origin.resolve())
@@ -167,14 +212,18 @@ class Finder:
                 self.inputs.sources.append(Files(list(run)))
 
     def _is_new(self, file: File) -> bool:
-        earlier = self._paths.get(file.id)
+        earlier = self.inputs.paths.get(file.id)
         if earlier is None:
-            self._paths[file.id] = file.path
+            self.inputs.paths[file.id] = file.path
             return True
         if os.path.realpath(earlier) != os.path.realpath(file.path):
             raise InputError(f"{earlier} and {file.path} would both get the id {file.id}")
         self.repeated.append(file.id)
         return False
+
+
+def _suffix(name: str) -> str:
+    return os.path.splitext(name)[1].lower()  # noqa: PTH122 - a Path costs more than the call
 
 
 def listed_file(line: str, list_file: Path) -> File:

@@ -121,3 +121,10 @@ def test_memory_does_not_grow_with_the_arrays():
     assert peak < Path("x.npy").stat().st_size * 0.75
     with np.load("out.npz") as results:
         assert results["x_out"][:, 0, 0].tolist() == list(range(count))
+
+
+def test_no_row_of_a_damaged_archive_gets_a_result(monkeypatch):
+    monkeypatch.setattr("shoal.jobs.arrays.BLOCK_BYTES", 20_000)
+    np.savez("x.npz", x=np.ones((3, 10_000), np.float32))
+    write("x.npz", Path("x.npz").read_bytes().replace(b"\x80\x3f", b"\x80\x4f", 1))
+    assert job(echo((1, 10_000)), "x.npz").failed == 3

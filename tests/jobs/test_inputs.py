@@ -20,7 +20,7 @@ def test_a_folder_is_read_recursively_and_the_rest_is_counted():
     assert [(row["id"], row["top"][0]["index"]) for row in rows()] == list(
         zip(photos, classes, strict=False)
     )
-    assert summary.notices[0].startswith("skipped 4 hidden or other files")
+    assert summary.notices[0].startswith("skipped 3 hidden, 1 .txt")
 
 
 @pytest.mark.parametrize("given", ["in", "in/*.png", "list.txt"])
@@ -116,7 +116,7 @@ def test_links_are_followed_but_not_in_circles():
     [
         ("absent", "no such file or folder: absent"),
         ("in/*.jpg", "nothing matches"),
-        ("in", "no photos or array rows in in .skipped 1 hidden or other file: notes.txt"),
+        ("in", "no photos or array rows in in .skipped 1 .txt: notes.txt"),
         ("in/notes.txt", "read as a list of files, and none of them exists"),
     ],
 )
