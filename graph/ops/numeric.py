@@ -51,7 +51,8 @@ class Clamped(Numeric):
 
     def stored_bounds(self, output: Tensor) -> tuple[int, int]:
         """The clamp in the stored units of a quantised output."""
-        low, high = output.quantized.quantize(np.array(self.clamp), output.dtype, self.rounding)
+        with np.errstate(over="ignore"):  # a bound such as the lowest float saturates
+            low, high = output.quantized.quantize(np.array(self.clamp), output.dtype, self.rounding)
         return int(low), int(high)
 
     def stored(self, centred: Array, output: Tensor) -> Array:

@@ -117,6 +117,15 @@ def test_an_infinite_weight_gives_infinities(backend):
     np.testing.assert_allclose(y[0], np.tile(weights.sum((1, 2, 3)), (24, 24, 1)), 1e-5)
 
 
+def test_pixels_that_a_transposed_convolution_skips_hold_its_bias(backend):
+    def draw(b, x):
+        weights, bias = b.constant(np.ones((3, 1, 1, 2), np.float32)), b.constant([7] * 3, x.dtype)
+        return [b.apply(ops.ConvTranspose((2, 2)), x, weights, bias)]
+
+    (y,) = run(backend, draw, np.full((1, 2, 2, 2), np.inf, np.float32))
+    assert y[0, ..., 0].tolist() == [[np.inf, 7, np.inf], [7, 7, 7], [np.inf, 7, np.inf]]
+
+
 def test_sums_over_a_large_image_do_not_drift(backend):
     """Equal values round the same way at every step, as in a photo of the sky."""
     x = np.full((1, 720, 1280, 3), [0.1, 201.3, 0.7], np.float32)

@@ -48,7 +48,10 @@ def conv_transpose(schedule: Schedule, node: Node, epilogue: Epilogue) -> None:
     for phase in product(*(_phases(Axis(*numbers)) for numbers in zip(*columns, strict=True))):
         axes, outputs, taps = zip(*phase, strict=True)
         part = epilogue.map(itemgetter((slice(None), *outputs)))
-        _by_planes(schedule, schedule.read(x), axes, layer.map(partial(_taps, taps=taps)), part)
+        source = schedule.read(x)
+        if layer.is_float and not all(taps):  # its weights are zeros, which must meet no infinity
+            source = constant_view(np.zeros(x.dims[-1], x.dtype)).broadcast(x.dims)
+        _by_planes(schedule, source, axes, layer.map(partial(_taps, taps=taps)), part)
 
 
 def dense(schedule: Schedule, node: Node, epilogue: Epilogue) -> None:
