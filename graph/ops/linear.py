@@ -39,14 +39,8 @@ class Product(Clamped):
         x, weights = (tensor.quantized for tensor in node.inputs[:2])
         precision: Any = np.float32 if self.rounding == "float" else np.float64
         products = precision(x.scale) * np.array(weights.scales, precision)
-        if self.rounding != "single" and self.has_coarse_scales(node):
-            products = products.astype(np.float32).astype(precision)
         units = node.output.quantization
         return np.asarray(products / precision(units.scale) if units else products)
-
-    def has_coarse_scales(self, node: Node) -> bool:
-        """Whether TFLite's kernel multiplies the two scales in float32, as its older ones do."""
-        return bool(node.output.dtype == np.uint8)
 
     def evaluate(self, node: Node, *arrays: Array) -> Array:
         if not node.inputs[0].quantization:
@@ -94,6 +88,3 @@ class MatMul(Product):
 
     def depth(self, weights: tuple[int, ...]) -> int:
         return weights[-2]
-
-    def has_coarse_scales(self, node: Node) -> bool:
-        return True
