@@ -30,6 +30,12 @@ def reference(model, *arrays):
     return _outputs(invoked(model, arrays))
 
 
+def optimized(model, *arrays):
+    """The same from LiteRT's optimised kernels, for the forms that the reference ones lack."""
+    resolver = OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
+    return _outputs(invoked(model, arrays, resolver=resolver))
+
+
 def xnnpack(model, *arrays):
     """The same from LiteRT's default kernels, which alone have MediaPipe's custom operators."""
     return _outputs(invoked(model, arrays, resolver=OpResolverType.AUTO))

@@ -216,6 +216,25 @@ def weights_for(net, shape, axis, hybrid=False, per_channel=True):
     return net.constant(values, None, Units(tuple(scales), (0,) * count, axis))
 
 
+def packed(values, bits):
+    """Integers of a few bits, the first in a byte's lowest."""
+    fields = (values & (2**bits - 1)).reshape(-1, 8 // bits)
+    return (fields << np.arange(0, 8, bits)).sum(1).astype(np.uint8)
+
+
+def blockwise_weights(net, shape, bits, block):
+    """With a float16 scale for each block of a row, in a tensor of their own."""
+    values = net.random.integers(-(2 ** (bits - 1)), 2 ** (bits - 1), shape)
+    kind = getattr(schema.TensorType, f"INT{bits}")
+    weights = net.tensor(shape, "int8", None, packed(values, bits), type=kind)
+    scales = net.constant(net.random.uniform(0.01, 0.1, (shape[0], shape[1] // block)), "float16")
+    net.graph.tensors[weights.index].quantization = schema.QuantizationParametersT(
+        detailsType=schema.QuantizationDetails.BlockwiseQuantization,
+        details=schema.BlockwiseQuantizationT(scales.index, -1, block),
+    )
+    return weights
+
+
 def bias_for(net, x, weights, channels, wide=None):
     """`wide` is its type if the net is int16: by default, either of the two."""
     real = net.random.uniform(-1, 1, channels)

@@ -14,7 +14,7 @@ def read_tflite(data: bytes, name: str, signature: str | None = None) -> Model:
     try:
         return _read(File(data), name, signature)
     except (struct.error, *MISFITS) as error:
-        # The FlatBuffers library checks nothing, and fails in these ways on a bad offset.
+        # Reading fails in these ways on a bad offset.
         raise ModelError(f"the TFLite file is truncated or damaged ({error})") from error
 
 

@@ -1,7 +1,5 @@
 """Refuses at once a model that would be too large or too deep with its calls expanded."""
 
-import tflite
-
 from shoal.graph import limits
 from shoal.graph.errors import ModelError
 from shoal.graph.importers.tflite.file import File, StoredOperator
@@ -26,13 +24,13 @@ def check_calls(file: File, entry: int) -> None:
 def _callees(operator: StoredOperator) -> list[int]:
     match operator.kind:
         case "IF":
-            options = operator.options(tflite.IfOptions)
-            return [options.ThenSubgraphIndex(), options.ElseSubgraphIndex()]
+            options = operator.options("IfOptions")
+            return [options.then_subgraph_index, options.else_subgraph_index]
         case "WHILE":  # a body that changes a size is converted twice
-            options = operator.options(tflite.WhileOptions)
-            return [options.CondSubgraphIndex(), *[options.BodySubgraphIndex()] * 2]
+            options = operator.options("WhileOptions")
+            return [options.cond_subgraph_index, *[options.body_subgraph_index] * 2]
         case "STABLEHLO_COMPOSITE":
-            return [operator.options(tflite.StableHLOCompositeOptions).DecompositionSubgraphIndex()]
+            return [operator.options("StableHLOCompositeOptions").decomposition_subgraph_index]
         case "CALL_ONCE":
-            return [operator.options(tflite.CallOnceOptions).InitSubgraphIndex()]
+            return [operator.options("CallOnceOptions").init_subgraph_index]
     return []

@@ -15,7 +15,13 @@ from shoal.graph.errors import MISFITS, ModelError
 from shoal.graph.importers.tflite import converters  # noqa: F401  (fills CONVERTERS)
 from shoal.graph.importers.tflite.calls import check_calls
 from shoal.graph.importers.tflite.file import File, StoredOperator, Subgraph
-from shoal.graph.importers.tflite.operation import CONVERTERS, Converter, Operation, UnsupportedUse
+from shoal.graph.importers.tflite.operation import (
+    CONVERTERS,
+    Converter,
+    Operation,
+    UnsupportedUse,
+    expect_known,
+)
 from shoal.graph.importers.tflite.tensors import StoredTensor
 from shoal.graph.ir import Array, Graph, Spec, Tensor
 
@@ -44,6 +50,7 @@ class _Conversion:
     def __post_init__(self) -> None:
         self._tensors: dict[StoredTensor, Tensor] = {}
         self._guessed: set[StoredTensor] = set()  # downstream of an unknown operator
+        self._lost: set[StoredTensor] = set()  # variables that one may have changed
 
     @property
     def _stored(self) -> Subgraph:
@@ -66,7 +73,7 @@ class _Conversion:
         outputs: dict[str, Tensor] = {}
         for position, stored in enumerate(self._stored.outputs):
             name = f"{stored.name}#{position}#" if stored.name in outputs else stored.name
-            outputs[name] = self._read(stored)
+            outputs[name] = self._result(stored)
         return self.builder.finish(outputs)
 
     def subgraph(self, index: int, inputs: Sequence[Tensor]) -> Graph:
@@ -82,7 +89,7 @@ class _Conversion:
         inner._take(inputs)
         for operator in inner._stored.operators:
             inner._write(operator, inner._convert(operator.kind.lower(), operator))
-        return list(map(inner._read, inner._stored.outputs))
+        return list(map(inner._result, inner._stored.outputs))
 
     def update(self, state: Tensor, value: Tensor) -> None:
         for stored, tensor in self._tensors.items():
@@ -105,6 +112,13 @@ class _Conversion:
             self._tensors[stored] = constant if is_inlined else replace(constant, name=stored.name)
         return self._tensors[stored]
 
+    def _result(self, stored: StoredTensor) -> Tensor:
+        """An output of the subgraph. No operator may have been there to refuse it."""
+        result = self._read(stored)
+        if stored.unreadable and result.value is not None:
+            raise ModelError(f"output {stored.name!r} cannot be read: {stored.unreadable}")
+        return result
+
     def _write(self, operator: StoredOperator, results: Sequence[Tensor]) -> None:
         for stored, result in zip(operator.outputs, results, strict=True):
             if stored in self._tensors:
@@ -122,6 +136,8 @@ class _Conversion:
         try:
             return self._known(operator, inputs)
         except UnsupportedUse as reason:
+            if not operator.outputs:  # as `Custom` it would vanish, and its effects with it
+                raise ModelError(f"operator {name} is not supported: {reason}") from None
             return self._custom(operator, inputs, str(reason))
         except (ModelError, AttributeError, *MISFITS) as error:  # the second: an input left out
             if is_guess:  # files often leave out the shapes of a custom operator's results
@@ -129,10 +145,10 @@ class _Conversion:
             raise ModelError(f"operator {name} is invalid: {error}") from error
 
     def _known(self, operator: StoredOperator, inputs: list[Tensor | None]) -> list[Tensor]:
-        for stored in operator.inputs + operator.outputs:
-            if stored and stored.unreadable:
-                raise UnsupportedUse(stored.unreadable)
-        converter = CONVERTERS[operator.kind]
+        expect_known(operator)
+        if not self._lost.isdisjoint(operator.inputs):
+            raise UnsupportedUse("it shares a variable with an unsupported operator")
+        converter = CONVERTERS[operator.kind].converter
         least, most = _arity(converter)
         if not least <= len(inputs) <= most or None in inputs[:least]:
             raise ModelError("it has the wrong number of inputs")
@@ -152,6 +168,7 @@ class _Conversion:
         self, operator: StoredOperator, inputs: list[Tensor | None], reason: str = ""
     ) -> list[Tensor]:
         self._guessed.update(operator.outputs)
+        self._lost.update(stored for stored in operator.inputs if stored and stored.is_variable)
         specs = tuple(Spec(stored.signature, stored.dtype) for stored in operator.outputs)
         return self.builder.apply_many(
             ops.Custom(operator.kind, specs, operator.custom_options, reason, "tflite"),

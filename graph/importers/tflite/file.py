@@ -1,50 +1,48 @@
 """The contents of a TFLite FlatBuffer as plain records, with every index checked."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
 
 import numpy as np
-import tflite
 
 from shoal.graph.builder import Names
 from shoal.graph.errors import ModelError
-from shoal.graph.importers.tflite.tensors import StoredTensor, read_tensor
-from shoal.graph.importers.tflite.vectors import enum_names, integers, tables, text, vector
+from shoal.graph.importers.tflite.flatbuffer import Table, integers, pick
+from shoal.graph.importers.tflite.opcodes import BUILTINS
+from shoal.graph.importers.tflite.schema import SCHEMA
+from shoal.graph.importers.tflite.tensors import StoredTensor, TensorReader
 from shoal.graph.ir import Array
 from shoal.graph.limits import NODES
 from shoal.graph.model import Signature
 
-T = TypeVar("T")
-
 SCHEMA_VERSION = 3
-_BUILTINS = enum_names(tflite.BuiltinOperator)
-# A vtable without fields, then a table that points back at it.
-_EMPTY_TABLE = (b"\x04\x00\x04\x00\x04\x00\x00\x00", 4)
 
 
 @dataclass(frozen=True)
 class StoredOperator:
-    """`kind` is a builtin's name, such as CONV_2D, or a custom operator's own."""
+    """`kind` is a builtin's name, such as CONV_2D, or a custom operator's own.
+
+    `unknown` names a field or a value of it that the schema lacks.
+    """
 
     kind: str
+    is_custom: bool
+    version: int
     inputs: tuple[StoredTensor | None, ...]  # None for an optional one that is left out
     outputs: tuple[StoredTensor, ...]
     intermediates: tuple[StoredTensor, ...]
+    builtin_options: Table | None
     custom_options: bytes
-    table: Any  # the schema's `Operator`
+    unknown: str
 
-    def options(self, schema: Any) -> Any:
-        """The operator's options, read as this table of the schema. Absent ones have defaults."""
-        table, name, options = self.table, schema.__name__, schema()
-        if table.BuiltinOptionsType() == getattr(tflite.BuiltinOptions, name, None):
-            stored = table.BuiltinOptions()
-        elif table.BuiltinOptions2Type() == getattr(tflite.BuiltinOptions2, name, None):
-            stored = table.BuiltinOptions2()
-        else:
-            stored = None
-        options.Init(*((stored.Bytes, stored.Pos) if stored else _EMPTY_TABLE))
-        return options
+    def options(self, name: str) -> Table:
+        """The operator's options, as this table of the schema. Absent ones have defaults."""
+        stored = self.builtin_options
+        if stored is None or stored.is_empty:
+            return SCHEMA.defaults(name)
+        if stored.table_name != name:
+            raise ModelError(f"its options are {stored.table_name}, not {name}")
+        return stored
 
 
 @dataclass(frozen=True)
@@ -58,104 +56,88 @@ class Subgraph:
 class File:
     def __init__(self, data: bytes) -> None:
         self.data = data
-        self._root = root = tflite.Model.GetRootAs(data)
-        if root.Version() != SCHEMA_VERSION:
-            raise ModelError(f"TFLite schema version {root.Version()} is not {SCHEMA_VERSION}")
-        self._kinds = list(map(_kind, tables(root.OperatorCodes, root.OperatorCodesLength())))
-        self._buffers = list(map(self._buffer, tables(root.Buffers, root.BuffersLength())))
-        self._tables = tables(root.Subgraphs, root.SubgraphsLength())
-        NODES.check(sum(table.OperatorsLength() for table in self._tables))
+        self._root = root = SCHEMA.root("Model", data)
+        if root.version != SCHEMA_VERSION:
+            raise ModelError(f"TFLite schema version {root.version} is not {SCHEMA_VERSION}")
+        _expect_known(root, "operator_codes", "subgraphs")
+        self._codes = list(root.operator_codes)
+        self._buffers = [self._bytes(b.data, b.offset, b.size) for b in root.buffers]
+        NODES.check(sum(len(table.operators) for table in root.subgraphs))
         self._subgraphs: dict[int, Subgraph] = {}
 
     def subgraph(self, index: int) -> Subgraph:
         if index not in self._subgraphs:
-            self._subgraphs[index] = self._subgraph(_pick(self._tables, index, "subgraph"))
+            self._subgraphs[index] = self._subgraph(pick(self._root.subgraphs, index, "subgraph"))
         return self._subgraphs[index]
 
     def metadata(self, name: str) -> bytes | None:
-        for entry in tables(self._root.Metadata, self._root.MetadataLength()):
-            if text(entry.Name()) == name:
-                return _pick(self._buffers, entry.Buffer(), "buffer").tobytes()
+        for entry in self._root.metadata:
+            if entry.name == name:
+                return bytes(pick(self._buffers, entry.buffer, "buffer"))
         return None
 
     def signatures(self) -> dict[str, tuple[int, Signature]]:
         """Each entry point, with the index of its subgraph."""
-        entries = tables(self._root.SignatureDefs, self._root.SignatureDefsLength())
-        return {text(entry.SignatureKey()): self._signature(entry) for entry in entries}
+        return {entry.signature_key: self._signature(entry) for entry in self._root.signature_defs}
 
-    def _signature(self, entry: Any) -> tuple[int, Signature]:
-        tensors = self.subgraph(entry.SubgraphIndex()).tensors
+    def _signature(self, entry: Table) -> tuple[int, Signature]:
+        tensors = self.subgraph(entry.subgraph_index).tensors
 
-        def names(pair_at: Callable[[int], Any], count: int) -> dict[str, str]:
-            return {
-                text(pair.Name()): _pick(tensors, pair.TensorIndex(), "tensor").name
-                for pair in tables(pair_at, count)
-            }
+        def names(pairs: Sequence[Table]) -> dict[str, str]:
+            return {pair.name: pick(tensors, pair.tensor_index, "tensor").name for pair in pairs}
 
-        return entry.SubgraphIndex(), Signature(
-            names(entry.Inputs, entry.InputsLength()), names(entry.Outputs, entry.OutputsLength())
-        )
+        return entry.subgraph_index, Signature(names(entry.inputs), names(entry.outputs))
 
-    def _buffer(self, table: Any) -> Array:
-        return self._bytes(table.DataAsNumpy(), table.Offset(), table.Size())
-
-    def _bytes(self, inline: Any, offset: int, size: int) -> Array:
+    def _bytes(self, inline: Array, offset: int, size: int) -> Array:
         """Large models keep their data past the FlatBuffer. An offset of 1 is a placeholder."""
         if offset <= 1:
-            return vector(inline, np.uint8)
+            return inline
         if offset + size > len(self.data):
             raise ModelError(f"the file is truncated: its data reaches byte {offset + size}")
         return np.frombuffer(self.data, np.uint8, size, offset)
 
-    def _subgraph(self, table: Any) -> Subgraph:
-        entries = tables(table.Tensors, table.TensorsLength())
-        inputs, outputs = integers(table.InputsAsNumpy()), integers(table.OutputsAsNumpy())
+    def _subgraph(self, table: Table) -> Subgraph:
+        _expect_known(table, "tensors", "operators")
+        entries = list(table.tensors)
+        inputs, outputs = integers(table.inputs), integers(table.outputs)
         # Names may be missing or repeated. Inputs and outputs have first call on theirs.
         unique, names = Names(), {}
         for index in dict.fromkeys((*inputs, *outputs, *range(len(entries)))):
-            name = text(_pick(entries, index, "tensor").Name())
-            names[index] = unique.fresh(name or f"tensor_{index}")
-        tensors = tuple(
-            read_tensor(
-                entry, names[index], _pick(self._buffers or [None], entry.Buffer(), "buffer")
-            )
-            for index, entry in enumerate(entries)
-        )
-        operators = tables(table.Operators, table.OperatorsLength())
+            names[index] = unique.fresh(pick(entries, index, "tensor").name or f"tensor_{index}")
+        reader = TensorReader(entries, self._buffers)
+        tensors = tuple(reader.read(entry, names[index]) for index, entry in enumerate(entries))
         return Subgraph(
             tensors,
             tuple(tensors[index] for index in inputs),
             tuple(tensors[index] for index in outputs),
-            tuple(self._operator(operator, tensors) for operator in operators),
+            tuple(self._operator(operator, tensors) for operator in table.operators),
         )
 
-    def _operator(self, table: Any, tensors: Sequence[StoredTensor]) -> StoredOperator:
+    def _operator(self, table: Table, tensors: Sequence[StoredTensor]) -> StoredOperator:
         def find(index: int) -> StoredTensor:
-            return _pick(tensors, index, "tensor")
+            tensor: StoredTensor = pick(tensors, index, "tensor")
+            return tensor
 
-        options = self._bytes(
-            table.CustomOptionsAsNumpy(),
-            table.LargeCustomOptionsOffset(),
-            table.LargeCustomOptionsSize(),
+        code = pick(self._codes, table.opcode_index, "operator code")
+        # Old writers fill in only the deprecated field, and some new ones only the other.
+        number = max(code.builtin_code, code.deprecated_builtin_code)
+        kind = BUILTINS.get(number, f"BUILTIN_{number}")
+        custom_options = self._bytes(
+            table.custom_options, table.large_custom_options_offset, table.large_custom_options_size
         )
         return StoredOperator(
-            _pick(self._kinds, table.OpcodeIndex(), "operator code"),
-            tuple(None if i == -1 else find(i) for i in integers(table.InputsAsNumpy())),
-            tuple(map(find, integers(table.OutputsAsNumpy()))),
-            tuple(map(find, integers(table.IntermediatesAsNumpy()))),
-            options.tobytes(),
-            table,
+            code.custom_code or kind if kind == "CUSTOM" else kind,
+            kind == "CUSTOM",
+            code.version,
+            tuple(None if index == -1 else find(index) for index in integers(table.inputs)),
+            tuple(map(find, integers(table.outputs))),
+            tuple(map(find, integers(table.intermediates))),
+            table.builtin_options or table.builtin_options_2,
+            custom_options.tobytes(),
+            code.unknown() or table.unknown(),
         )
 
 
-def _kind(code: Any) -> str:
-    number = max(code.BuiltinCode(), code.DeprecatedBuiltinCode())
-    if number == tflite.BuiltinOperator.CUSTOM:
-        return text(code.CustomCode()) or "CUSTOM"
-    return _BUILTINS.get(number, f"BUILTIN_{number}")
-
-
-def _pick(items: Sequence[T], index: int, what: str) -> T:
-    if not 0 <= index < len(items):
-        raise ModelError(f"the file is damaged: it has no {what} {index}")
-    return items[index]
+def _expect_known(table: Table, *checked_apart: str) -> None:
+    if reason := table.unknown(checked_apart):
+        raise ModelError(f"the TFLite file is damaged, or newer than Shoal: {reason}")

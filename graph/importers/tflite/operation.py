@@ -3,29 +3,40 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, Protocol, TypeVar
+from typing import Any, Literal, NamedTuple, Protocol, TypeVar
 
-import tflite
 from flatbuffers import flexbuffers
 
 from shoal.graph.composer import Composer
 from shoal.graph.errors import ModelError
 from shoal.graph.importers.tflite.file import StoredOperator
+from shoal.graph.importers.tflite.flatbuffer import Table
+from shoal.graph.importers.tflite.opcodes import BUILTINS, NEWEST_VERSIONS
 from shoal.graph.importers.tflite.tensors import StoredTensor
 from shoal.graph.ir import Graph, Op, Tensor
 from shoal.graph.ops.numeric import NO_CLAMP
+from shoal.graph.quantization import Quantization
 
 Converter = Callable[..., Tensor | Sequence[Tensor]]
 """Takes an `Operation`, then the operator's inputs; optional ones default to None."""
 C = TypeVar("C", bound=Converter)
 
-CONVERTERS: dict[str, Converter] = {}
+
+class Support(NamedTuple):
+    """An operator's converter, its newest version, and the keys of its custom options."""
+
+    converter: Converter
+    version: int
+    options: frozenset[str] | None  # None if they are no FlexBuffer map
+
+
+CONVERTERS: dict[str, Support] = {}
 
 _CLAMPS = {
-    tflite.ActivationFunctionType.NONE: NO_CLAMP,
-    tflite.ActivationFunctionType.RELU: (0.0, math.inf),
-    tflite.ActivationFunctionType.RELU_N1_TO_1: (-1.0, 1.0),
-    tflite.ActivationFunctionType.RELU6: (0.0, 6.0),
+    "NONE": NO_CLAMP,
+    "RELU": (0.0, math.inf),
+    "RELU_N1_TO_1": (-1.0, 1.0),
+    "RELU6": (0.0, 6.0),
 }
 
 
@@ -33,12 +44,39 @@ class UnsupportedUse(Exception):
     """A valid use of an operator that Shoal does not implement. It imports as `Custom`."""
 
 
-def converts(*kinds: str) -> Callable[[C], C]:
+def converts(*kinds: str, version: int = 1, options: str | None = "") -> Callable[[C], C]:
+    """A custom operator gives its newest version and the keys of its options."""
+
     def register(converter: C) -> C:
-        CONVERTERS.update(dict.fromkeys(kinds, converter))
+        keys = None if options is None else frozenset(options.split())
+        for kind in kinds:
+            CONVERTERS[kind] = Support(converter, NEWEST_VERSIONS.get(kind, version), keys)
         return converter
 
     return register
+
+
+def expect_known(operator: StoredOperator) -> None:
+    """Refuses an operator that says anything which its converter would not heed."""
+    _, version, keys = CONVERTERS[operator.kind]
+    if operator.is_custom == (operator.kind in BUILTINS.values()):
+        raise UnsupportedUse("it is a custom operator under a builtin's name")
+    if operator.unknown:
+        raise UnsupportedUse(operator.unknown)
+    if operator.version > version:
+        raise UnsupportedUse(f"its version is {operator.version}; the newest known is {version}")
+    for stored in filter(None, operator.inputs + operator.outputs + operator.intermediates):
+        if stored.unreadable:
+            raise UnsupportedUse(stored.unreadable)
+    if not operator.custom_options or keys is None:
+        return
+    if not operator.is_custom:
+        raise UnsupportedUse("it is a builtin operator with custom options")
+    given = flexbuffers.GetRoot(operator.custom_options).AsMap.Keys
+    for key in (given[index].AsKey for index in range(len(given))):
+        # TensorFlow's converter adds the element type, T, and notes that start with "_".
+        if key not in keys and key != "T" and not key.startswith("_"):
+            raise UnsupportedUse(f"its option {key} is unknown")
 
 
 class Context(Protocol):
@@ -81,8 +119,8 @@ class Operation:
         tensor = self.stored.inputs[position]
         return tensor.shape if tensor else ()
 
-    def options(self, schema: Any) -> Any:
-        return self.stored.options(schema)
+    def options(self, name: str) -> Table:
+        return self.stored.options(name)
 
     def custom_option(self, name: str, default: object = None) -> Any:
         """A number, a string or a list of integers, from a custom operator's FlexBuffer."""
@@ -116,15 +154,15 @@ class Operation:
         return self.builder.constant(stored, like.dtype, like.quantization)
 
 
-def clamp_of(activation: int) -> tuple[float, float]:
+def clamp_of(activation: str) -> tuple[float, float]:
     """The bounds of a fused activation."""
     if activation not in _CLAMPS:
-        raise UnsupportedUse(f"fused activation {activation} is no clamp")
+        raise UnsupportedUse(f"fused activation {activation} is not supported")
     return _CLAMPS[activation]
 
 
-def padding_of(options: Any) -> Literal["same", "valid"]:
-    return "same" if options.Padding() == tflite.Padding.SAME else "valid"
+def padding_of(options: Table) -> Literal["same", "valid"]:
+    return "same" if options.padding == "SAME" else "valid"
 
 
 def constant_integers(tensor: Tensor, what: str) -> tuple[int, ...]:
@@ -167,6 +205,11 @@ def expect_same_type(*tensors: Tensor | StoredTensor) -> None:
     names = sorted({tensor.dtype.name for tensor in tensors})
     if len(names) > 1:
         raise UnsupportedUse(f"it mixes {' and '.join(names)}")
+
+
+def expect_symmetric(weights: Quantization) -> None:
+    if any(weights.zero_points):
+        raise UnsupportedUse("the quantised weights of a float layer may have no zero point")
 
 
 def expect_alike(*tensors: Tensor | StoredTensor) -> None:

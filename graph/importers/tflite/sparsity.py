@@ -5,27 +5,19 @@ into blocks. A level is dense, or lists the children of each parent as in a CSR 
 """
 
 import math
-from typing import Any
 
 import numpy as np
-import tflite
 
 from shoal.graph.errors import ModelError
-from shoal.graph.importers.tflite.vectors import integers, tables, vector
+from shoal.graph.importers.tflite.flatbuffer import Table, integers
 from shoal.graph.ir import Array
 from shoal.graph.limits import TENSOR_BYTES
 
-_INDEX_VECTORS = {
-    tflite.SparseIndexVector.Int32Vector: tflite.Int32Vector,
-    tflite.SparseIndexVector.Uint16Vector: tflite.Uint16Vector,
-    tflite.SparseIndexVector.Uint8Vector: tflite.Uint8Vector,
-}
 
-
-def densify(values: Array, shape: tuple[int, ...], sparsity: Any) -> Array:
-    order = integers(sparsity.TraversalOrderAsNumpy())
-    blocked = integers(sparsity.BlockMapAsNumpy())
-    levels = tables(sparsity.DimMetadata, sparsity.DimMetadataLength())
+def densify(values: Array, shape: tuple[int, ...], sparsity: Table) -> Array:
+    order = integers(sparsity.traversal_order)
+    blocked = integers(sparsity.block_map)
+    levels = list(sparsity.dim_metadata)
     rank = len(shape)
     if sorted(order) != list(range(rank + len(blocked))) or len(levels) != len(order):
         raise ModelError("its sparse levels do not fit its shape")
@@ -33,7 +25,7 @@ def densify(values: Array, shape: tuple[int, ...], sparsity: Any) -> Array:
     # Of each axis, then of each block: its size, and the dense distance between its entries.
     sizes, strides = list(shape), [math.prod(shape[axis + 1 :]) for axis in range(rank)]
     for block, axis in enumerate(blocked, rank):
-        size = levels[order.index(block)].DenseSize()
+        size = levels[order.index(block)].dense_size
         if not 0 <= axis < rank or size < 1 or sizes[axis] % size:
             raise ModelError("its sparse blocks do not fit its shape")
         sizes.append(size)
@@ -48,7 +40,7 @@ def densify(values: Array, shape: tuple[int, ...], sparsity: Any) -> Array:
     positions = np.zeros(1, np.int64)
     for level, axis, lists in zip(levels, order, listed, strict=True):
         parents, size = len(positions), sizes[axis]
-        if not lists and (level.DenseSize() != size or parents * size > most):
+        if not lists and (level.dense_size != size or parents * size > most):
             raise ModelError("a sparse level does not fit its shape")
         counts, children = lists or (np.full(parents, size), np.tile(np.arange(size), parents))
         if counts.size != parents or ((children < 0) | (children >= size)).any():
@@ -61,20 +53,18 @@ def densify(values: Array, shape: tuple[int, ...], sparsity: Any) -> Array:
     return dense
 
 
-def _listed(level: Any) -> tuple[Array, Array] | None:
+def _listed(level: Table) -> tuple[Array, Array] | None:
     """How many children each parent has, and the index of each child. None for a dense level."""
-    if level.Format() == tflite.DimensionType.DENSE:
+    if level.format == "DENSE":
         return None
-    counts = np.diff(_indices(level.ArraySegmentsType(), level.ArraySegments()))
-    children = _indices(level.ArrayIndicesType(), level.ArrayIndices())
+    counts = np.diff(_indices(level.array_segments))
+    children = _indices(level.array_indices)
     if (counts < 0).any() or counts.sum() != children.size:
         raise ModelError("its sparse segments do not fit its indices")
     return counts, children
 
 
-def _indices(kind: int, table: Any) -> Array:
-    if kind not in _INDEX_VECTORS or table is None:
+def _indices(table: Table | None) -> Array:
+    if table is None or table.is_empty:
         raise ModelError("its sparse indices are missing")
-    stored = _INDEX_VECTORS[kind]()
-    stored.Init(table.Bytes, table.Pos)
-    return vector(stored.ValuesAsNumpy(), np.int32).astype(np.int64)
+    return np.asarray(table.values, np.int64)

@@ -5,6 +5,7 @@ from shoal.graph.importers.tflite.converters import (  # noqa: F401
     control,
     detection,
     elementwise,
+    hadamard,
     indexing,
     layers,
     layout,

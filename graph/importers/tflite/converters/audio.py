@@ -19,7 +19,7 @@ def rfft_2d(op: Operation, x: Tensor, lengths: Tensor) -> Tensor:
     return op.apply(ops.RealFft2d(), x, op.builder.sizes(lengths))
 
 
-@converts("AudioSpectrogram")
+@converts("AudioSpectrogram", options="window_size stride magnitude_squared")
 def audio_spectrogram(op: Operation, samples: Tensor) -> Tensor:
     """From `[samples, channels]` to `[channels, frames, bins]`, through a periodic Hann window."""
     expect_rank(2, samples)
@@ -39,7 +39,11 @@ def audio_spectrogram(op: Operation, samples: Tensor) -> Tensor:
     )
 
 
-@converts("Mfcc")
+@converts(
+    "Mfcc",
+    options="""lower_frequency_limit upper_frequency_limit filterbank_channel_count
+        dct_coefficient_count""",
+)
 def mfcc(op: Operation, powers: Tensor, rate: Tensor) -> Tensor:
     expect_floats(powers)
     expect_integers(rate)

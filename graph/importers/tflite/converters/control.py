@@ -7,7 +7,6 @@ every item starts from their initial values.
 from dataclasses import replace
 
 import numpy as np
-import tflite
 
 from shoal.graph import ops
 from shoal.graph.errors import ModelError
@@ -18,8 +17,8 @@ from shoal.graph.ops.control import either
 
 @converts("IF")
 def if_(op: Operation, condition: Tensor, *inputs: Tensor) -> list[Tensor]:
-    options = op.options(tflite.IfOptions)
-    indices = options.ThenSubgraphIndex(), options.ElseSubgraphIndex()
+    options = op.options("IfOptions")
+    indices = options.then_subgraph_index, options.else_subgraph_index
     if condition.value is not None:
         return op.context.inline(indices[not condition.value.item()], inputs)
     branches = (op.context.subgraph(index, inputs) for index in indices)
@@ -29,14 +28,14 @@ def if_(op: Operation, condition: Tensor, *inputs: Tensor) -> list[Tensor]:
 @converts("WHILE")
 def while_(op: Operation, *start: Tensor) -> list[Tensor]:
     """A size that the body changes is dynamic throughout the loop."""
-    options, state = op.options(tflite.WhileOptions), list(start)
+    options, state = op.options("WhileOptions"), list(start)
     while True:
-        body = op.context.subgraph(options.BodySubgraphIndex(), state)
+        body = op.context.subgraph(options.body_subgraph_index, state)
         shapes = [either(*pair).shape for pair in zip(state, body.outputs, strict=True)]
         if shapes == [tensor.shape for tensor in state]:
             break
         state = [replace(tensor, shape=shape) for tensor, shape in zip(state, shapes, strict=True)]
-    condition = op.context.subgraph(options.CondSubgraphIndex(), state)
+    condition = op.context.subgraph(options.cond_subgraph_index, state)
     return _call(op, ops.While(condition, body), *start)
 
 
@@ -48,19 +47,19 @@ def _call(op: Operation, control: ops.Op, *inputs: Tensor) -> list[Tensor]:
 @converts("STABLEHLO_COMPOSITE")
 def composite(op: Operation, *inputs: Tensor) -> list[Tensor]:
     """A named pattern, such as attention, that comes with its own decomposition."""
-    options = op.options(tflite.StableHLOCompositeOptions)
-    return op.context.inline(options.DecompositionSubgraphIndex(), inputs)
+    options = op.options("StableHLOCompositeOptions")
+    return op.context.inline(options.decomposition_subgraph_index, inputs)
 
 
 @converts("CALL_ONCE")
 def call_once(op: Operation) -> list[Tensor]:
-    return op.context.inline(op.options(tflite.CallOnceOptions).InitSubgraphIndex(), [])
+    return op.context.inline(op.options("CallOnceOptions").init_subgraph_index, [])
 
 
 @converts("VAR_HANDLE")
 def var_handle(op: Operation) -> Tensor:
-    options = op.options(tflite.VarHandleOptions)
-    name = (options.Container() or b"") + b"/" + (options.SharedName() or b"")
+    options = op.options("VarHandleOptions")
+    name = bytes(options.container) + b"/" + bytes(options.shared_name)
     return op.builder.constant(np.frombuffer(name, np.uint8))
 
 

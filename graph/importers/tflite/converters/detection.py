@@ -29,7 +29,11 @@ def non_max_suppression(
     return [kept, kept_scores, count] if sigma else [kept, count]
 
 
-@converts("TFLite_Detection_PostProcess")
+@converts(
+    "TFLite_Detection_PostProcess",
+    options="""num_classes max_detections max_classes_per_detection detections_per_class
+        use_regular_nms nms_score_threshold nms_iou_threshold y_scale x_scale h_scale w_scale""",
+)
 def detection_post_process(
     op: Operation, offsets: Tensor, scores: Tensor, anchors: Tensor
 ) -> list[Tensor]:

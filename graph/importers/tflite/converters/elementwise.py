@@ -4,9 +4,9 @@ import math
 from functools import partial, reduce
 
 import numpy as np
-import tflite
 
 from shoal.graph import ops
+from shoal.graph.importers.tflite.flatbuffer import Table
 from shoal.graph.importers.tflite.operation import (
     Operation,
     UnsupportedUse,
@@ -17,7 +17,6 @@ from shoal.graph.importers.tflite.operation import (
     expect_integers,
     expect_same_type,
 )
-from shoal.graph.importers.tflite.vectors import vector
 from shoal.graph.ir import Array, DType, Op, Tensor
 from shoal.graph.quantization import Quantization, rescale, round_ties_away
 
@@ -28,7 +27,6 @@ _FUNCTIONS: dict[str, Op] = {
     "ELU": ops.Elu(),
     "EXP": ops.Exp(),
     "FLOOR": ops.Floor(),
-    "FlexErf": ops.Erf(),
     "HARD_SWISH": ops.HardSwish(),
     "LOG": ops.Log(),
     "LOGICAL_NOT": ops.Not(),
@@ -49,11 +47,11 @@ _FUNCTIONS: dict[str, Op] = {
     "IMAG": ops.ComplexPart("imaginary"),
     "REAL": ops.ComplexPart("real"),
 }
-_ARITHMETIC: dict[str, tuple[type[ops.Binary], type]] = {
-    "ADD": (ops.Add, tflite.AddOptions),
-    "DIV": (ops.Div, tflite.DivOptions),
-    "MUL": (ops.Mul, tflite.MulOptions),
-    "SUB": (ops.Sub, tflite.SubOptions),
+_ARITHMETIC: dict[str, tuple[type[ops.Binary], str]] = {
+    "ADD": (ops.Add, "AddOptions"),
+    "DIV": (ops.Div, "DivOptions"),
+    "MUL": (ops.Mul, "MulOptions"),
+    "SUB": (ops.Sub, "SubOptions"),
 }
 _PAIRS: dict[str, Op] = {
     "ATAN2": ops.Atan2(),
@@ -92,29 +90,36 @@ def function(op: Operation, x: Tensor) -> Tensor:
     return op.compute(_FUNCTIONS[op.kind], x)
 
 
+@converts("FlexErf", options=None)  # they are TensorFlow's node, which holds only the type
+def erf(op: Operation, x: Tensor) -> Tensor:
+    return op.compute(ops.Erf(), x)
+
+
 @converts("LEAKY_RELU")
 def leaky_relu(op: Operation, x: Tensor) -> Tensor:
-    return op.compute(ops.LeakyRelu(op.options(tflite.LeakyReluOptions).Alpha()), x)
+    return op.compute(ops.LeakyRelu(op.options("LeakyReluOptions").alpha), x)
 
 
 @converts("GELU")
 def gelu(op: Operation, x: Tensor) -> Tensor:
-    return op.compute(ops.Gelu(op.options(tflite.GeluOptions).Approximate()), x)
+    return op.compute(ops.Gelu(op.options("GeluOptions").approximate), x)
 
 
 @converts(*_ARITHMETIC)
 def arithmetic(op: Operation, a: Tensor, b: Tensor) -> Tensor:
-    kind, schema = _ARITHMETIC[op.kind]
-    options = op.options(schema)
+    kind, table = _ARITHMETIC[op.kind]
+    options = op.options(table)
     _expect_pair(a, b)
-    if op.kind in ("ADD", "SUB") and options.PotScaleInt16() and _only_shifts(op, a, b):
+    if op.kind in ("ADD", "SUB") and _only_shifts(op, options, a, b):
         shift = partial(op.compute, ops.Quantize(a.dtype, rounding="single"))
         a, b = shift(a), shift(b)
-    return op.compute(kind(clamp=clamp_of(options.FusedActivationFunction())), a, b)
+    return op.compute(kind(clamp=clamp_of(options.fused_activation_function)), a, b)
 
 
-def _only_shifts(op: Operation, a: Tensor, b: Tensor) -> bool:
+def _only_shifts(op: Operation, options: Table, a: Tensor, b: Tensor) -> bool:
     """Whether these are int16 with scales that are powers of two: each is then rounded first."""
+    if not (op.stored.builtin_options and options.pot_scale_int16):  # with no options, it is off
+        return False
     scales = [t.quantization.scale for t in (a, b, op.output) if t.quantization]
     are_powers = all(abs(math.remainder(math.log2(scale), 1)) < 1e-3 for scale in scales)
     return a.dtype == np.int16 and bool(scales) and are_powers
@@ -222,10 +227,12 @@ def densify(op: Operation, x: Tensor) -> Tensor:
 def fake_quant(op: Operation, x: Tensor) -> Tensor:
     """Rounds to a grid that spans the range, and is shifted so that zero lies on it."""
     expect_floats(x)
-    options = op.options(tflite.FakeQuantOptions)
-    steps = 2 ** min(options.NumBits(), 16) - 1
-    scale = (np.float32(options.Max()) - np.float32(options.Min())) / np.float32(steps)
-    zero = int(np.clip(round_ties_away(np.array(-options.Min() / scale)), 0, steps))
+    options = op.options("FakeQuantOptions")
+    if options.narrow_range or options.num_bits > 16:
+        raise UnsupportedUse("it has a narrow range, or over 16 bits")
+    steps = 2**options.num_bits - 1
+    scale = (np.float32(options.max) - np.float32(options.min)) / np.float32(steps)
+    zero = int(np.clip(round_ties_away(np.array(-options.min / scale)), 0, steps))
     low, high = float(-zero * scale), float((steps - zero) * scale)
     shifted = op.builder.compute(ops.Sub(), op.apply(ops.Clip(low, high), x), low)
     grid = Quantization.per_tensor(float(scale))
@@ -235,7 +242,7 @@ def fake_quant(op: Operation, x: Tensor) -> Tensor:
 
 @converts("BUCKETIZE")
 def bucketize(op: Operation, x: Tensor) -> Tensor:
-    boundaries = vector(op.options(tflite.BucketizeOptions).BoundariesAsNumpy(), np.float32)
+    boundaries = op.options("BucketizeOptions").boundaries
     column = op.apply(ops.Unsqueeze((x.rank,)), x)
     passed = op.apply(ops.GreaterEqual(), column, op.builder.constant(boundaries.copy()))
     return op.apply(ops.Sum((x.rank,)), op.builder.cast(passed, np.int32))

@@ -3,7 +3,6 @@
 from typing import Any
 
 import numpy as np
-import tflite
 
 from shoal.graph import ops
 from shoal.graph.composer import Composer
@@ -12,6 +11,7 @@ from shoal.graph.importers.tflite.operation import (
     converts,
     expect_integers,
     expect_same_type,
+    expect_symmetric,
     resolve_axis,
 )
 from shoal.graph.ir import Tensor
@@ -27,9 +27,9 @@ _SEGMENT_REDUCTIONS: dict[str, Any] = {
 @converts("GATHER")
 def gather(op: Operation, x: Tensor, indices: Tensor) -> Tensor:
     expect_integers(indices)
-    options = op.options(tflite.GatherOptions)
-    batch_dims = options.BatchDims() + indices.rank * (options.BatchDims() < 0)
-    return op.apply(ops.Gather(resolve_axis(options.Axis(), x.rank), batch_dims), x, indices)
+    options = op.options("GatherOptions")
+    batch_dims = options.batch_dims + indices.rank * (options.batch_dims < 0)
+    return op.apply(ops.Gather(resolve_axis(options.axis, x.rank), batch_dims), x, indices)
 
 
 @converts("GATHER_ND")
@@ -45,6 +45,7 @@ def embedding_lookup(op: Operation, indices: Tensor, table: Tensor) -> Tensor:
     b, units = op.builder, table.quantization
     if not units or op.output.dtype == table.dtype:
         return b.apply(ops.Gather(), table, indices)
+    expect_symmetric(units)
     rows = b.cast(b.apply(ops.Gather(), b.relabel(table, None), indices), np.int8)
     scales = b.constant(units.broadcast(table.rank)[0])
     if units.axis == 0:
@@ -111,7 +112,7 @@ def _by_segment(b: Composer, reduction: Any, x: Tensor, segments: Tensor, count:
 def one_hot(op: Operation, indices: Tensor, depth: Tensor, on: Tensor, off: Tensor) -> Tensor:
     expect_integers(indices, depth)
     expect_same_type(on, off)
-    axis = resolve_axis(op.options(tflite.OneHotOptions).Axis(), indices.rank + 1)
+    axis = resolve_axis(op.options("OneHotOptions").axis, indices.rank + 1)
     b = op.builder  # spelled out, it runs on every backend
     classes = b.along(b.cast(b.count_up_to(depth), indices.dtype), axis, indices.rank + 1)
     hits = b.apply(ops.Equal(), b.apply(ops.Unsqueeze((axis,)), indices), classes)

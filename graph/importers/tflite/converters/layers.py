@@ -2,12 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
-import tflite
 
 from shoal.graph import ops
+from shoal.graph.importers.tflite.flatbuffer import Table
 from shoal.graph.importers.tflite.operation import (
     Operation,
     UnsupportedUse,
@@ -16,6 +15,7 @@ from shoal.graph.importers.tflite.operation import (
     expect_integers,
     expect_rank,
     expect_same_type,
+    expect_symmetric,
     padding_of,
 )
 from shoal.graph.ir import Tensor
@@ -29,7 +29,9 @@ def conv_2d(op: Operation, x: Tensor, weights: Tensor, bias: Tensor | None = Non
     if is_hybrid(x, weights):
         asymmetric = len(set(weights.quantized.scales)) > 1 or groups > 1
         x = op.apply(ops.RoundToInt8((1, 2, 3), asymmetric), x)
-    return layer(op, _conv(op.options(tflite.Conv2DOptions), "HW", groups), x, weights, bias)
+    options = op.options("Conv2DOptions")
+    bias = bias or _declared_bias(op, options, x, weights)
+    return layer(op, _conv(options, "hw", groups), x, weights, bias)
 
 
 @converts("DEPTHWISE_CONV_2D")
@@ -38,24 +40,31 @@ def depthwise(op: Operation, x: Tensor, weights: Tensor, bias: Tensor | None = N
     groups = x.shape[-1] or op.stored_shape(0)[-1]
     if is_hybrid(x, weights):
         x = op.apply(ops.RoundToInt8((1, 2, 3), asymmetric=True), x)
-    conv = _conv(op.options(tflite.DepthwiseConv2DOptions), "HW", groups)
+    conv = _conv(op.options("DepthwiseConv2DOptions"), "hw", groups)
     return layer(op, conv, x, op.builder.transpose(weights, (3, 1, 2, 0)), bias)
 
 
 @converts("CONV_3D")
 def conv_3d(op: Operation, x: Tensor, weights: Tensor, bias: Tensor | None = None) -> Tensor:
-    conv = _conv(op.options(tflite.Conv3DOptions), "DHW")
+    conv = _conv(op.options("Conv3DOptions"), "dhw")
     return layer(op, conv, x, op.builder.transpose(weights, (4, 0, 1, 2, 3)), bias)
 
 
-def _conv(options: Any, axes: str, groups: int = 1) -> ops.Conv:
+def _conv(options: Table, axes: str, groups: int = 1) -> ops.Conv:
     return ops.Conv(
-        _each(options, "Stride{}", axes),
-        _each(options, "Dilation{}Factor", axes),
+        _each(options, "stride_{}", axes),
+        _each(options, "dilation_{}_factor", axes),
         padding_of(options),
         groups,
-        clamp=clamp_of(options.FusedActivationFunction()),
+        clamp=clamp_of(options.fused_activation_function),
     )
+
+
+def _declared_bias(op: Operation, options: Table, x: Tensor, weights: Tensor) -> Tensor | None:
+    """For a layer with no bias: zeros, if its options ask for 32-bit sums of int16 values."""
+    if x.dtype == np.int16 and options.quantized_bias_type == "INT32":
+        return op.builder.full(0, np.int32, op.builder.size(weights, 0))
+    return None
 
 
 @converts("TRANSPOSE_CONV")
@@ -63,11 +72,12 @@ def transpose_conv(
     op: Operation, shape: Tensor, weights: Tensor, x: Tensor, bias: Tensor | None = None
 ) -> Tensor:
     expect_rank(4, x, weights)
-    options = op.options(tflite.TransposeConvOptions)
+    options = op.options("TransposeConvOptions")
     if is_hybrid(x, weights):
         x = op.apply(ops.RoundToInt8((1, 2, 3), asymmetric=True), x)
-    window = Window(weights.dims[1:3], _each(options, "Stride{}", "HW"), (), padding_of(options))
-    return transposed(op, window, options.FusedActivationFunction(), shape, x, weights, bias)
+    bias = bias or _declared_bias(op, options, x, weights)
+    window = Window(weights.dims[1:3], _each(options, "stride_{}", "hw"), (), padding_of(options))
+    return transposed(op, window, options.fused_activation_function, shape, x, weights, bias)
 
 
 @converts("CONV_3D_TRANSPOSE")
@@ -75,17 +85,17 @@ def conv_3d_transpose(
     op: Operation, shape: Tensor, weights: Tensor, x: Tensor, bias: Tensor | None = None
 ) -> Tensor:
     expect_rank(5, x, weights)
-    options = op.options(tflite.Conv3DOptions)
-    conv = _conv(options, "DHW")
+    options = op.options("Conv3DOptions")
+    conv = _conv(options, "dhw")
     window = Window(weights.dims[:3], conv.strides, conv.dilations, conv.padding)
     weights = op.builder.transpose(weights, (3, 0, 1, 2, 4))
-    return transposed(op, window, options.FusedActivationFunction(), shape, x, weights, bias)
+    return transposed(op, window, options.fused_activation_function, shape, x, weights, bias)
 
 
 def transposed(
     op: Operation,
     window: Window,
-    activation: int,
+    activation: str,
     shape: Tensor,
     x: Tensor,
     weights: Tensor,
@@ -126,20 +136,24 @@ def fully_connected(
     op: Operation, x: Tensor, weights: Tensor, bias: Tensor | None = None
 ) -> Tensor:
     expect_rank(2, weights)
-    options = op.options(tflite.FullyConnectedOptions)
-    if options.WeightsFormat() != tflite.FullyConnectedOptionsWeightsFormat.DEFAULT:
+    options = op.options("FullyConnectedOptions")
+    if options.weights_format != "DEFAULT":
         raise UnsupportedUse("its weights are shuffled")
-    if not options.KeepNumDims() and x.shape[1:] != weights.shape[1:]:
+    if options.quant_spec.size:
+        raise UnsupportedUse("its option quant_spec is not supported")
+    if not options.keep_num_dims and x.shape[1:] != weights.shape[1:]:
         x = op.builder.reshape(x, -1, op.builder.size(weights, 1))
-    dense = ops.Dense(clamp=clamp_of(options.FusedActivationFunction()), rounding="single")
+    dense = ops.Dense(clamp=clamp_of(options.fused_activation_function), rounding="single")
+    if x.dtype == np.float32 and (stored := op.stored.inputs[1]) and stored.is_blockwise:
+        x = op.apply(ops.RoundToInt8((x.rank - 1,), asymmetric=True), x)
     return layer(op, dense, rounded_rows(op, options, x, weights), weights, bias)
 
 
 @converts("BATCH_MATMUL")
 def batch_matmul(op: Operation, a: Tensor, b: Tensor) -> Tensor:
-    options = op.options(tflite.BatchMatMulOptions)
-    a = op.builder.move_axis(a, -1, -2) if options.AdjX() else a
-    b = op.builder.move_axis(b, -1, -2) if options.AdjY() else b
+    options = op.options("BatchMatMulOptions")
+    a = op.builder.move_axis(a, -1, -2) if options.adj_x else a
+    b = op.builder.move_axis(b, -1, -2) if options.adj_y else b
     a = rounded_rows(op, options, a, b)
     product = ops.MatMul(rounding="wide" if a.dtype == np.int16 else "double")
     return op.compute(product, a, _weights(op, a, b, b.rank - 1))
@@ -156,7 +170,8 @@ def layer(
         sums = np.int32 if x.quantization else x.dtype
         bias = op.builder.full(0, sums, op.builder.size(weights, 0))
     elif x.quantization:
-        expect_integers(bias)
+        if bias.dtype not in (np.int32, np.int64):
+            raise UnsupportedUse(f"its bias is {bias.dtype}, and so not in the units of its sums")
     else:
         bias = dequantized(op, bias) if bias.dtype != x.dtype == np.float32 else bias
         expect_same_type(x, bias)
@@ -168,11 +183,11 @@ def is_hybrid(x: Tensor, weights: Tensor) -> bool:
     return x.dtype == np.float32 and weights.quantization is not None
 
 
-def rounded_rows(op: Operation, options: Any, x: Tensor, weights: Tensor) -> Tensor:
+def rounded_rows(op: Operation, options: Table, x: Tensor, weights: Tensor) -> Tensor:
     """What a matrix multiplies: a hybrid layer first rounds each row of its input to int8."""
     if not is_hybrid(x, weights):
         return x
-    return op.apply(ops.RoundToInt8((x.rank - 1,), options.AsymmetricQuantizeInputs()), x)
+    return op.apply(ops.RoundToInt8((x.rank - 1,), options.asymmetric_quantize_inputs), x)
 
 
 def dequantized(op: Operation, weights: Tensor) -> Tensor:
@@ -180,9 +195,9 @@ def dequantized(op: Operation, weights: Tensor) -> Tensor:
     if weights.dtype == np.float32:
         return weights
     if units := weights.quantization:
-        symmetric = replace(units, zero_points=(0,) * len(units.scales))
+        expect_symmetric(units)
         signed = op.builder.cast(weights, np.int8) if weights.dtype == np.uint8 else weights
-        weights = op.builder.relabel(signed, symmetric)
+        weights = op.builder.relabel(signed, units)
     return op.apply(ops.Dequantize(), weights)
 
 
@@ -198,5 +213,5 @@ def _weights(op: Operation, x: Tensor, weights: Tensor, channel_axis: int) -> Te
     return weights
 
 
-def _each(options: Any, pattern: str, axes: Sequence[str]) -> tuple[int, ...]:
-    return tuple(getattr(options, pattern.format(axis))() for axis in axes)
+def _each(options: Table, pattern: str, axes: Sequence[str]) -> tuple[int, ...]:
+    return tuple(getattr(options, pattern.format(axis)) for axis in axes)

@@ -1,9 +1,9 @@
 """Operators that give the same elements another shape or order, or that make shapes."""
 
 import numpy as np
-import tflite
 
 from shoal.graph import ops
+from shoal.graph.importers.tflite.flatbuffer import integers
 from shoal.graph.importers.tflite.operation import (
     Operation,
     constant_axis,
@@ -13,7 +13,6 @@ from shoal.graph.importers.tflite.operation import (
     expect_same_type,
     resolve_axis,
 )
-from shoal.graph.importers.tflite.vectors import integers
 from shoal.graph.ir import Tensor
 from shoal.graph.limits import RANK
 
@@ -22,14 +21,14 @@ from shoal.graph.limits import RANK
 def reshape(op: Operation, x: Tensor, shape: Tensor | None = None) -> Tensor:
     if shape and shape.rank == 1 and shape.dtype.kind == "i":
         return op.apply(ops.Reshape(), x, shape)
-    sizes = integers(op.options(tflite.ReshapeOptions).NewShapeAsNumpy()) or op.output.shape
+    sizes = integers(op.options("ReshapeOptions").new_shape) or op.output.shape
     is_scalar = sizes == (0,) and 0 not in x.shape  # as the first converter wrote it
     return op.builder.reshape(x, *(() if is_scalar else sizes))
 
 
 @converts("SQUEEZE")
 def squeeze(op: Operation, x: Tensor) -> Tensor:
-    axes = integers(op.options(tflite.SqueezeOptions).SqueezeDimsAsNumpy())
+    axes = integers(op.options("SqueezeOptions").squeeze_dims)
     if not axes:
         axes = tuple(axis for axis, size in enumerate(x.shape) if size == 1)
         if x.rank - len(axes) > len(op.output.shape):  # dynamic sizes were squeezed too
@@ -50,8 +49,8 @@ def transpose(op: Operation, x: Tensor, order: Tensor) -> Tensor:
 
 @converts("REVERSE_SEQUENCE")
 def reverse_sequence(op: Operation, x: Tensor, lengths: Tensor) -> Tensor:
-    options = op.options(tflite.ReverseSequenceOptions)
-    axes = (resolve_axis(axis, x.rank) for axis in (options.BatchDim(), options.SeqDim()))
+    options = op.options("ReverseSequenceOptions")
+    axes = (resolve_axis(axis, x.rank) for axis in (options.batch_dim, options.seq_dim))
     return op.apply(ops.ReverseSequence(*axes), x, op.builder.sizes(lengths))
 
 

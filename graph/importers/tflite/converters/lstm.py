@@ -9,6 +9,7 @@ import numpy as np
 from shoal.graph import ops
 from shoal.graph.errors import ModelError
 from shoal.graph.importers.tflite.converters.layers import dequantized
+from shoal.graph.importers.tflite.flatbuffer import Table
 from shoal.graph.importers.tflite.operation import Operation, UnsupportedUse, expect_floats
 from shoal.graph.ir import Tensor
 from shoal.graph.quantization import Quantization
@@ -23,7 +24,7 @@ WEIGHT_SLOTS = 17
 class LstmLayer:
     """`weights` are the file's 17 slots, from the input's weights to the projection's bias."""
 
-    def __init__(self, op: Operation, options: Any, weights: Slots, gains: Slots = ()) -> None:
+    def __init__(self, op: Operation, options: Table, weights: Slots, gains: Slots = ()) -> None:
         self._op, self._options, self._builder = op, options, op.builder
         self._inputs, self._states = weights[0:4], weights[4:8]
         self._peepholes = (*weights[8:10], None, weights[10])
@@ -47,8 +48,8 @@ class LstmLayer:
             "projected": self._projection is not None,
         }
         is_plain = not self._is_quantized and not any(form.values())
-        form |= {"reverse": reverse, "cell_clip": _bound(self._options.CellClip())}
-        form |= {"projection_clip": _bound(self._options.ProjClip())}
+        form |= {"reverse": reverse, "cell_clip": _bound(self._options.cell_clip)}
+        form |= {"projection_clip": _bound(self._options.proj_clip)}
         if x.quantization:
             history, *last = self._integer(x, states, form)
         elif is_plain:
@@ -66,7 +67,7 @@ class LstmLayer:
         b = self._builder
         inputs, recalls, peepholes, _, biases, _, _ = self._parameters(real=True)
         sums = b.apply(ops.Dense(), x, b.reshape(inputs, -1, self._depth), b.reshape(biases, -1))
-        activations, clip = (ops.Sigmoid(), activation, activation), self._options.CellClip()
+        activations, clip = (ops.Sigmoid(), activation, activation), self._options.cell_clip
         lstm = ops.Lstm(activations, reverse, cell_clip=_bound(clip))
         recalls, peepholes = b.reshape(recalls, -1, self._outputs), b.cut(peepholes, 0, 0, 3)
         return b.apply_many(lstm, sums, recalls, peepholes, b.size(x, 0), *states)
@@ -76,7 +77,7 @@ class LstmLayer:
     ) -> list[Tensor]:
         expect_floats(x)
         if self._is_quantized:
-            asymmetric = self._options.AsymmetricQuantizeInputs()
+            asymmetric = self._options.asymmetric_quantize_inputs
             form = form | {"rounded": "asymmetric" if asymmetric else "symmetric"}
         lstm = ops.ExtendedLstm(activation=activation, **form)
         return self._builder.apply_many(lstm, x, *states, *self._parameters(real=True))

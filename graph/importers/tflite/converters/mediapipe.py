@@ -3,7 +3,6 @@
 import struct
 
 import numpy as np
-import tflite
 
 from shoal.graph import ops
 from shoal.graph.importers.tflite.converters.layers import layer, transposed
@@ -15,48 +14,56 @@ from shoal.graph.importers.tflite.operation import (
     expect_floats,
     expect_rank,
 )
+from shoal.graph.importers.tflite.schema import SCHEMA
 from shoal.graph.ir import Tensor
 from shoal.graph.limits import TENSOR_BYTES
 from shoal.graph.ops.window import Padding, Window
 
-
-def _c_options(op: Operation, count: int) -> tuple[Padding, tuple[int, ...], list[int]]:
-    """The older operators store a C struct: the padding, two strides, then `count` more."""
-    padding, across, down, *others = struct.unpack_from(f"<{3 + count}i", op.stored.custom_options)
-    return "same" if padding == 1 else "valid", (down, across), others
+_PADDINGS: dict[int, Padding] = {1: "same", 2: "valid"}
+_POOL = "3i16x"  # the window's width and height, the activation, and space for the kernel's own use
 
 
-@converts("Convolution2DTransposeBias")
+def _c_options(op: Operation, fields: str = "") -> tuple[Padding, tuple[int, ...], list[int]]:
+    """The older operators store a C struct: the padding, two strides, then these fields."""
+    layout, data = struct.Struct(f"<3i{fields}"), op.stored.custom_options
+    padding, across, down, *others = layout.unpack_from(data.ljust(layout.size, b"\0"))
+    if padding not in _PADDINGS or any(data[layout.size :]):
+        raise UnsupportedUse("its options hold an unknown padding or field")
+    return _PADDINGS[padding], (down, across), others
+
+
+@converts("Convolution2DTransposeBias", options=None)
 def convolution_transpose(op: Operation, x: Tensor, weights: Tensor, bias: Tensor) -> Tensor:
     expect_rank(4, x, weights)
-    padding, strides, _ = _c_options(op, 0)
+    padding, strides, _ = _c_options(op)
     if len(op.output.shape) != 4 or None in x.shape[1:3]:
         return layer(op, ops.ConvTranspose(strides, (), padding), x, weights, bias)
     window, shape = (
         Window(weights.dims[1:3], strides, (), padding),
         op.builder.sizes(*op.output.shape),
     )
-    return transposed(op, window, tflite.ActivationFunctionType.NONE, shape, x, weights, bias)
+    return transposed(op, window, "NONE", shape, x, weights, bias)
 
 
-@converts("MaxPoolingWithArgmax2D")
+@converts("MaxPoolingWithArgmax2D", options=None)
 def max_pool_with_argmax(op: Operation, x: Tensor) -> list[Tensor]:
     """Positions come as floats, raised a little so that cutting off the fraction is safe."""
     expect_floats(x)
-    padding, strides, (width, height, activation) = _c_options(op, 3)
-    pool = ops.MaxPool((height, width), strides, (), padding, clamp=clamp_of(activation))
+    padding, strides, (width, height, activation) = _c_options(op, _POOL)
+    clamp = clamp_of(SCHEMA.enums["ActivationFunctionType"].get(activation, str(activation)))
+    pool = ops.MaxPool((height, width), strides, (), padding, clamp=clamp)
     places = op.apply(ops.PlaceOfMax((height, width), strides, (), padding), x)
     return [op.apply(pool, x), op.builder.compute(ops.Add(), places, 0.1)]
 
 
-@converts("MaxUnpooling2D")
+@converts("MaxUnpooling2D", options=None)
 def max_unpooling(op: Operation, x: Tensor, places: Tensor) -> Tensor:
     """Each value becomes a block of zeros, with the value in its place."""
     expect_rank(4, x, places)
     expect_floats(x, places)
-    b, (_, strides, (width, height)) = op.builder, _c_options(op, 2)
-    if strides != (height, width):
-        raise UnsupportedUse("its strides must equal its window")
+    b, (_, strides, (width, height, activation)) = op.builder, _c_options(op, _POOL)
+    if strides != (height, width) or activation:
+        raise UnsupportedUse("its strides must equal its window, and it may have no activation")
     x, places = (b.apply(ops.Unsqueeze((2, 4)), part) for part in (x, b.cast(places, np.int32)))
     block = b.reshape(b.cast(b.count_up_to(height * width), np.int32), height, 1, width, 1)
     spread = b.apply(ops.Select(), b.apply(ops.Equal(), places, block), x, op.zero(x))
@@ -74,7 +81,12 @@ def resampler(op: Operation, x: Tensor, points: Tensor) -> Tensor:
     return b.apply(ops.GridSample(), x, b.compute(ops.Sub(), shares, 1))
 
 
-@converts("Landmarks2TransformMatrix")
+@converts(
+    "Landmarks2TransformMatrix",
+    version=2,
+    options="""subset_idxs left_rotation_idx right_rotation_idx target_rotation_radians scale_x
+        scale_y output_width output_height""",
+)
 def landmarks_to_transform(op: Operation, landmarks: Tensor) -> Tensor:
     expect_floats(landmarks)
     option = op.custom_option
@@ -88,10 +100,12 @@ def landmarks_to_transform(op: Operation, landmarks: Tensor) -> Tensor:
     return op.apply(crop, op.builder.reshape(landmarks, -1, 3))
 
 
-@converts("TransformTensorBilinear")
+@converts("TransformTensorBilinear", version=2, options="output_height output_width mode")
 def transform_tensor(op: Operation, x: Tensor, matrix: Tensor) -> Tensor:
     """The matrix maps the centre of each output pixel into the input. Past its edge is zero."""
     expect_floats(x, matrix)
+    if op.custom_option("mode", "bilinear") != "bilinear":
+        raise UnsupportedUse("its mode must be bilinear")
     height, width = (int(op.custom_option(f"output_{side}")) for side in ("height", "width"))
     TENSOR_BYTES.check(8 * height * width)
     rows, columns = np.indices((height, width), np.float32) + 0.5
@@ -104,7 +118,7 @@ def transform_tensor(op: Operation, x: Tensor, matrix: Tensor) -> Tensor:
     return b.apply(ops.Select(), is_inside, resampler(op, x, points), op.zero(x))
 
 
-@converts("TransformLandmarks")
+@converts("TransformLandmarks", version=2)
 def transform_landmarks(op: Operation, landmarks: Tensor, matrix: Tensor) -> Tensor:
     """Depths are left as they are."""
     expect_floats(landmarks, matrix)

@@ -1,13 +1,10 @@
 """Recurrent layers. Their states are variable tensors, which start from zero for every item."""
 
-from typing import Any
-
-import tflite
-
 from shoal.graph import ops
 from shoal.graph.errors import ModelError
 from shoal.graph.importers.tflite.converters.layers import dequantized, is_hybrid, rounded_rows
 from shoal.graph.importers.tflite.converters.lstm import WEIGHT_SLOTS, LstmLayer, Slots
+from shoal.graph.importers.tflite.flatbuffer import Table
 from shoal.graph.importers.tflite.operation import (
     Operation,
     UnsupportedUse,
@@ -21,23 +18,23 @@ from shoal.graph.ir import Tensor
 
 @converts("UNIDIRECTIONAL_SEQUENCE_LSTM")
 def sequence_lstm(op: Operation, x: Tensor, *slots: Tensor | None) -> Tensor:
-    options = op.options(tflite.UnidirectionalSequenceLSTMOptions)
-    if options.DiagonalRecurrentTensors():
+    options = op.options("UnidirectionalSequenceLSTMOptions")
+    if options.diagonal_recurrent_tensors:
         raise UnsupportedUse("its recurrent weights are diagonal")
     return _time_first(op, options, _lstm(op, options, _time_first(op, options, x), slots))
 
 
 @converts("LSTM")
 def lstm(op: Operation, x: Tensor, *slots: Tensor | None) -> Tensor | list[Tensor]:
-    options = op.options(tflite.LSTMOptions)
-    if options.KernelType() == tflite.LSTMKernelType.BASIC:
+    options = op.options("LSTMOptions")
+    if options.kernel_type == "BASIC":
         return _basic_lstm(op, x, *_required(slots))
     if x.rank == 3:
         return _lstm(op, options, x, slots)
     return op.apply(ops.Squeeze((0,)), _lstm(op, options, op.builder.with_rank(x, 3), slots))
 
 
-def _lstm(op: Operation, options: Any, x: Tensor, slots: Slots) -> Tensor:
+def _lstm(op: Operation, options: Table, x: Tensor, slots: Slots) -> Tensor:
     """After the weights come the two states, then the gains of any layer norm."""
     hidden, cell = _required(slots[WEIGHT_SLOTS : WEIGHT_SLOTS + 2])
     layer = LstmLayer(op, options, slots[:WEIGHT_SLOTS], slots[WEIGHT_SLOTS + 2 :])
@@ -62,7 +59,7 @@ def _basic_lstm(op: Operation, x: Tensor, *operands: Tensor) -> list[Tensor]:
 
 @converts("BIDIRECTIONAL_SEQUENCE_LSTM")
 def bidirectional_lstm(op: Operation, x: Tensor, *slots: Tensor | None) -> list[Tensor]:
-    options = op.options(tflite.BidirectionalSequenceLSTMOptions)
+    options = op.options("BidirectionalSequenceLSTMOptions")
     weights = slots[:WEIGHT_SLOTS], slots[WEIGHT_SLOTS : 2 * WEIGHT_SLOTS]
     rest = slots[2 * WEIGHT_SLOTS :]
     states, inputs = _required(rest[:4]), _two_inputs(op, options, x, rest[4:])
@@ -78,19 +75,19 @@ def bidirectional_lstm(op: Operation, x: Tensor, *slots: Tensor | None) -> list[
 @converts("RNN")
 def rnn(op: Operation, x: Tensor, *operands: Tensor | None) -> Tensor:
     expect_rank(2, x)
-    history = _rnn(op, op.options(tflite.RNNOptions), op.builder.with_rank(x, 3), operands)
+    history = _rnn(op, op.options("RNNOptions"), op.builder.with_rank(x, 3), operands)
     return op.apply(ops.Squeeze((0,)), history)
 
 
 @converts("UNIDIRECTIONAL_SEQUENCE_RNN")
 def sequence_rnn(op: Operation, x: Tensor, *operands: Tensor | None) -> Tensor:
-    options = op.options(tflite.SequenceRNNOptions)
+    options = op.options("SequenceRNNOptions")
     return _time_first(op, options, _rnn(op, options, _time_first(op, options, x), operands))
 
 
 @converts("BIDIRECTIONAL_SEQUENCE_RNN")
 def bidirectional_rnn(op: Operation, x: Tensor, *slots: Tensor | None) -> list[Tensor]:
-    options = op.options(tflite.BidirectionalSequenceRNNOptions)
+    options = op.options("BidirectionalSequenceRNNOptions")
     forward, backward = _two_inputs(op, options, x, slots[8:])
     histories = [
         _rnn(op, options, forward, slots[:4]),
@@ -99,14 +96,14 @@ def bidirectional_rnn(op: Operation, x: Tensor, *slots: Tensor | None) -> list[T
     return _both_directions(op, options, histories)
 
 
-def _rnn(op: Operation, options: Any, x: Tensor, slots: Slots, reverse: bool = False) -> Tensor:
+def _rnn(op: Operation, options: Table, x: Tensor, slots: Slots, reverse: bool = False) -> Tensor:
     b, (weights, recalls, bias, hidden) = op.builder, _required(slots)
     expect_floats(x, bias, hidden)
     rows = rounded_rows(op, options, x, weights)
     sums = b.apply(ops.Dense(), rows, dequantized(op, weights), bias)
     layer = ops.Rnn((_activation(options),), reverse)
     if is_hybrid(x, recalls):
-        asymmetric = options.AsymmetricQuantizeInputs()
+        asymmetric = options.asymmetric_quantize_inputs
         layer = ops.HybridRnn(layer.activations, reverse, asymmetric=asymmetric)
     history, last = b.apply_many(layer, sums, dequantized(op, recalls), bias, b.size(x, 0), hidden)
     op.context.update(hidden, last)
@@ -118,7 +115,7 @@ def svdf(
     op: Operation, x: Tensor, features: Tensor, times: Tensor, *slots: Tensor | None
 ) -> Tensor:
     """Each filter weighs its last few values, and `rank` filters add up to one unit."""
-    b, options = op.builder, op.options(tflite.SVDFOptions)
+    b, options = op.builder, op.options("SVDFOptions")
     bias, (state,) = slots[0], _required(slots[1:])
     expect_floats(x, state)
     (filters, memory), rows = times.dims, rounded_rows(op, options, x, features)
@@ -127,12 +124,12 @@ def svdf(
     recent = b.apply(ops.Concat(2), kept, b.apply(ops.Unsqueeze((2,)), news))
     op.context.update(state, b.reshape(recent, -1, filters * memory))
     terms = b.apply(ops.Mul(), recent, dequantized(op, times))
-    units = b.reshape(terms, -1, filters // options.Rank(), options.Rank() * memory)
+    units = b.reshape(terms, -1, filters // options.rank, options.rank * memory)
     sums = b.apply(ops.Add(), b.apply(ops.Sum((2,)), units), bias or op.zero(x))
     return b.apply(_activation(options), sums)
 
 
-def _two_inputs(op: Operation, options: Any, x: Tensor, auxiliary: Slots) -> list[Tensor]:
+def _two_inputs(op: Operation, options: Table, x: Tensor, auxiliary: Slots) -> list[Tensor]:
     """What each direction reads. A second input is the backward one's own."""
     second, *weights = auxiliary or [None]
     if any(tensor and tensor.size for tensor in weights):
@@ -140,21 +137,21 @@ def _two_inputs(op: Operation, options: Any, x: Tensor, auxiliary: Slots) -> lis
     return [_time_first(op, options, tensor) for tensor in (x, second or x)]
 
 
-def _both_directions(op: Operation, options: Any, histories: list[Tensor]) -> list[Tensor]:
-    if options.MergeOutputs():
+def _both_directions(op: Operation, options: Table, histories: list[Tensor]) -> list[Tensor]:
+    if options.merge_outputs:
         histories = [op.apply(ops.Concat(2), *histories)]
     return [_time_first(op, options, history) for history in histories]
 
 
-def _time_first(op: Operation, options: Any, x: Tensor) -> Tensor:
+def _time_first(op: Operation, options: Table, x: Tensor) -> Tensor:
     """Between the file's layout and `[T, B, ...]`, in either direction."""
     expect_rank(3, x)
-    return x if options.TimeMajor() else op.builder.transpose(x, (1, 0, 2))
+    return x if options.time_major else op.builder.transpose(x, (1, 0, 2))
 
 
-def _activation(options: Any) -> ops.Unary:
-    activation = options.FusedActivationFunction()
-    is_tanh = activation == tflite.ActivationFunctionType.TANH
+def _activation(options: Table) -> ops.Unary:
+    activation = options.fused_activation_function
+    is_tanh = activation == "TANH"
     return ops.Tanh() if is_tanh else ops.Clip(*clamp_of(activation))
 
 

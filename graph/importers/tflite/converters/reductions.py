@@ -1,7 +1,5 @@
 """Operators along axes."""
 
-import tflite
-
 from shoal.graph import ops
 from shoal.graph.importers.tflite.operation import (
     Operation,
@@ -30,7 +28,7 @@ _EXTREMES: dict[str, type[ops.Reduction]] = {
 def reduction(op: Operation, x: Tensor, axes: Tensor) -> Tensor:
     given = constant_integers(axes, "axes") if x.rank else ()
     along = tuple(sorted({resolve_axis(axis, x.rank) for axis in given}))
-    keep_dims = op.options(tflite.ReducerOptions).KeepDims()
+    keep_dims = op.options("ReducerOptions").keep_dims
     if op.kind in _EXTREMES:
         return op.compute(_EXTREMES[op.kind](along, keep_dims), op.raw(x))
     return op.compute(_TOTALS[op.kind](along, keep_dims), x)
@@ -44,16 +42,16 @@ def arg_extreme(op: Operation, x: Tensor, axis: Tensor) -> Tensor:
 
 @converts("CUMSUM")
 def cumsum(op: Operation, x: Tensor, axis: Tensor) -> Tensor:
-    options = op.options(tflite.CumsumOptions)
+    options = op.options("CumsumOptions")
     along = constant_axis(axis, x.rank)
-    return op.compute(ops.CumSum(along, options.Exclusive(), options.Reverse()), x)
+    return op.compute(ops.CumSum(along, options.exclusive, options.reverse), x)
 
 
 @converts("SOFTMAX")
 def softmax(op: Operation, x: Tensor) -> Tensor:
     widens = x.dtype.itemsize == 1 and op.output.dtype == "int16"
     kind = ops.WideningSoftmax if widens else ops.Softmax
-    return op.compute(kind(x.rank - 1, op.options(tflite.SoftmaxOptions).Beta()), x)
+    return op.compute(kind(x.rank - 1, op.options("SoftmaxOptions").beta), x)
 
 
 @converts("LOG_SOFTMAX")
@@ -64,5 +62,5 @@ def log_softmax(op: Operation, x: Tensor) -> Tensor:
 @converts("L2_NORMALIZATION")
 def l2_normalization(op: Operation, x: Tensor) -> Tensor:
     unit = op.compute(ops.L2Norm(x.rank - 1), x)
-    activation = op.options(tflite.L2NormOptions).FusedActivationFunction()
-    return op.compute(ops.Clip(*clamp_of(activation)), unit) if activation else unit
+    activation = op.options("L2NormOptions").fused_activation_function
+    return op.compute(ops.Clip(*clamp_of(activation)), unit) if activation != "NONE" else unit

@@ -1,7 +1,6 @@
 """Operators that cut tensors apart, join them, or add borders."""
 
 import numpy as np
-import tflite
 
 from shoal.graph import ops
 from shoal.graph.composer import END, Composer, Size
@@ -23,13 +22,13 @@ from shoal.graph.quantization import round_ties_away, saturate
 
 @converts("CONCATENATION")
 def concatenation(op: Operation, first: Tensor, *others: Tensor) -> Tensor:
-    options = op.options(tflite.ConcatenationOptions)
+    options = op.options("ConcatenationOptions")
     parts = [_in_output_units(op, part) for part in (first, *others)]
     if first.rank == 0:
         parts = [op.builder.reshape(part, 1) for part in parts]
-    whole = op.apply(ops.Concat(resolve_axis(options.Axis(), parts[0].rank)), *parts)
-    activation = options.FusedActivationFunction()
-    return op.compute(ops.Clip(*clamp_of(activation)), whole) if activation else whole
+    whole = op.apply(ops.Concat(resolve_axis(options.axis, parts[0].rank)), *parts)
+    activation = options.fused_activation_function
+    return op.compute(ops.Clip(*clamp_of(activation)), whole) if activation != "NONE" else whole
 
 
 def _in_output_units(op: Operation, x: Tensor) -> Tensor:
@@ -47,14 +46,14 @@ def _in_output_units(op: Operation, x: Tensor) -> Tensor:
 
 @converts("PACK")
 def pack(op: Operation, first: Tensor, *others: Tensor) -> Tensor:
-    axis = resolve_axis(op.options(tflite.PackOptions).Axis(), first.rank + 1)
+    axis = resolve_axis(op.options("PackOptions").axis, first.rank + 1)
     parts = [op.apply(ops.Unsqueeze((axis,)), op.raw(part)) for part in (first, *others)]
     return op.apply(ops.Concat(axis), *parts)
 
 
 @converts("UNPACK")
 def unpack(op: Operation, x: Tensor) -> list[Tensor]:
-    axis = resolve_axis(op.options(tflite.UnpackOptions).Axis(), x.rank)
+    axis = resolve_axis(op.options("UnpackOptions").axis, x.rank)
     parts = op.builder.apply_many(
         ops.Split(axis), x, op.builder.sizes(*[1] * len(op.stored.outputs))
     )
@@ -94,12 +93,12 @@ def slice_(op: Operation, x: Tensor, begin: Tensor, size: Tensor) -> Tensor:
 @converts("STRIDED_SLICE")
 def strided_slice(op: Operation, x: Tensor, begin: Tensor, end: Tensor, strides: Tensor) -> Tensor:
     """Python's indexing. Bit `i` of a mask says that entry `i` is open, `...`, None or an index."""
-    b, options = op.builder, op.options(tflite.StridedSliceOptions)
+    b, options = op.builder, op.options("StridedSliceOptions")
     expect_integers(begin, end)
-    if options.Offset():
+    if options.offset:
         end = b.apply(ops.Add(), begin, end)
     steps = constant_integers(strides, "strides")
-    ellipsis, new = options.EllipsisMask(), options.NewAxisMask() & ~options.EllipsisMask()
+    ellipsis, new = options.ellipsis_mask, options.new_axis_mask & ~options.ellipsis_mask
     named = sum(not (ellipsis | new) >> entry & 1 for entry in range(len(steps)))
     if named > x.rank:
         raise ModelError(f"{named} indices do not fit {x.rank} axes")
@@ -113,13 +112,13 @@ def strided_slice(op: Operation, x: Tensor, begin: Tensor, end: Tensor, strides:
             axis += x.rank - named
         elif new >> entry & 1:
             added.append(axis - len(picks) + len(added))
-        elif options.ShrinkAxisMask() >> entry & 1:
-            picks[axis] = 0 if options.BeginMask() >> entry & 1 else _entry(b, begin, entry)
+        elif options.shrink_axis_mask >> entry & 1:
+            picks[axis] = 0 if options.begin_mask >> entry & 1 else _entry(b, begin, entry)
             axis += 1
         else:
             first, last = (0, END) if step > 0 else (END, -END)
-            start = first if options.BeginMask() >> entry & 1 else _entry(b, begin, entry)
-            stop = last if options.EndMask() >> entry & 1 else _entry(b, end, entry)
+            start = first if options.begin_mask >> entry & 1 else _entry(b, begin, entry)
+            stop = last if options.end_mask >> entry & 1 else _entry(b, end, entry)
             if (start, stop, step) != (0, END, 1):
                 cuts[axis] = start, stop, step
             axis += 1
@@ -161,7 +160,7 @@ def pad(op: Operation, x: Tensor, pads: Tensor, fill: Tensor | None = None) -> T
 @converts("MIRROR_PAD")
 def mirror_pad(op: Operation, x: Tensor, pads: Tensor) -> Tensor:
     expect_integers(pads)
-    repeats_edge = op.options(tflite.MirrorPadOptions).Mode() == tflite.MirrorPadMode.SYMMETRIC
+    repeats_edge = op.options("MirrorPadOptions").mode == "SYMMETRIC"
     return op.apply(ops.Pad("symmetric" if repeats_edge else "reflect"), x, pads, op.zero(x))
 
 

@@ -2,8 +2,6 @@
 
 from typing import Any
 
-import tflite
-
 from shoal.graph import ops
 from shoal.graph.importers.tflite.operation import (
     Operation,
@@ -22,19 +20,20 @@ from shoal.graph.ops.window import Padding
 
 @converts("AVERAGE_POOL_2D", "L2_POOL_2D", "MAX_POOL_2D")
 def pool_2d(op: Operation, x: Tensor) -> Tensor:
-    options = op.options(tflite.Pool2DOptions)
-    kernel = options.FilterHeight(), options.FilterWidth()
-    strides = options.StrideH(), options.StrideW()
-    return _pool(op, x, kernel, strides, padding_of(options), options.FusedActivationFunction())
+    options = op.options("Pool2DOptions")
+    kernel = options.filter_height, options.filter_width
+    strides = options.stride_h, options.stride_w
+    return _pool(op, x, kernel, strides, padding_of(options), options.fused_activation_function)
 
 
-@converts("AveragePool3D", "MaxPool3D")
+@converts("AveragePool3D", "MaxPool3D", options="data_format ksize strides padding")
 def pool_3d(op: Operation, x: Tensor) -> Tensor:
     if op.custom_option("data_format", "NDHWC") != "NDHWC":
         raise UnsupportedUse("its channels must come last")
     kernel, strides = (op.custom_option(name)[1:-1] for name in ("ksize", "strides"))
-    padding: Padding = "same" if op.custom_option("padding") == "SAME" else "valid"
-    return _pool(op, x, kernel, strides, padding, tflite.ActivationFunctionType.NONE)
+    if (padding := op.custom_option("padding")) not in ("SAME", "VALID"):
+        raise UnsupportedUse(f"its padding {padding} is unknown")
+    return _pool(op, x, kernel, strides, padding.lower(), "NONE")
 
 
 def _pool(
@@ -43,7 +42,7 @@ def _pool(
     kernel: tuple[int, ...],
     strides: tuple[int, ...],
     padding: Padding,
-    activation: int,
+    activation: str,
 ) -> Tensor:
     if padding == "same":  # twice the input's size already covers all of it, from anywhere
         kernel = tuple(min(k, 2 * (n or k)) for k, n in zip(kernel, x.shape[1:-1], strict=True))
@@ -59,8 +58,8 @@ def resize(op: Operation, x: Tensor, sizes: Tensor) -> Tensor:
     expect_rank(4, x)
     expect_integers(sizes)
     linear = op.kind == "RESIZE_BILINEAR"
-    schema = tflite.ResizeBilinearOptions if linear else tflite.ResizeNearestNeighborOptions
-    aligned, halved = op.options(schema).AlignCorners(), op.options(schema).HalfPixelCenters()
+    options = op.options("ResizeBilinearOptions" if linear else "ResizeNearestNeighborOptions")
+    aligned, halved = options.align_corners, options.half_pixel_centers
     if aligned and halved:
         raise UnsupportedUse("it both aligns corners and has half-pixel centres")
     centred: Any = "half_pixel" if linear else "tf_half_pixel_for_nn"
@@ -77,19 +76,19 @@ def resize(op: Operation, x: Tensor, sizes: Tensor) -> Tensor:
 @converts("LOCAL_RESPONSE_NORMALIZATION")
 def local_response_normalization(op: Operation, x: Tensor) -> Tensor:
     expect_floats(x)
-    options = op.options(tflite.LocalResponseNormalizationOptions)
-    size = 2 * options.Radius() + 1
-    return op.apply(ops.LocalResponseNorm(size, options.Bias(), options.Alpha(), options.Beta()), x)
+    options = op.options("LocalResponseNormalizationOptions")
+    size = 2 * options.radius + 1
+    return op.apply(ops.LocalResponseNorm(size, options.bias, options.alpha, options.beta), x)
 
 
 @converts("DEPTH_TO_SPACE")
 def depth_to_space(op: Operation, x: Tensor) -> Tensor:
-    return op.apply(ops.DepthToSpace(op.options(tflite.DepthToSpaceOptions).BlockSize()), x)
+    return op.apply(ops.DepthToSpace(op.options("DepthToSpaceOptions").block_size), x)
 
 
 @converts("SPACE_TO_DEPTH")
 def space_to_depth(op: Operation, x: Tensor) -> Tensor:
-    return op.apply(ops.SpaceToDepth(op.options(tflite.SpaceToDepthOptions).BlockSize()), x)
+    return op.apply(ops.SpaceToDepth(op.options("SpaceToDepthOptions").block_size), x)
 
 
 @converts("SPACE_TO_BATCH_ND")
