@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import tflite
 from onnx import defs
 
 from shoal.backends.conformance.catalogue import cases
@@ -22,6 +21,7 @@ from shoal.backends.gpu_acc.kernels import table as gpu_acc
 from shoal.graph import ops
 from shoal.graph.importers.onnx import conversion as onnx_importer
 from shoal.graph.importers.tflite import conversion as tflite_importer
+from shoal.graph.importers.tflite.opcodes import BUILTINS
 from shoal.graph.ir import Node, Op, Tensor
 from shoal.graph.quantization import Quantization
 
@@ -88,7 +88,7 @@ def page() -> str:
 
 def tflite_section() -> str:
     known = set(tflite_importer.CONVERTERS)
-    builtins = {name for name in vars(tflite.BuiltinOperator) if name.isupper()}
+    builtins = set(BUILTINS.values())
     missing = builtins - known - {"CUSTOM", "DELEGATE", "PLACEHOLDER_FOR_GREATER_OP_CODES"}
     return "\n\n".join(
         [
