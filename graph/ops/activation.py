@@ -9,7 +9,7 @@ from shoal.graph.ir import Array, Node
 from shoal.graph.ops.fixed_math import shift_left, times
 from shoal.graph.ops.functions import erf
 from shoal.graph.ops.numeric import Tabulated, Unary, clip, scale_ratio, store
-from shoal.graph.ops.tables import sigmoid_positions, upper_sigmoid
+from shoal.graph.ops.tables import c_function, sigmoid_positions, upper_sigmoid
 from shoal.graph.quantization import fixed_point, rescale, rounding_shift, short_multipliers
 
 __all__ = [
@@ -62,10 +62,16 @@ class Elu(Tabulated):
     def real(self, x: Array) -> Any:
         return np.where(x > 0, x, self.alpha * np.expm1(x))
 
+    def sampled(self, node: Node, x: Array) -> Array:
+        return np.where(x > 0, x, self.alpha * c_function("expm1f", x))
+
 
 class Sigmoid(Tabulated):
     def real(self, x: Array) -> Any:
         return 1 / (1 + np.exp(-x))
+
+    def sampled(self, node: Node, x: Array) -> Array:
+        return 1 / (1 + c_function("expf", -x))
 
     def fixed_point(self, node: Node, x: Array) -> Array:
         if x.dtype != np.int16:
@@ -78,6 +84,9 @@ class Sigmoid(Tabulated):
 class Tanh(Tabulated):
     def real(self, x: Array) -> Any:
         return np.tanh(x)
+
+    def sampled(self, node: Node, x: Array) -> Array:
+        return c_function("tanhf", x)
 
     def fixed_point(self, node: Node, x: Array) -> Array:
         if x.dtype != np.int16:
@@ -111,7 +120,7 @@ class HardSwish(Unary):
 
     def fixed_point(self, node: Node, x: Array) -> Array:
         source = node.inputs[0].quantized
-        multiplier, exponent = fixed_point(scale_ratio(node, 2**-7))
+        multiplier, exponent = fixed_point(float(np.float32(scale_ratio(node, 2**-7))))
         if x.dtype == np.int16 or exponent > 0:  # TFLite has no rule for these
             return self.through_floats(node, x)
         fine = source.centre(x) << 7  # all that follows is in 16 bits
@@ -132,3 +141,9 @@ class Gelu(Tabulated):
         if self.approximate:
             return x / 2 * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)))
         return x / 2 * (1 + erf(x / math.sqrt(2)))
+
+    def sampled(self, node: Node, x: Array) -> Array:
+        if self.approximate:
+            inner = math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)
+            return x / 2 * (1 + c_function("tanhf", inner))
+        return x / 2 * c_function("erfcf", x * -math.sqrt(0.5))

@@ -86,6 +86,24 @@ def inverse_sqrt(x: Array) -> tuple[Array, Array]:
     return np.where(x > 1, multipliers, constant(1)), np.where(x > 1, np.minimum(pairs - 11, 0), 0)
 
 
+def logarithm(x: Array) -> Array:
+    """`log(x)` in Q5, for `x >= 1` in Q12.
+
+    It splits `x` into a power of `sqrt(2)` and a rest, and fits a rational function to the rest.
+    """
+    root, centre = constant(0.5**0.5), constant(0.5**0.25)
+    zeros, other_zeros = 31 - bit_length(x), 31 - bit_length(times(x, root))
+    rest = np.minimum(shift_left(times(x << zeros, root), 1), shift_left(x, other_zeros))
+    quarters = np.maximum(4 * (11 - zeros) + 1, 4 * (12 - other_zeros) - 1)  # of a bit
+    mean, t = (rest + centre + 1) >> 1, 2 * (rest - centre)
+    square, k = times(t, t), 2**0.25
+    numerator = times(t, rest) + times(times(t, square), constant(11 / 240 * k))
+    series = constant(2 / k - k) + t + times(constant(k / 20), square)
+    inverse = shift_left(two_over_one_plus(times(mean, series) + times(constant(k / 4), t)), 1)
+    whole = times(quarters << 23, constant(math.log(2)))  # in Q6
+    return shift_left(whole + times(rounding_shift(numerator, 6), inverse), 1)
+
+
 def sigmoid16(x: Array) -> Array:
     """From Q3 to Q0, in 16 bits."""
     return np.asarray(_sigmoids()[x + 2**15])

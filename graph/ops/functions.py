@@ -8,6 +8,7 @@ import numpy as np
 from shoal.graph.ir import Array, Node
 from shoal.graph.ops.fixed_math import inverse_sqrt
 from shoal.graph.ops.numeric import Tabulated, Unary, scale_ratio, store
+from shoal.graph.ops.tables import c_function
 from shoal.graph.quantization import fixed_point, multiply_fixed, rescale
 
 __all__ = [
@@ -78,8 +79,7 @@ class Exp(Tabulated):
         return np.exp(x)
 
     def sampled(self, node: Node, x: Array) -> Array:
-        """Rounded once, as C's `expf` is. NumPy's float32 functions are less exact."""
-        return np.asarray(np.exp(x.astype(np.float64)), x.dtype)
+        return c_function("expf", x)
 
 
 class Log(Tabulated):
@@ -88,7 +88,7 @@ class Log(Tabulated):
 
     def sampled(self, node: Node, x: Array) -> Array:
         lowest = node.output.quantized.dequantize(np.array(np.iinfo(node.output.dtype).min))
-        return np.where(x > 0, np.log(x.astype(np.float64)).astype(x.dtype), lowest)
+        return np.where(x > 0, c_function("logf", x), lowest)
 
 
 class Sin(Unary):
@@ -132,9 +132,7 @@ class Rsqrt(Tabulated):
         centred = source.centre(x)
         multipliers, exponents = inverse_sqrt(np.maximum(centred, 1))
         roots = multiply_fixed(1, multipliers, exponents + 20)  # with 20 fraction bits
-        multiplier, exponent = fixed_point(
-            1 / float(np.sqrt(np.float32(source.scale)) * target.scale)
-        )
+        multiplier, exponent = fixed_point(1 / (math.sqrt(source.scale) * target.scale))
         scaled = multiply_fixed(roots, multiplier, exponent - 20)
         return store(np.where(centred > 0, scaled, 255), node.output)
 

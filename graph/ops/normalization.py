@@ -5,7 +5,14 @@ from typing import Any
 import numpy as np
 
 from shoal.graph.ir import Array, Node, Spec, Tensor
-from shoal.graph.ops.fixed_math import bit_length, exp_of_negative, inverse_sqrt, reciprocal, times
+from shoal.graph.ops.fixed_math import (
+    bit_length,
+    exp_of_negative,
+    inverse_sqrt,
+    logarithm,
+    reciprocal,
+    times,
+)
 from shoal.graph.ops.numeric import Numeric, store, sum_along
 from shoal.graph.ops.reduction import Mean
 from shoal.graph.ops.shapes import broadcast, with_dim
@@ -78,14 +85,13 @@ class LogSoftmax(AlongAxis):
         return shifted - np.log1p(others + ties)
 
     def fixed_point(self, node: Node, x: Array) -> Array:
-        """The logarithm is exact where TFLite's is a close fit, so a rare result is a step off."""
         if x.dtype == np.int16:
             return self.through_floats(node, x)
         below = self.steps_below_largest(x)
         exponents, powers = _exponentials(node.inputs[0].quantized.scale)
         sums = rounding_shift(powers[below], 12).sum(self.axis, keepdims=True)
-        logarithms = exponents[below] / 2**26 - np.log(sums / 2**19)
-        return node.output.quantized.quantize(logarithms, node.output.dtype)
+        scale = 2**-26 / node.output.quantized.scale
+        return store(rescale(exponents[below] - logarithm(sums), scale, "single"), node.output)
 
 
 class L2Norm(AlongAxis):

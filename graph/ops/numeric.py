@@ -73,14 +73,16 @@ class Tabulated(Unary):
     """A function that TFLite tabulates: each 8-bit value, or 513 points between 16-bit ones."""
 
     def sampled(self, node: Node, x: Array) -> Array:
-        """What goes into the table: the function, with a stand-in where it has no value."""
-        return self.real(x)
+        """What goes into the table: the function, computed step by step as TFLite does."""
+        raise NotImplementedError
 
     def fixed_point(self, node: Node, x: Array) -> Array:
         source, target = node.inputs[0].quantized, node.output.quantized
         if x.dtype != np.int16:
-            steps = self.sampled(node, source.dequantize(x)) * (1 / np.float32(target.scale))
-            return saturate(round_ties_away(steps) + target.zero_point, x.dtype)
+            reals = source.dequantize(np.arange(256, dtype=np.uint8).view(x.dtype))
+            steps = self.sampled(node, reals) * (1 / np.float32(target.scale))
+            table = saturate(round_ties_away(steps) + target.zero_point, x.dtype)
+            return np.asarray(table[x.view(np.uint8)])
         ends = np.array([-(2**15), 2**15 - 1])
         (low, high), (bottom, top) = source.dequantize(ends), target.dequantize(ends)
         table = tabulate(partial(self.sampled, node), low, high, 2**16 / (top - bottom))

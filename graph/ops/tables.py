@@ -1,5 +1,6 @@
-"""The tables by which TFLite evaluates functions of 16-bit numbers."""
+"""The tables by which TFLite evaluates functions of quantised numbers."""
 
+import ctypes
 import math
 from collections.abc import Callable
 from functools import cache
@@ -11,6 +12,17 @@ from shoal.graph.ir import Array
 from shoal.graph.quantization import round_ties_away, saturate
 
 _INT16 = np.dtype(np.int16)
+
+
+def c_function(name: str, x: Array) -> Array:
+    """A float32 function of the C library, such as "expf". NumPy's differ in the last bit."""
+    function = ctypes.CFUNCTYPE(ctypes.c_float, ctypes.c_float)((name, _libm()))
+    return np.fromiter(map(function, x.ravel().tolist()), np.float32, x.size).reshape(x.shape)
+
+
+@cache
+def _libm() -> ctypes.CDLL:
+    return ctypes.CDLL("libm.so.6")
 
 
 def tabulate(function: Callable[[Array], Any], low: Any, high: Any, steps_per_unit: Any) -> Array:
