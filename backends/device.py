@@ -88,7 +88,7 @@ class Device:
         if not self.backend.dynamic_shapes:
             if is_shape_arithmetic(node):
                 return None
-            if any(tensor.known is Known.NOTHING for tensor in node.inputs + node.outputs):
+            if any(tensor.known >= Known.NOTHING for tensor in node.inputs + node.outputs):
                 return "its shapes depend on the data"
         try:
             answer = self.backend.supports(node)
@@ -192,6 +192,8 @@ class _CompileError(BackendError):
 
 
 def fits(shape: tuple[int, ...], tensor: Tensor) -> bool:
+    if tensor.known is Known.NO_RANK:
+        return True
     return len(shape) == tensor.rank and all(
         wanted in (None, size) for wanted, size in zip(tensor.shape, shape, strict=True)
     )

@@ -37,6 +37,7 @@ class Known(IntEnum):
     VALUE = 0  # shape arithmetic: it folds to a constant
     SHAPE = 1
     NOTHING = 2  # its shape depends on data
+    NO_RANK = 3  # it may have any rank, and `Tensor.shape` is only the likeliest shape
 
 
 @dataclass(frozen=True, eq=False)

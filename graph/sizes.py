@@ -5,6 +5,7 @@ import numpy as np
 from shoal.graph.errors import MISFITS
 from shoal.graph.ir import Array, Known, Node, Shape, Tensor
 from shoal.graph.ops.conversion import Cast
+from shoal.graph.ops.deferred import Deferred
 from shoal.graph.ops.layout import ShapeOf
 from shoal.graph.ops.slicing import Concat
 
@@ -21,6 +22,10 @@ def is_shape_arithmetic(node: Node) -> bool:
 def known_when_bound(node: Node, output: Tensor) -> Known:
     inputs = [Known.VALUE if tensor.value is not None else tensor.known for tensor in node.inputs]
     worst = max(inputs, default=Known.VALUE)
+    if isinstance(node.op, Deferred):
+        return Known.SHAPE if node.op.is_ranked else Known.NO_RANK
+    if worst is Known.NO_RANK:
+        return worst
     if isinstance(node.op, ShapeOf):
         return Known.SHAPE if worst is Known.NOTHING else Known.VALUE
     if output.is_static and all(tensor.value is not None for tensor in node.inputs):

@@ -11,6 +11,7 @@ from shoal.graph.ops.control import *
 from shoal.graph.ops.conversion import *
 from shoal.graph.ops.convolution import *
 from shoal.graph.ops.custom import *
+from shoal.graph.ops.deferred import *
 from shoal.graph.ops.detection import *
 from shoal.graph.ops.dynamic import *
 from shoal.graph.ops.functions import *

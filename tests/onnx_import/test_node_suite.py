@@ -1,5 +1,6 @@
 """ONNX's own cases, through `shoal.onnx_backend`."""
 
+import re
 import warnings
 
 import numpy as np
@@ -8,11 +9,11 @@ import pytest
 from onnx.backend.test.loader import load_model_tests
 from onnx.backend.test.runner import Runner
 
-from shoal import InputError, ShoalError, onnx_backend
+from shoal import InputError, ModelError, PlacementError, onnx_backend
 
 from support.onnx_models import floats, parse
 
-LEAST_PASSES = 2100
+LEAST_PASSES = 2114
 
 
 def as_array(value):
@@ -21,6 +22,7 @@ def as_array(value):
 
 
 def test_each_case_passes_or_is_refused():
+    """Only loading and placement may refuse. A case that fails as it runs is wrong."""
     with warnings.catch_warnings(action="ignore"):
         cases = load_model_tests(kind="node")
     passed, wrong = 0, []
@@ -35,10 +37,12 @@ def test_each_case_passes_or_is_refused():
                 Runner.assert_similar_outputs(
                     list(map(as_array, outputs)), results, case.rtol, case.atol
                 )
-        except ShoalError:
-            continue
-        except AssertionError:
-            wrong.append(case.name)
+        except (ModelError, PlacementError) as error:
+            # A backend that crashes as it compiles leaves the node with no backend too.
+            if re.search(r"failed|raised", str(error)):
+                wrong.append(f"{case.name}: {error}")
+        except Exception as error:
+            wrong.append(f"{case.name}: {error}")
         else:
             passed += 1
     assert wrong == []

@@ -5,7 +5,7 @@ import onnx
 import pytest
 
 import shoal
-from shoal import InputError, ModelError, PlacementError
+from shoal import ModelError, PlacementError
 from shoal.graph.interpreter import Interpreter
 from shoal.graph.serialization import dumps, loads
 
@@ -46,8 +46,7 @@ def test_a_branch_on_a_fixed_size_disappears():
                             else_branch = f () => (b) { b = Neg (x) }>"""
     assert kinds(check(body, X, dynamic=(0,), one=[1])) == {"Neg": 1}
     graph = check(body, {"x": floats(2, 1)}, dynamic=(1,), one=[1])
-    with pytest.raises(InputError, match="another rank"):
-        Interpreter(graph)(X["x"])
+    assert_near(Interpreter(graph)(X["x"]), [-X["x"]])
 
 
 def test_a_branch_on_two_measures_of_one_axis_disappears():

@@ -8,6 +8,7 @@ import onnxruntime
 from huggingface_hub import hf_hub_download
 from onnx import helper, numpy_helper
 
+from shoal.backends.device import fits
 from shoal.graph.importers import load
 from shoal.graph.interpreter import Interpreter
 from shoal.graph.validation import validate
@@ -89,7 +90,7 @@ def check(body, inputs, outputs="y", tolerance=1e-5, steps=0, **options):
     results = Interpreter(graph)(*inputs.values())
     assert_near(results, session(model).run(None, inputs), tolerance, steps)
     for tensor, result in zip(graph.outputs, results, strict=True):
-        assert all(dim in (None, n) for dim, n in zip(tensor.shape, result.shape, strict=True))
+        assert fits(result.shape, tensor)
     return graph
 
 

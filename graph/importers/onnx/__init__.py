@@ -8,6 +8,7 @@ from google.protobuf.message import DecodeError
 from shoal.graph.errors import MISFITS, ModelError
 from shoal.graph.importers.onnx.conversion import convert
 from shoal.graph.importers.onnx.external import embed_external_data
+from shoal.graph.importers.onnx.upgrade import upgraded
 from shoal.graph.model import Model
 
 
@@ -22,6 +23,7 @@ def read_onnx(data: bytes, name: str, path: Path | None = None) -> Model:
     try:
         if files := embed_external_data(proto, path):
             data = proto.SerializeToString()
+        proto = upgraded(proto)
         operators = tuple(str(node.op_type) for node in proto.graph.node)
         return Model(name, "onnx", data, convert(proto), operators, files=files)
     except MISFITS as error:

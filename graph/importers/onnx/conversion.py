@@ -3,6 +3,7 @@
 import inspect
 from collections import ChainMap
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, partial
 from itertools import count
@@ -14,15 +15,22 @@ from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProt
 
 from shoal.graph import limits, ops
 from shoal.graph.errors import MISFITS, ModelError
-from shoal.graph.importers.onnx import converters  # noqa: F401  (fills CONVERTERS)
-from shoal.graph.importers.onnx.functions import LocalFunctions
+from shoal.graph.importers.onnx import converters, deferral  # noqa: F401  (fills CONVERTERS)
+from shoal.graph.importers.onnx.functions import LocalFunctions, with_arguments
 from shoal.graph.importers.onnx.operation import CONVERTERS, Call, Converter, Operation
-from shoal.graph.importers.onnx.ordering import running_order
-from shoal.graph.importers.onnx.schemas import check_types, find_schema, function_body
-from shoal.graph.importers.onnx.tensors import UnsupportedUse, array_of, declared_spec
-from shoal.graph.ir import Graph, Spec, Tensor
-
-OLDEST_OPSET = 7
+from shoal.graph.importers.onnx.ordering import reads, running_order
+from shoal.graph.importers.onnx.schemas import check_types, find_schema, function_body, type_sources
+from shoal.graph.importers.onnx.screening import screen, screen_call
+from shoal.graph.importers.onnx.tensors import (
+    NeedsSizes,
+    UnsupportedUse,
+    array_of,
+    declared_spec,
+    input_tensor,
+)
+from shoal.graph.interpreter import Interpreter
+from shoal.graph.ir import Array, Graph, Spec, Tensor
+from shoal.graph.ops.custom import unknown_operators
 
 _INVALID = (*MISFITS, onnx.shape_inference.InferenceError, onnx.checker.ValidationError)
 
@@ -31,14 +39,10 @@ Value = Any  # a tensor, a sequence of them, or None for an input that is left o
 
 def convert(model: ModelProto) -> Graph:
     graph, opsets = model.graph, _opsets(model.opset_import)
-    if opsets.get("", OLDEST_OPSET) < OLDEST_OPSET:
-        raise ModelError(
-            f"opset {opsets['']} is older than {OLDEST_OPSET}; onnx.version_converter can raise it"
-        )
     file, stored = _File(model), _stored(graph)
     made = (name for node in graph.node for name in node.output)
     o = Operation([*stored, *(value.name for value in (*graph.input, *graph.output)), *made])
-    inputs = {v.name: o.input(v.name, *_input_spec(v)) for v in graph.input if v.name not in stored}
+    inputs = {v.name: o.add_input(input_tensor(v)) for v in graph.input if v.name not in stored}
     frame = _Frame(file, opsets, ChainMap(), depth=-1).inner(graph)
     frame.values.update({name: o.widened(tensor) for name, tensor in inputs.items()})
     frame.run(o, graph.node)
@@ -48,8 +52,23 @@ def convert(model: ModelProto) -> Graph:
         if not isinstance(result, Tensor):
             raise ModelError(f"output {value.name!r} is not a tensor")
         is_half = value.type.tensor_type.elem_type == onnx.TensorProto.FLOAT16
+        is_half |= o.file_type(result) == np.float16
         outputs[value.name] = o.cast(result, np.float16) if is_half else result
     return o.finish(outputs)
+
+
+def evaluate(data: bytes, arrays: Sequence[Array]) -> list[Array]:
+    """Runs the model of a `Deferred` node. Its inputs are constants here, so most of it folds."""
+    model, o = ModelProto.FromString(data), Operation()
+    given = zip(model.graph.input, arrays, strict=True)
+    values = ChainMap({value.name: o.widened(o.constant(array)) for value, array in given})
+    frame = _Frame(_File(model), _opsets(model.opset_import), values, depth=1, is_deferred=True)
+    frame.run(o, model.graph.node)
+    graph = o.finish({o.fresh_name("result"): frame.read(o, v.name) for v in model.graph.output})
+    for node in graph.nodes:
+        if unknown := next(unknown_operators(node.op), None):
+            raise ModelError(unknown.refusal)
+    return Interpreter(graph)()
 
 
 class _File:
@@ -81,21 +100,26 @@ class _Frame:
     values: ChainMap[str, Value]
     depth: int
     declared: Mapping[str, Spec | None] = field(default_factory=dict)
-    arguments: Mapping[str, AttributeProto] = field(default_factory=dict)  # of a function
     prefix: str = ""
     origins: tuple[int, ...] = ()
+    is_deferred: bool = False  # it holds the node that `evaluate` runs
 
     def inner(self, graph: GraphProto, **changes: Any) -> "_Frame":
         values = self.values.new_child(_stored(graph))
         return replace(
-            self, values=values, depth=self.depth + 1, declared=_declared(graph), **changes
+            self,
+            values=values,
+            depth=self.depth + 1,
+            declared=_declared(graph),
+            is_deferred=False,
+            **changes,
         )
 
     def run(self, o: Operation, nodes: Sequence[NodeProto]) -> None:
         limits.NESTING.check(self.depth)
         for index in running_order(nodes):
             limits.NODES.check(next(self.file.converted))
-            node = self._with_arguments(nodes[index])
+            node = nodes[index]
             name = f"{self.prefix}{node.name or f'{node.op_type}_{index}'}"
             origins = self.origins if self.depth else (index,)
             with o.scope(name, origins):
@@ -132,8 +156,12 @@ class _Frame:
         is_guess = bool(self.file.guessed) and any(
             x.name in self.file.guessed for x in inputs if isinstance(x, Tensor)
         )
+        place = {"prefix": f"{name}/", "origins": origins}
         try:
-            made = self._known(o, node, inputs, {"prefix": f"{name}/", "origins": origins})
+            if o.is_nested:  # if need be, the branch or the loop is deferred as a whole
+                made = self._known(o, node, inputs, place)
+            else:
+                made = self._known_or_deferred(o, node, inputs, place)
         except UnsupportedUse as reason:
             return self._custom(o, node, inputs, str(reason))
         except (ModelError, AttributeError, *_INVALID) as error:
@@ -146,40 +174,85 @@ class _Frame:
             self._mark_guessed(node, made)
         return made
 
+    def _known_or_deferred(
+        self, o: Operation, node: NodeProto, inputs: list[Value], place: dict[str, Any]
+    ) -> Sequence[Value]:
+        sources = {name: self.read(o, name) for name in reads(node) if name}
+        o.notes.rank_may_vary = is_ranked = False
+        has_unranked = any(map(deferral.is_unranked, sources.values()))
+        if has_unranked and not self.file.functions.called_by(node):
+            made, is_ranked = self._likely(o, node, inputs, place)
+        else:
+            made = self._known(o, node, inputs, place)
+            if not o.notes.rank_may_vary:
+                return made
+        o.notes.rank_may_vary = False
+        likely = {name: y for name, y in zip(node.output, made, strict=False) if name}
+        if not all(isinstance(x, Tensor) for x in (*sources.values(), *likely.values())):
+            raise UnsupportedUse("a sequence cannot hold tensors whose rank may vary")
+        if self.is_deferred:
+            raise UnsupportedUse("a rank inside it depends on the data")
+        if node.op_type in ("BitCast", "CastLike"):  # they tell float16 from float32
+            sources = {name: o.cast(x, o.file_type(x)) for name, x in sources.items()}
+        model = deferral.model_of(node, sources, self.opsets, self.file.model.functions)
+        results = deferral.deferred(o, model, sources.values(), list(likely.values()), is_ranked)
+        return list(map(dict(zip(likely, results, strict=True)).get, node.output))
+
+    def _likely(
+        self, o: Operation, node: NodeProto, inputs: list[Value], place: dict[str, Any]
+    ) -> tuple[Sequence[Value], bool]:
+        """Likely results of unranked inputs, and whether their ranks are sure. It adds no node."""
+        domain, opset = self._version(node)
+        screen(node, domain, opset)
+        is_ranked = deferral.fixes_rank(node, opset, inputs)
+        for trial in deferral.trial_inputs(inputs, keep_shapes=not is_ranked):
+            with suppress(NeedsSizes, ModelError, *_INVALID):  # a true fault fails each item
+                return self._known(o.nested(), node, trial, place), is_ranked
+        schema = find_schema(domain, node.op_type, opset)
+        return [deferral.likely_result(schema, at, inputs) for at in range(len(node.output))], False
+
+    def _version(self, node: NodeProto) -> tuple[str, int]:
+        """ONNX Runtime lets a model leave out the import of any domain but the standard one."""
+        domain = _domain(node.domain)
+        return domain, self.opsets.get(domain, 1 if domain else 0)
+
     def _known(
         self, o: Operation, node: NodeProto, inputs: list[Value], place: dict[str, Any]
     ) -> Sequence[Value]:
-        domain = _domain(node.domain)
-        opset = self.opsets.get(domain, 1)
-        schema = find_schema(domain, node.op_type, opset)
-        if schema:
-            check_types(schema, node, inputs)
-        function = self.file.functions.called_by(node)
-        if not function and (converter := CONVERTERS.get((domain, node.op_type))):
-            declared = tuple(map(self.declared.get, node.output))
-            with o.calling(Call(node.op_type, opset, tuple(map(bool, node.output)), declared)):
-                attributes = {a.name.lower(): self._attribute(a, place) for a in node.attribute}
-                return _call(converter, o, inputs, attributes)
-        if schema and not function:
-            function = function_body(schema, opset, node, inputs)
-        if not function:
-            raise UnsupportedUse("")
-        frame = _Frame(
-            self.file,
-            {**self.opsets, **_opsets(function.opset_import)},
-            ChainMap(
-                dict.fromkeys(function.input) | dict(zip(function.input, inputs, strict=False))
-            ),
-            self.depth + 1,
-            arguments={a.name: a for a in (*function.attribute_proto, *node.attribute)},
-            **place,
-        )
-        return frame._expand(o, function, node)
+        if function := self.file.functions.called_by(node):
+            screen_call(node, function)
+            return self._expand(o, function, node, inputs, place)
+        domain, opset = self._version(node)
+        screen(node, domain, opset)
+        if schema := find_schema(domain, node.op_type, opset):
+            check_types(schema, inputs)
+        converter = CONVERTERS.get((domain, node.op_type))
+        if not converter:
+            return self._expand(o, function_body(schema, opset, node, inputs), node, inputs, place)
+        declared = tuple(map(self.declared.get, node.output))
+        with o.calling(Call(node.op_type, opset, tuple(map(bool, node.output)), declared)):
+            attributes = {a.name.lower(): self._attribute(a, place) for a in node.attribute}
+            made = _call(converter, o, inputs, attributes)
+        _note_halves(o, schema, inputs, made)
+        return made
 
-    def _expand(self, o: Operation, function: FunctionProto, node: NodeProto) -> list[Value]:
-        self.run(o, function.node)
+    def _expand(
+        self,
+        o: Operation,
+        function: FunctionProto,
+        node: NodeProto,
+        inputs: list[Value],
+        place: dict[str, Any],
+    ) -> list[Value]:
+        given = dict.fromkeys(function.input) | dict(zip(function.input, inputs, strict=False))
+        opsets = {**self.opsets, **_opsets(function.opset_import)}
+        frame = _Frame(self.file, opsets, ChainMap(given), self.depth + 1, **place)
+        arguments = {a.name: a for a in (*function.attribute_proto, *node.attribute)}
+        frame.run(o, [with_arguments(inner, arguments) for inner in function.node])
+        if any(node.output[len(function.output) :]):
+            raise UnsupportedUse(f"only {len(function.output)} of its outputs are supported")
         pairs = zip(function.output, node.output, strict=False)
-        return [self.read(o, inner) if outer else None for inner, outer in pairs]
+        return [frame.read(o, inner) if outer else None for inner, outer in pairs]
 
     def _body(
         self, graph: GraphProto, place: dict[str, Any], o: Operation, *inputs: Value
@@ -202,20 +275,6 @@ class _Frame:
             case AttributeProto.STRINGS:
                 return tuple(text.decode() for text in value)
         return tuple(value) if isinstance(value, list) else value
-
-    def _with_arguments(self, node: NodeProto) -> NodeProto:
-        """The node, with the attributes that it takes from its function's caller."""
-        if not any(attribute.ref_attr_name for attribute in node.attribute):
-            return node
-        resolved = NodeProto()
-        resolved.CopyFrom(node)
-        del resolved.attribute[:]
-        for attribute in node.attribute:
-            source = attribute.ref_attr_name
-            if given := self.arguments.get(source) if source else attribute:
-                resolved.attribute.append(given)
-                resolved.attribute[-1].name = attribute.name
-        return resolved
 
     def _custom(
         self, o: Operation, node: NodeProto, inputs: list[Value], reason: str
@@ -261,11 +320,16 @@ def _parameters(converter: Converter) -> set[str]:
     return set() if signature.varkw else {*signature.args, *signature.kwonlyargs}
 
 
-def _input_spec(value: onnx.ValueInfoProto) -> Spec:
-    spec = declared_spec(value.type)
-    if spec is None:
-        raise ModelError(f"input {value.name!r} is not a tensor of numbers with a declared rank")
-    return spec
+def _note_halves(
+    o: Operation, schema: onnx.defs.OpSchema | None, inputs: list[Value], made: list[Value]
+) -> None:
+    """Results that the file has in float16, as it has the inputs that they take their type from."""
+    halves = o.notes.halves
+    given = {at for at, x in enumerate(inputs) if isinstance(x, Tensor) and x.name in halves}
+    for at, y in enumerate(made if given else ()):
+        is_alike = not schema or given.intersection(type_sources(schema, at, len(inputs)))
+        if is_alike and isinstance(y, Tensor) and y.dtype == np.float32:
+            halves.add(y.name)
 
 
 def _stored(graph: GraphProto) -> dict[str, Value]:

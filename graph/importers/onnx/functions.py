@@ -1,8 +1,8 @@
 """The functions that a model defines for itself."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
-from onnx import FunctionProto, ModelProto, NodeProto
+from onnx import AttributeProto, FunctionProto, ModelProto, NodeProto
 
 from shoal.graph import limits
 
@@ -33,6 +33,23 @@ class LocalFunctions:
             passes = 2 if node.op_type in _LOOPS else 1
             size += passes * sum(self._size(graph.node, depth + 1) for graph in graphs)
         return size
+
+
+def with_arguments(node: NodeProto, arguments: Mapping[str, AttributeProto]) -> NodeProto:
+    """A node of a function, with the attributes that it takes from the caller."""
+    if not any(attribute.ref_attr_name or attribute.HasField("g") for attribute in node.attribute):
+        return node
+    resolved = NodeProto()
+    resolved.CopyFrom(node)
+    del resolved.attribute[:]
+    for attribute in node.attribute:
+        source = attribute.ref_attr_name
+        if given := arguments.get(source) if source else attribute:
+            resolved.attribute.append(given)
+            resolved.attribute[-1].name = attribute.name
+            for inner, copy in zip(attribute.g.node, resolved.attribute[-1].g.node, strict=False):
+                copy.CopyFrom(with_arguments(inner, arguments))
+    return resolved
 
 
 def _key(node: NodeProto) -> _Key:

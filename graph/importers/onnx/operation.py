@@ -6,15 +6,15 @@ lower case. What was an attribute in one opset and is an input in the next is on
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any, TypeVar
+from dataclasses import dataclass, field
+from typing import Any, Self, TypeVar
 
 import numpy as np
 
 from shoal.graph import ops
 from shoal.graph.composer import Composer, Size
-from shoal.graph.importers.onnx.tensors import UnsupportedUse
-from shoal.graph.ir import Array, Op, Spec, Tensor
+from shoal.graph.importers.onnx.tensors import NeedsSizes, UnsupportedUse
+from shoal.graph.ir import Array, DType, Op, Spec, Tensor
 from shoal.graph.ops.shapes import product
 from shoal.graph.symbols import Symbols
 
@@ -46,13 +46,28 @@ class Call:
     declared: tuple[Spec | None, ...] = ()
 
 
+@dataclass
+class Notes:
+    """What the operations of one model, nested ones too, know together."""
+
+    halves: set[str] = field(default_factory=set)  # tensors that are float16 in the file
+    rank_may_vary: bool = False  # a converter sets it if its result's rank is only the likeliest
+
+
 class Operation(Composer):
     """The graph so far, and the node that is being added to it."""
 
     def __init__(self, reserved: Iterable[str] = ()) -> None:
         super().__init__(reserved)
-        self.call = Call()
+        self.call, self.notes = Call(), Notes()
+        self.is_nested = self.is_repeated = False
         self._symbols, self._followed = Symbols(), 0
+
+    def nested(self, is_repeated: bool = False) -> Self:
+        inner = super().nested()
+        inner.notes, inner.is_nested = self.notes, True
+        inner.is_repeated = is_repeated or self.is_repeated
+        return inner
 
     def are_same_sizes(self, a: Tensor, b: Tensor) -> bool:
         """Whether two short lists are sure to be equal, as they measure the same dynamic axes."""
@@ -80,7 +95,20 @@ class Operation(Composer):
 
     def widened(self, x: Tensor) -> Tensor:
         """float16 is only stored: all arithmetic is in float32."""
-        return self.cast(x, np.float32) if x.dtype == np.float16 else x
+        if x.dtype == np.float16:
+            x = self.cast(x, np.float32)
+            self.notes.halves.add(x.name)
+        return x
+
+    def file_type(self, x: Tensor) -> DType:
+        """The type that the file gives a tensor, which may have been widened."""
+        return np.dtype(np.float16) if x.name in self.notes.halves else x.dtype
+
+    def rename(self, tensor: Tensor, name: str) -> Tensor:
+        renamed = super().rename(tensor, name)
+        if tensor.name in self.notes.halves:
+            self.notes.halves.add(renamed.name)
+        return renamed
 
     def scalar(self, x: Tensor) -> Tensor:
         return self.reshape(x) if x.rank else x
@@ -108,7 +136,7 @@ def fixed(setting: Tensor | Any) -> Array:
     if not isinstance(setting, Tensor):
         return np.asarray(setting)
     if setting.value is None:
-        raise UnsupportedUse(NEEDS_CONSTANT)
+        raise NeedsSizes(NEEDS_CONSTANT)
     return setting.value
 
 

@@ -11,7 +11,7 @@ from shoal.graph.errors import ModelError
 def running_order(nodes: Sequence[NodeProto]) -> Sequence[int]:
     makers = {name: index for index, node in enumerate(nodes) for name in node.output if name}
     needs = {
-        index: {makers[name] for name in _reads(node) if name in makers}
+        index: {makers[name] for name in reads(node) if name in makers}
         for index, node in enumerate(nodes)
     }
     if all(needed < index for index in needs for needed in needs[index]):
@@ -22,11 +22,11 @@ def running_order(nodes: Sequence[NodeProto]) -> Sequence[int]:
         raise ModelError("the graph has a cycle") from error
 
 
-def _reads(node: NodeProto) -> Iterator[str]:
+def reads(node: NodeProto) -> Iterator[str]:
     """Its inputs, and the outer values that its inner graphs read."""
     yield from node.input
     for graph in (attribute.g for attribute in node.attribute if attribute.HasField("g")):
         own = {value.name for value in (*graph.input, *graph.initializer)}
         own.update(name for inner in graph.node for name in inner.output)
-        read = [name for inner in graph.node for name in _reads(inner)]
-        yield from {*read, *(value.name for value in graph.output)} - own
+        read = [name for inner in graph.node for name in reads(inner)]
+        yield from sorted({*read, *(value.name for value in graph.output)} - own)

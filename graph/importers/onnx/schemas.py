@@ -18,12 +18,9 @@ def find_schema(domain: str, kind: str, opset: int) -> defs.OpSchema | None:
     return defs.get_schema(kind, opset, domain)
 
 
-def check_types(schema: defs.OpSchema, node: NodeProto, inputs: Sequence[object]) -> None:
-    """Raises ValueError unless the attributes and the input tensors have types that go together."""
-    attributes, formals = _signature(schema.domain, schema.name, schema.since_version)
-    for attribute in node.attribute:
-        if attributes.get(attribute.name, attribute.type) != attribute.type:
-            raise ValueError(f"attribute {attribute.name} has the wrong type")
+def check_types(schema: defs.OpSchema, inputs: Sequence[object]) -> None:
+    """Raises ValueError unless the input tensors have types that go together."""
+    formals, _ = _formals(schema.domain, schema.name, schema.since_version)
     bound: dict[str, DType] = {}
     for position, tensor in enumerate(inputs):
         if isinstance(tensor, Tensor) and formals:
@@ -34,16 +31,29 @@ def check_types(schema: defs.OpSchema, node: NodeProto, inputs: Sequence[object]
                 raise ValueError(f"it cannot mix {bound[variable]} and {tensor.dtype}")
 
 
+def type_sources(schema: defs.OpSchema, output: int, inputs: int) -> list[int]:
+    """The positions, among so many inputs, of those whose type this output has."""
+    formals, results = _formals(schema.domain, schema.name, schema.since_version)
+    variable = results[min(output, len(results) - 1)]
+    return [
+        at for at in range(inputs) if variable and formals[min(at, len(formals) - 1)][0] == variable
+    ]
+
+
+def output_types(schema: defs.OpSchema, output: int) -> list[DType]:
+    allowed = schema.outputs[min(output, len(schema.outputs) - 1)].types
+    dtypes = map(helper.tensor_dtype_to_np_dtype, helper.get_all_tensor_dtypes())
+    return [dtype for dtype in dtypes if _type_name(dtype) in allowed]
+
+
 def function_body(
     schema: Any, opset: int, node: NodeProto, inputs: Sequence[object]
-) -> FunctionProto | None:
-    """The operator in terms of others, if the standard defines it so."""
+) -> FunctionProto:
+    """The operator in terms of others, as the standard defines it."""
 
     def nearest(versions: Sequence[int]) -> int:
         return max((version for version in versions if version <= opset), default=min(versions))
 
-    if not schema.function_opset_versions and not schema.context_dependent_function_opset_versions:
-        return None
     # The bodies are built by native code that trusts the node.
     given = {attribute.name for attribute in node.attribute}
     required = {name for name, attribute in schema.attributes.items() if attribute.required}
@@ -70,13 +80,11 @@ def function_body(
 
 
 @cache
-def _signature(
-    domain: str, kind: str, opset: int
-) -> tuple[dict[str, int], list[tuple[str, set[str]]]]:
-    """Each attribute's type, and each input's type variable and allowed types."""
+def _formals(domain: str, kind: str, opset: int) -> tuple[list[tuple[str, set[str]]], list[str]]:
+    """Each input's type variable and allowed types, and each output's type variable."""
     schema: Any = defs.get_schema(kind, opset, domain)
-    attributes = {name: attribute.type.value for name, attribute in schema.attributes.items()}
-    return attributes, [(x.type_str if x.is_homogeneous else "", x.types) for x in schema.inputs]
+    inputs = [(x.type_str if x.is_homogeneous else "", x.types) for x in schema.inputs]
+    return inputs, [y.type_str if y.is_homogeneous else "" for y in schema.outputs]
 
 
 @cache

@@ -3,15 +3,19 @@
 import math
 
 import numpy as np
-from onnx import SparseTensorProto, TensorProto, TypeProto, helper, numpy_helper
+from onnx import SparseTensorProto, TensorProto, TypeProto, ValueInfoProto, helper, numpy_helper
 
 from shoal.graph import limits
 from shoal.graph.errors import ModelError
-from shoal.graph.ir import Array, DType, Spec, Tensor
+from shoal.graph.ir import Array, DType, Known, Spec, Tensor
 
 
 class UnsupportedUse(Exception):
     """The operator is known, but not in this form. It imports as `Custom`, with this reason."""
+
+
+class NeedsSizes(UnsupportedUse):
+    """The use would be supported if a size or a setting were known at import."""
 
 
 def element_type(code: int) -> DType:
@@ -50,6 +54,15 @@ def declared_spec(declared: TypeProto) -> Spec | None:
     limits.RANK.check(len(tensor.shape.dim))
     dims = (dim.dim_value if dim.HasField("dim_value") else -1 for dim in tensor.shape.dim)
     return Spec(tuple(dim if dim >= 0 else None for dim in dims), element_type(tensor.elem_type))
+
+
+def input_tensor(value: ValueInfoProto) -> Tensor:
+    if spec := declared_spec(value.type):
+        return Tensor(value.name, *spec)
+    code = value.type.tensor_type.elem_type
+    if code in (TensorProto.UNDEFINED, TensorProto.STRING):
+        raise ModelError(f"input {value.name!r} is not a tensor of numbers")
+    return Tensor(value.name, (None,), element_type(code), known=Known.NO_RANK)
 
 
 def type_of(tensor: Tensor) -> TypeProto:

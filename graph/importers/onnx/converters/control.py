@@ -24,7 +24,9 @@ def branch(o: Operation, condition: Tensor, then_branch: Body, else_branch: Body
     working = [side for side in sides if isinstance(side, Graph)]
     if not working:
         raise ModelError(str(sides[0]))
-    # A tensor has one rank. Where the branches disagree, the file's word or the first one holds.
+    # Where the branches differ in rank, the node is deferred. Inside another branch or a loop,
+    # that would defer all of it, so there the file's word or the first branch holds.
+    o.notes.rank_may_vary |= not o.is_nested and _ranks(working[0]) != _ranks(working[-1])
     declared = [spec and len(spec.shape) for spec in o.call.declared]
     chosen = next((side for side in working if _ranks(side) == declared), working[0])
     graphs = [
@@ -84,6 +86,8 @@ def scan(
 ) -> list[Tensor]:
     if o.call.opset < 9:
         raise UnsupportedUse("the form with a batch axis is not supported")
+    if not {*scan_input_directions, *scan_output_directions} <= {0, 1}:
+        raise UnsupportedUse("a direction is neither 0 nor 1")
 
     def turned(x: Tensor, directions: Sequence[int], at: int) -> Tensor:
         return o.cut(x, 0, -1, np.iinfo(np.int64).min, -1) if directions and directions[at] else x
@@ -116,10 +120,12 @@ def _looped(
     """The body is converted again, on looser shapes, until it keeps the shapes of the state."""
     specs = [Spec(tensor.shape, tensor.dtype) for tensor in state]
     while True:
-        inner = o.nested()
+        inner = o.nested(is_repeated=True)
         count = inner.input(inner.fresh_name("iteration"), (), np.int64)
         still = inner.input(inner.fresh_name("condition"), (), bool)
         current = [inner.input(inner.fresh_name("state"), *spec) for spec in specs]
+        given = zip(current, state, strict=True)
+        o.notes.halves.update([new.name for new, old in given if old.name in o.notes.halves])
         graph = _finished(inner, step(inner, count, still, *current))
         pairs = list(zip(current, graph.outputs[1 : 1 + len(state)], strict=True))
         if any(old.rank != new.rank for old, new in pairs):

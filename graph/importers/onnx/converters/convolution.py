@@ -41,6 +41,11 @@ def _steps(given: Sizes, axes: int) -> Sizes:
     return given or (1,) * axes
 
 
+def _check_kernel(weights: Tensor, kernel_shape: Sizes) -> None:
+    if kernel_shape and None not in weights.shape[2:] and kernel_shape != weights.shape[2:]:
+        raise ValueError(f"its weights have no kernel of {list(kernel_shape)}")
+
+
 @converts("Conv")
 @converts("FusedConv", domain=MICROSOFT)
 def conv(
@@ -58,6 +63,7 @@ def conv(
     activation: str = "",
     activation_params: tuple[float, ...] = (),
 ) -> Tensor:
+    _check_kernel(weights, kernel_shape)
     axes = x.rank - 2
     op = ops.Conv(
         _steps(strides, axes), _steps(dilations, axes), _padding(auto_pad, pads, axes), group
@@ -83,6 +89,7 @@ def conv_transpose(
     pads: Sizes = (),
     strides: Sizes = (),
 ) -> Tensor:
+    _check_kernel(weights, kernel_shape)
     inputs, outputs, *kernel = weights.dims
     axes = len(kernel)
     window = Window(tuple(kernel), _steps(strides, axes), _steps(dilations, axes))
@@ -153,7 +160,11 @@ def pool(
 
 def _is_dilated_and_partial(window: Window, x: Tensor) -> bool:
     sizes, whole = x.shape[2:], replace(window, ceil_mode=False)
-    return window.spans != window.kernel and window.output(sizes) != whole.output(sizes)
+    may_be_partial = any(
+        n is None and step > 1 for n, step in zip(sizes, window.strides, strict=True)
+    )
+    is_partial = may_be_partial or window.output(sizes) != whole.output(sizes)
+    return window.spans != window.kernel and is_partial
 
 
 @converts("MaxUnpool")

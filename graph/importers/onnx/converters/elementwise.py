@@ -26,6 +26,7 @@ PLAIN: dict[str, Op] = {kind: Op.registry[kind]() for kind in _SAME_NAME.split()
     "Where": ops.Select(),
 }
 
+_ROUND_MODES = ("up", "down", "nearest")  # they apply only to float8_e8m0fnu
 _PARAMETRIC = {"Elu": ops.Elu, "HardSigmoid": ops.HardSigmoid, "LeakyRelu": ops.LeakyRelu}
 
 
@@ -125,6 +126,7 @@ def is_inf(o: Operation, x: Tensor, detect_negative: int = 1, detect_positive: i
 
 @converts("Cast")
 def cast(o: Operation, x: Tensor, to: int, saturate: int = 1, round_mode: str = "up") -> Tensor:
+    choice(round_mode, *_ROUND_MODES)
     return converted(o, x, element_type(to), saturate)
 
 
@@ -132,23 +134,26 @@ def cast(o: Operation, x: Tensor, to: int, saturate: int = 1, round_mode: str = 
 def cast_like(
     o: Operation, x: Tensor, like: Tensor, saturate: int = 1, round_mode: str = "up"
 ) -> Tensor:
-    return converted(o, x, like.dtype, saturate)
+    choice(round_mode, *_ROUND_MODES)
+    return converted(o, x, o.file_type(like), saturate)
 
 
 def converted(o: Operation, x: Tensor, dtype: DType, saturate: int) -> Tensor:
     if dtype == ml_dtypes.float8_e8m0fnu:
         raise UnsupportedUse(f"rounding to {dtype} is not supported")
+    if dtype == o.file_type(x) == np.float16:
+        return x
     if saturate and dtype.name.startswith("float8"):
         largest = float(ml_dtypes.finfo(dtype).max)
         x = o.apply(ops.Clip(-largest, largest), o.cast(x, np.float32))
-    return o.cast(x, np.float32 if dtype == np.float16 else dtype)  # see `Operation.widened`
+    if x.dtype == dtype != o.file_type(x):  # it was widened already, but must not pass for float16
+        return o.apply(ops.Identity(), x)
+    return o.cast(x, dtype)
 
 
 @converts("BitCast")
 def bit_cast(o: Operation, x: Tensor, to: int) -> Tensor:
-    dtype = element_type(to)
-    was_half = x.dtype == np.float32 and dtype.itemsize == 2
-    return o.apply(ops.BitCast(dtype), o.cast(x, np.float16) if was_half else x)
+    return o.apply(ops.BitCast(element_type(to)), o.cast(x, o.file_type(x)))
 
 
 @converts("Identity")

@@ -7,7 +7,7 @@ import numpy as np
 
 from shoal.graph import ops
 from shoal.graph.importers.onnx.operation import Operation, converts
-from shoal.graph.importers.onnx.tensors import UnsupportedUse, element_type
+from shoal.graph.importers.onnx.tensors import NeedsSizes, UnsupportedUse, element_type
 from shoal.graph.ir import Array, Tensor
 
 
@@ -31,7 +31,7 @@ def constant(
 @converts("ConstantOfShape")
 def constant_of_shape(o: Operation, shape: Tensor, value: Array | None = None) -> Tensor:
     fill = o.constant(np.float32(0) if value is None else value.reshape(()))
-    return o.apply(ops.BroadcastTo(), o.widened(fill), listed(shape))
+    return o.apply(ops.BroadcastTo(), fill, listed(shape))
 
 
 @converts("Range")
@@ -44,7 +44,7 @@ def arange(
 @converts("EyeLike")
 def eye_like(o: Operation, x: Tensor, dtype: int = 0, k: int = 0) -> Tensor:
     ones = o.compute(ops.Equal(), diagonals(o, x), k)
-    return o.cast(ones, element_type(dtype) if dtype else x.dtype)
+    return o.cast(ones, element_type(dtype) if dtype else o.file_type(x))
 
 
 @converts("RandomNormal", "RandomNormalLike")
@@ -57,6 +57,8 @@ def noise(
     mean: float = 0.0,
     scale: float = 1.0,
 ) -> Tensor:
+    if o.is_repeated:
+        raise UnsupportedUse("in a loop it would draw the same numbers each time")
     element = element_type(dtype) if dtype else like.dtype if like else np.dtype(np.float32)
     own_seed = zlib.crc32(f"{seed} {o.fresh_name('seed')}".encode())  # nodes must draw apart
     op = ops.Noise(own_seed, element)
@@ -73,5 +75,5 @@ def diagonals(o: Operation, x: Tensor) -> Tensor:
 def listed(shape: Tensor) -> Tensor:
     """A list of sizes whose length, the result's rank, must be known."""
     if not shape.is_static:
-        raise UnsupportedUse("the rank of its result is not known before it runs")
+        raise NeedsSizes("the rank of its result is not known before it runs")
     return shape

@@ -41,13 +41,10 @@ def flatten(o: Operation, x: Tensor, axis: int = 1) -> Tensor:
 
 @converts("Squeeze")
 def squeeze(o: Operation, x: Tensor, axes: Ints | None = None) -> Tensor:
-    """With no axes given, dynamic ones stay, unless the file declares a rank without them."""
     chosen = axes_of(axes, x.rank)
     if not chosen:
         chosen = tuple(axis for axis, dim in enumerate(x.shape) if dim == 1)
-        doubtful = tuple(axis for axis, dim in enumerate(x.shape) if dim in (1, None))
-        if any(spec and len(spec.shape) == x.rank - len(doubtful) for spec in o.call.declared):
-            chosen = doubtful
+        o.notes.rank_may_vary |= not x.is_static
     return o.apply(ops.Squeeze(tuple(sorted(chosen))), x)
 
 
@@ -83,6 +80,8 @@ def split_axis(
     o: Operation, x: Tensor, split: Ints | None = None, axis: int = 0, num_outputs: int = 0
 ) -> list[Tensor]:
     axis, parts = axis_of(axis, x.rank), len(o.call.wanted)
+    if num_outputs not in (0, parts):
+        raise ValueError(f"it has {parts} outputs, not {num_outputs}")
     if split is None:
         whole = o.size(x, axis)
         each = o.compute(ops.Div(), o.compute(ops.Add(), whole, parts - 1), parts)

@@ -48,6 +48,8 @@ def gemm(
             return x
         return o.compute(ops.Mul(), o.cast(x, np.float64) if x.dtype.kind in "iu" else x, factor)
 
+    if o.call.kind == "Gemm" and o.call.opset < 29:  # ONNX Runtime takes a vector for a row
+        a = o.with_rank(a, 2)
     y = scaled(
         mat_mul(o, oriented(a, transbatcha, transa), oriented(b, transbatchb, transb)), alpha
     )

@@ -176,10 +176,11 @@ def mat_mul_n_bits(
     block_size: int,
     bits: int = 4,
     accuracy_level: int = 0,
+    weight_prepacked: int = 0,
 ) -> Tensor:
     """Weights `[n, k]` of a few bits, with a scale for each block of a row. They become floats."""
-    if groups or bits not in (2, 4, 8):
-        raise UnsupportedUse("only blocks in order, of 2, 4 or 8 bits, are supported")
+    if groups or weight_prepacked or bits not in (2, 4, 8):
+        raise UnsupportedUse("only plain blocks in order, of 2, 4 or 8 bits, are supported")
 
     def unpacked(rows: Tensor, length: int) -> Tensor:
         if rows.dtype == np.uint8:  # low bits first

@@ -69,6 +69,8 @@ def dequantize(
             real = o.apply(ops.Sub(), real, _spread(o, zero, x, axis, block_size))
         real = o.apply(ops.Mul(), real, _spread(o, scale, x, axis, block_size))
     usual = scale.dtype if scale.dtype.itemsize > 1 else real.dtype
+    if o.call.kind == "DequantizeLinear" and not output_dtype and scale.name in o.notes.halves:
+        o.notes.halves.add(real.name)
     return o.cast(real, element_type(output_dtype) if output_dtype else usual)
 
 

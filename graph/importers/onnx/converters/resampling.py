@@ -14,6 +14,7 @@ from shoal.graph.importers.onnx.operation import (
     choice,
     converts,
 )
+from shoal.graph.importers.onnx.tensors import NeedsSizes
 from shoal.graph.ir import Tensor
 from shoal.graph.ops.resize import Coordinates
 
@@ -121,6 +122,30 @@ def grid_sample(
     padding = choice(padding_mode, "zeros", "border", "reflection")
     op = ops.GridSample(_mode(mode), padding, bool(align_corners))
     return o.channels_last(op, x, grid)
+
+
+@converts("AffineGrid")
+def affine_grid(o: Operation, theta: Tensor, size: Tensor, align_corners: int = 0) -> Tensor:
+    """Multiplies each point `(x, y[, z], 1)` by the matrices. The standard's body mixes ranks."""
+    rank = size.shape[0] or (theta.shape[1] or 0) + 2
+    if rank not in (4, 5):
+        raise NeedsSizes("it must be known to have two or three spatial axes")
+    size = o.reshape(size, rank)
+
+    def coordinates(axis: int) -> Tensor:
+        """From -1 to 1, between the outer pixels' edges or, with `align_corners`, their centres."""
+        count = o.cut(size, 0, axis, axis + 1)
+        last = o.compute(ops.Sub(), count, 1)
+        doubled = o.apply(ops.Sub(), o.compute(ops.Mul(), o.count_up_to(count), 2), last)
+        span = o.compute(ops.Maximum(), last, 1) if align_corners else count
+        line = o.apply(ops.Div(), o.cast(doubled, theta.dtype), o.cast(span, theta.dtype))
+        return o.along(line, axis, rank)
+
+    pixels = o.cut(size, 0, 2)
+    columns = [*map(coordinates, range(rank - 1, 1, -1)), o.constant(1, theta.dtype)]
+    points = o.stack([o.apply(ops.BroadcastTo(), column, pixels) for column in columns], rank - 2)
+    moved = o.apply(ops.MatMul(), o.reshape(points, -1, rank - 1), o.move_axis(theta, 1, 2))
+    return o.reshape(moved, o.cut(size, 0, 0, 1), pixels, rank - 2)
 
 
 @converts("RoiAlign")

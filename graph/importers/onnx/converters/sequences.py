@@ -4,7 +4,7 @@ from typing import Any
 
 from shoal.graph import limits, ops
 from shoal.graph.importers.onnx.operation import Operation, axis_of, converts, fixed
-from shoal.graph.importers.onnx.tensors import UnsupportedUse
+from shoal.graph.importers.onnx.tensors import NeedsSizes
 from shoal.graph.ir import Tensor
 
 Items = tuple[Tensor, ...]
@@ -52,7 +52,7 @@ def split_up(
         return tuple(o.apply_many(ops.Split(axis), x, o.sizes(split)))
     size, step = x.shape[axis], fixed(split or 1).item()
     if size is None:
-        raise UnsupportedUse("the number of parts is not known before it runs")
+        raise NeedsSizes("the number of parts is not known before it runs")
     limits.NODES.check(size // step)
     if not split and not keepdims:
         return tuple(o.pick(x, axis, index) for index in range(size))
