@@ -1,4 +1,4 @@
-"""Examples of branches and loops."""
+"""Examples of branches, loops and deferred nodes."""
 
 from collections.abc import Callable, Iterator, Sequence
 
@@ -17,6 +17,7 @@ def examples() -> Iterator[Case]:
     yield from each("if/failing_branch_not_taken", FLOAT, _failing_branch)
     yield from each("loop/stacked_steps", FLOAT, _loop)
     yield from each("while/countdown", FLOAT, _countdown)
+    yield from each("deferred/flatten", FLOAT, _deferred)
 
 
 def _graph(like: Sequence[Tensor], draw: Callable[..., Sequence[Tensor]]) -> Graph:
@@ -51,6 +52,14 @@ def _loop(s: Sketch) -> list[Tensor]:
 
     inputs = s.integers((), 1, 6, np.int64), s.constant(True), s.data(ODD), s.data(ODD)
     return s.apply_many(ops.Loop(_graph(inputs, body), states=1), *inputs)
+
+
+def _deferred(s: Sketch) -> Tensor:
+    from onnx import parser  # which is slow to import
+
+    model = parser.parse_model('<opset_import: ["": 21]> g (x) => (y) { y = Flatten (x) }')
+    x = s.data(ODD)
+    return s.op(ops.Deferred(model.SerializeToString(), (Spec(ODD, x.dtype),), is_ranked=True), x)
 
 
 def _countdown(s: Sketch) -> list[Tensor]:
