@@ -8,6 +8,7 @@ from typing import Any
 
 from shoal.backends import ModelFile, Program, Unavailable
 from shoal.backends.peers.peer import Peer, import_extra
+from shoal.graph.errors import BackendError
 from shoal.graph.ir import Array, Graph
 
 
@@ -45,8 +46,13 @@ class LiteRt(Peer):
 
         self.expect_own(model)
         file = TfliteFile(model.artifact.read_bytes() if model.artifact else model.data)
+        # An artifact with no such signature stands for the model's first subgraph.
+        is_missing = model.artifact and model.signature not in file.signatures
+        if is_missing and TfliteFile(model.data).signatures.get(model.signature):
+            raise BackendError(f"the artifact has no signature {model.signature!r}")
         data = file.entry_point(model.signature)
-        return Interpreted(partial(self._open, model_content=data), file.has_resources)
+        names = [tensor.name for tensor in model.inputs], [tensor.name for tensor in model.outputs]
+        return Interpreted(partial(self._open, model_content=data), file.has_resources, *names)
 
     def compile_part(self, graph: Graph, model: ModelFile) -> Program:
         from shoal.backends.peers.tflite_file import TfliteFile
@@ -63,9 +69,19 @@ class LiteRt(Peer):
 
 
 class Interpreted:
-    """A program on an interpreter that forgets each item before the next."""
+    """A program on an interpreter that forgets each item before the next.
 
-    def __init__(self, open_interpreter: Callable[[], Any], has_resources: bool) -> None:
+    If the file's inputs or outputs have just the names that are given, they take that order.
+    """
+
+    def __init__(
+        self,
+        open_interpreter: Callable[[], Any],
+        has_resources: bool,
+        input_names: Sequence[str] = (),
+        output_names: Sequence[str] = (),
+    ) -> None:
+        self._input_names, self._output_names = input_names, output_names
         self._open = open_interpreter
         self._has_resources = has_resources
         self._start()
@@ -73,10 +89,11 @@ class Interpreted:
     def _start(self) -> None:
         self._interpreter = self._open()
         self._interpreter.allocate_tensors()  # which finds an operator that LiteRT lacks too
-        inputs = self._interpreter.get_input_details()
+        inputs = _in_order(self._interpreter.get_input_details(), self._input_names)
+        outputs = _in_order(self._interpreter.get_output_details(), self._output_names)
         self._inputs = [detail["index"] for detail in inputs]
         self._shapes = [tuple(detail["shape"]) for detail in inputs]
-        self._outputs = [detail["index"] for detail in self._interpreter.get_output_details()]
+        self._outputs = [detail["index"] for detail in outputs]
 
     def __call__(self, *arrays: Any) -> list[Array]:
         if self._has_resources:  # variables that only a new interpreter resets
@@ -93,3 +110,10 @@ class Interpreted:
             interpreter.set_tensor(index, array)
         interpreter.invoke()
         return list(map(interpreter.get_tensor, self._outputs))
+
+
+def _in_order(details: list[Any], names: Sequence[str]) -> list[Any]:
+    """A vendor's compiler may reorder the tensors of an artifact."""
+    if sorted(detail["name"] for detail in details) != sorted(names):
+        return details
+    return sorted(details, key=lambda detail: names.index(detail["name"]))

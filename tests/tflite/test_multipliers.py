@@ -5,6 +5,7 @@ tests go straight to such results: they bisect a scale for two neighbouring floa
 LiteRT's result changes. With a wrong multiplier it changes elsewhere about every other time.
 """
 
+from contextlib import nullcontext
 from functools import partial
 
 import numpy as np
@@ -14,6 +15,7 @@ from pytest import mark
 import shoal
 
 from support.litert import assert_matches, reference
+from support.opencl import gpu_acc, unoptimised
 from support.tflite_models import EFFORT, QUANTIZED, Net, bias_for, units, weights_for
 
 BYTES, SIGNED = ("int8", "uint8"), ("int8", "int16")
@@ -158,6 +160,7 @@ def files_around_a_change(net, added):
 def check(net, added, backend):
     for data in files_around_a_change(net, added):
         with shoal.compile(data, [backend]) as network:
+            assert {name for _, name in network.placement} == {backend}
             assert_matches(list(network.run(net.arrays).values()), reference(data, *net.arrays))
 
 
@@ -166,3 +169,19 @@ def test_on_cpu_ref(name, dtype):
     for seed in range(EFFORT):
         net = Net(dtype, seed)
         check(net, [OPERATORS[name][0](net) for _ in range(TRIALS)], "CpuRef")
+
+
+@mark.parametrize("backend", ["CpuAcc", "GpuAcc"])
+def test_on_the_compiling_backends(backend):
+    """These operators have arithmetic of their own there. The rest look up CpuRef's results."""
+    names = {
+        "uint8": ("CONV_2D", "DEPTHWISE_CONV_2D", "ADD", "MEAN"),
+        "int8": ("CONV_2D per channel", "FULLY_CONNECTED", "BATCH_MATMUL", "MUL"),
+    }
+    with unoptimised(gpu_acc()) if backend == "GpuAcc" else nullcontext():
+        for seed in range(EFFORT):
+            net, added = Net(seed=seed), []
+            for dtype in BYTES:
+                net.dtype, net.is_quantized = np.dtype(dtype), True
+                added += [OPERATORS[name][0](net) for name in names[dtype] * 2]
+            check(net, added, backend)

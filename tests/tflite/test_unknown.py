@@ -216,3 +216,25 @@ def test_an_output_that_cannot_be_read_is_not_zeros():
     net = Net()
     outputs = [net.op("NEG", net.input([3])), net.tensor([3], "float32", externalBuffer=1)]
     assert_refused(net.file(outputs), "external file")
+
+
+def test_an_unknown_operator_may_change_a_variable():
+    net, options = Net(), schema.VarHandleOptionsT("", "total")
+    handle = net.tensor([], "uint8", type=schema.TensorType.RESOURCE)
+    net.op("VAR_HANDLE", to=handle, options=options)
+    net.op("ASSIGN_VARIABLE", handle, net.constant([0], "f4"), to=[])
+    net.op("AddToVariable", handle, net.input([1]), to=[])
+    assert_refused(net.file(net.op("READ_VARIABLE", handle, to=net.output())), "may have changed")
+
+
+def test_an_assignment_in_a_composite_in_a_branch_is_not_dropped():
+    net = Net()
+    branch, composite = net.subgraph(), net.subgraph()
+    handle = composite.tensor([], "uint8", type=schema.TensorType.RESOURCE)
+    composite.op("VAR_HANDLE", to=handle, options=schema.VarHandleOptionsT("", "total"))
+    composite.op("ASSIGN_VARIABLE", handle, value := composite.input([1]), to=[])
+    call = schema.StableHLOCompositeOptionsT("assign", composite.returns(value))
+    branch.returns(branch.op("STABLEHLO_COMPOSITE", branch.input([1]), options=call))
+    inputs = net.given(np.array([True])), net.input([1])
+    y = net.op("IF", *inputs, to=net.output(), options=schema.IfOptionsT(*[branch.index] * 2))
+    assert_refused(net.file(y), "variables inside a branch")

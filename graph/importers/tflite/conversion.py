@@ -45,7 +45,8 @@ class _Conversion:
     path: tuple[int, ...]
     converted: Iterator[int]  # counts operators, each time that their subgraph is called
     builder: Composer = field(default_factory=Composer)
-    variables: dict[bytes, Tensor] = field(default_factory=dict)
+    variables: dict[bytes, Tensor | None] = field(default_factory=dict)
+    is_in_control_flow: bool = False
 
     def __post_init__(self) -> None:
         self._tensors: dict[StoredTensor, Tensor] = {}
@@ -78,14 +79,12 @@ class _Conversion:
 
     def subgraph(self, index: int, inputs: Sequence[Tensor]) -> Graph:
         inner = self._called(index)
-        if any(operator.kind in _VARIABLE_OPERATORS for operator in inner._stored.operators):
-            # Not `Custom`: with no reader of its outputs, that would vanish with its effects.
-            raise ModelError("variables inside a branch or a loop are not supported")
+        inner.is_in_control_flow = True
         return inner.graph(inputs)
 
     def inline(self, index: int, inputs: Sequence[Tensor]) -> list[Tensor]:
         inner = self._called(index)
-        inner.variables = self.variables
+        inner.variables, inner.is_in_control_flow = self.variables, self.is_in_control_flow
         inner._take(inputs)
         for operator in inner._stored.operators:
             inner._write(operator, inner._convert(operator.kind.lower(), operator))
@@ -127,6 +126,9 @@ class _Conversion:
 
     def _convert(self, name: str, operator: StoredOperator) -> list[Tensor]:
         limits.NODES.check(next(self.converted))
+        if self.is_in_control_flow and operator.kind in _VARIABLE_OPERATORS:
+            # Not `Custom`: with no reader of its outputs, that would vanish with its effects.
+            raise ModelError("variables inside a branch or a loop are not supported")
         inputs = [self._read(stored) if stored else None for stored in operator.inputs]
         is_guess = not self._guessed.isdisjoint(operator.inputs)
         if is_guess:
@@ -169,6 +171,9 @@ class _Conversion:
     ) -> list[Tensor]:
         self._guessed.update(operator.outputs)
         self._lost.update(stored for stored in operator.inputs if stored and stored.is_variable)
+        for handle in filter(None, inputs if self.variables else ()):
+            if handle.value is not None and (name := handle.value.tobytes()) in self.variables:
+                self.variables[name] = None
         specs = tuple(Spec(stored.signature, stored.dtype) for stored in operator.outputs)
         return self.builder.apply_many(
             ops.Custom(operator.kind, specs, operator.custom_options, reason, "tflite"),

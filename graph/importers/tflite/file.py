@@ -8,7 +8,7 @@ import numpy as np
 from shoal.graph.builder import Names
 from shoal.graph.errors import ModelError
 from shoal.graph.importers.tflite.flatbuffer import Table, integers, pick
-from shoal.graph.importers.tflite.opcodes import BUILTINS
+from shoal.graph.importers.tflite.opcodes import CUSTOM, operator_kind
 from shoal.graph.importers.tflite.schema import SCHEMA
 from shoal.graph.importers.tflite.tensors import StoredTensor, TensorReader
 from shoal.graph.ir import Array
@@ -121,13 +121,12 @@ class File:
         code = pick(self._codes, table.opcode_index, "operator code")
         # Old writers fill in only the deprecated field, and some new ones only the other.
         number = max(code.builtin_code, code.deprecated_builtin_code)
-        kind = BUILTINS.get(number, f"BUILTIN_{number}")
         custom_options = self._bytes(
             table.custom_options, table.large_custom_options_offset, table.large_custom_options_size
         )
         return StoredOperator(
-            code.custom_code or kind if kind == "CUSTOM" else kind,
-            kind == "CUSTOM",
+            operator_kind(number, code.custom_code),
+            number == CUSTOM,
             code.version,
             tuple(None if index == -1 else find(index) for index in integers(table.inputs)),
             tuple(map(find, integers(table.outputs))),

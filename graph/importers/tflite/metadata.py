@@ -68,4 +68,4 @@ def _labels(data: bytes, tensor: Table) -> tuple[str, ...]:
         raise ModelError(f"its label file {names[0]!r} is damaged: {error}") from error
     if len(content) > _LONGEST_LABEL_FILE:
         raise ModelError(f"its label file {names[0]!r} has over {_LONGEST_LABEL_FILE} bytes")
-    return tuple(line.strip() for line in content.decode("utf-8-sig", "replace").splitlines())
+    return tuple(line.decode("utf-8-sig", "replace").strip() for line in content.splitlines())

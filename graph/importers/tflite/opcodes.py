@@ -40,3 +40,11 @@ _BUILTINS = """
 _PAIRS = [entry.partition(":")[::2] for entry in _BUILTINS]
 BUILTINS = {code: name for code, (name, _) in enumerate(_PAIRS)}
 NEWEST_VERSIONS = {name: int(version) for name, version in _PAIRS if version}
+CUSTOM = 32
+
+
+def operator_kind(code: int, custom_name: str) -> str:
+    """A builtin's name, such as CONV_2D, or a custom operator's own."""
+    if code == CUSTOM and custom_name:
+        return custom_name
+    return BUILTINS.get(code, f"BUILTIN_{code}")

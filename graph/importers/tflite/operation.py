@@ -83,8 +83,8 @@ class Context(Protocol):
     """The conversion that an operator is part of."""
 
     builder: Composer
-    # The present value of each resource variable, by name.
-    variables: dict[bytes, Tensor]
+    # The present value of each resource variable, by name. None after an unknown operator had it.
+    variables: dict[bytes, Tensor | None]
 
     def subgraph(self, index: int, inputs: Sequence[Tensor]) -> Graph:
         """Another subgraph of the file as an inner graph, for inputs like these."""

@@ -75,4 +75,6 @@ def read_variable(op: Operation, handle: Tensor) -> Tensor:
         raise UnsupportedUse("its variable is chosen at run time")
     if (name := handle.value.tobytes()) not in op.context.variables:
         raise ModelError("its variable was never assigned")
-    return op.context.variables[name]
+    if (value := op.context.variables[name]) is None:
+        raise UnsupportedUse("an unsupported operator may have changed its variable")
+    return value
