@@ -70,7 +70,7 @@ class Sigmoid(Tabulated):
     def real(self, x: Array) -> Any:
         return 1 / (1 + np.exp(-x))
 
-    def sampled(self, node: Node, x: Array) -> Array:
+    def sampled(self, node: Node, x: Array) -> Any:
         return 1 / (1 + c_function("expf", -x))
 
     def fixed_point(self, node: Node, x: Array) -> Array:
@@ -142,7 +142,7 @@ class Gelu(Tabulated):
             return x / 2 * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)))
         return x / 2 * (1 + erf(x / math.sqrt(2)))
 
-    def sampled(self, node: Node, x: Array) -> Array:
+    def sampled(self, node: Node, x: Array) -> Any:
         if self.approximate:
             inner = math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)
             return x / 2 * (1 + c_function("tanhf", inner))

@@ -2,7 +2,7 @@
 
 A multiplier that is computed in the wrong precision changes about one result in 50,000. These
 tests go straight to such results: they bisect a scale for two neighbouring floats between which
-LiteRT's result changes. With a wrong multiplier it changes elsewhere about every other time.
+LiteRT's result changes. With a wrong multiplier it changes elsewhere about one time in four.
 """
 
 from contextlib import nullcontext
@@ -19,7 +19,7 @@ from support.opencl import gpu_acc, unoptimised
 from support.tflite_models import EFFORT, QUANTIZED, Net, bias_for, units, weights_for
 
 BYTES, SIGNED = ("int8", "uint8"), ("int8", "int16")
-TRIALS = 12
+TRIALS = 16
 
 # Each of these adds an operator, and returns its output and the tensor whose scale is bisected.
 
