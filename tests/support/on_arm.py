@@ -10,6 +10,7 @@ from shoal.backends.conformance.check import assert_same
 from shoal.backends.cpu_acc import CpuAcc
 from shoal.testing import cases, check_backend
 
+from support.accelerated import cases_for
 from support.odd_cases import odd_cases
 
 
@@ -17,7 +18,9 @@ def arm_cases(target):
     """Each target has its own integer products. Everything else is the same on all three."""
     products = cases(*(f"{kind}/*int8*" for kind in ("conv", "depthwise", "dense", "matmul")))
     share = ["neon", "neon-dot", "neon-i8mm"].index(target)
-    others = [case for case in cases() if case.name not in {p.name for p in products}]
+    # Suppression needs numba, which the AArch64 Python lacks.
+    left_out = {case.name for case in (*products, *cases("detection_post_process/*"))}
+    others = [case for case in cases_for("CpuAcc") if case.name not in left_out]
     return [*products, *others[share::3], *odd_cases(26, first=13 + 26 * share)]
 
 
