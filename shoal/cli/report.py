@@ -10,6 +10,7 @@ from rich.table import Table
 from shoal.cli.display import err, print_table, remark, say
 from shoal.cli.status import Status
 from shoal.jobs import Accuracy, Progress, Summary
+from shoal.jobs.inputs import describe_skipped
 from shoal.wording import count
 
 BAR_WIDTH = 24
@@ -78,6 +79,8 @@ def print_summary(summary: Summary) -> Status:
             print_table(("board", "backend", "items", "compute", "ran"), rows, ("items", "compute"))
     if summary.accuracy:
         say(_accuracy(summary.accuracy))
+    if summary.skipped:
+        say(f"skipped: {describe_skipped(summary.skipped)}")
     for id, cause in summary.errors:
         say(f"failed: {id}: {cause}")
     failed = f", {summary.failed:,} failed (--retry-failed tries again)" if summary.failed else ""

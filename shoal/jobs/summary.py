@@ -1,6 +1,6 @@
 """What a job tells of itself, while it runs and when it ends."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
@@ -38,3 +38,4 @@ class Summary:
     operators: dict[str, dict[str, int]]  # by backend, how many nodes of each kind it ran
     accuracy: Accuracy | None
     notices: tuple[str, ...]
+    skipped: dict[str, int] = field(default_factory=dict)  # by extension, or by kind: "hidden"

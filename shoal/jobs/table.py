@@ -4,46 +4,37 @@ Its layout is found from what it holds: the column of ids is the one that names 
 and the column of classes is the one whose header or values say so.
 """
 
-import csv
-import io
 import re
-import unicodedata
-from collections import defaultdict
-from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 from shoal.graph.errors import InputError
-from shoal.jobs.items import Id
-from shoal.jobs.text import read_text
+from shoal.jobs.inputs import Inputs
+from shoal.jobs.names import Names, normalized
+from shoal.jobs.text import Row, read_text, split_rows
 from shoal.wording import Notify, count
 
 DELIMITERS = "\t;,| "
 CLASS_HEADER = re.compile(
     r"((true|ground|gt|actual) ?)?(label|class|category|target|truth|y)s?( ?(id|idx|index|name))?"
 )
+FOLDER_HEADERS = ("folder", "subfolder", "dir", "directory")
 NUMBER = re.compile(r"\+?\d{1,9}([.,]\d+)?([eE]\+?0?\d)?")  # NumPy writes 3 as 3.000e+00
-
-
-class Row(NamedTuple):
-    line: int
-    cells: list[str]
-
-    def cell(self, column: int) -> str:
-        return self.cells[column] if column < len(self.cells) else ""
 
 
 class Table:
     """The rows that name an item, each with that item's position."""
 
-    def __init__(self, path: Path, ids: Sequence[Id], notify: Notify) -> None:
-        self._path = path
+    def __init__(self, path: Path, inputs: Inputs, notify: Notify) -> None:
         text = read_text(path)
-        readings = [self._split(text, delimiter) for delimiter in DELIMITERS]
+        try:
+            readings = [split_rows(text, delimiter) for delimiter in DELIMITERS]
+        except InputError as error:
+            raise InputError(f"{path} {error}") from error
+        ids = [item.id for item in inputs]
         numbered = isinstance(ids[0], int)
-        names = Names(ids)
+        names = Names(ids, inputs, path.parent)
         layouts = [
-            (rows, column, names.match(rows, column))
+            (rows, column, _match(names, rows, column, None if numbered else _folders(rows)))
             for rows in readings
             if _is_wide(rows)
             for column in range(max(len(row.cells) for row in rows))
@@ -69,15 +60,8 @@ class Table:
             notify(f"{path} has no column of row numbers: its rows are taken in order")
             self.matches, self.unused = list(enumerate(body)), 0
         else:
-            raise InputError(f"{path} has no row with a class and an id such as {ids[0]}")
-
-    def _split(self, text: str, delimiter: str) -> list[Row]:
-        reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
-        try:
-            rows = [Row(reader.line_num, [cell.strip() for cell in cells]) for cells in reader]
-        except csv.Error as error:
-            raise InputError(f"{self._path} line {reader.line_num}: {error}") from error
-        return [row for row in rows if any(row.cells)]
+            why = f": {names.elsewhere} is in another folder" if names.elsewhere else ""
+            raise InputError(f"{path} has no row with a class and an id such as {ids[0]}{why}")
 
     def _take_header(self, rows: list[Row], before: int | None) -> list[Row]:
         """Gives the rows below the header. Titles may stand above it."""
@@ -106,27 +90,21 @@ class Table:
         return f"column {header!r}" if header else f"column {column + 1}"
 
 
-class Names:
-    """Finds an item by its id, by a longer or shorter path to it, or without its extension."""
+def _folders(rows: list[Row]) -> int | None:
+    """The column that the header names as the folder of each file."""
+    titles = ((at, plain(cell)) for row in rows[:10] for at, cell in enumerate(row.cells))
+    return next((at for at, title in titles if title in FOLDER_HEADERS), None)
 
-    def __init__(self, ids: Sequence[Id]) -> None:
-        self._exact = {_path(str(id)): position for position, id in enumerate(ids)}
-        self._loose: dict[str, list[int]] = defaultdict(list)
-        for name, position in self._exact.items():
-            for tail in _tails(name):
-                for key in {tail, tail.rpartition(".")[0] or tail} - {name}:
-                    self._loose[key].append(position)
 
-    def match(self, rows: list[Row], column: int) -> list[tuple[int, Row]]:
-        found = ((self._find(_path(row.cell(column))), row) for row in rows)
-        return [(position, row) for position, row in found if position is not None]
-
-    def _find(self, name: str) -> int | None:
-        for tail in _tails(name):
-            if tail in self._exact:
-                return self._exact[tail]
-        positions = self._loose.get(name, [])
-        return positions[0] if len(positions) == 1 else None
+def _match(names: Names, rows: list[Row], column: int, folder: int | None) -> list[tuple[int, Row]]:
+    cells = [row.cell(column) for row in rows]
+    if folder is not None and folder != column:
+        cells = [
+            cell if "/" in normalized(cell) else f"{row.cell(folder) or '.'}/{cell}"
+            for row, cell in zip(rows, cells, strict=True)
+        ]
+    found = zip(names.find(cells), rows, strict=True)
+    return [(position, row) for position, row in found if position is not None]
 
 
 def _is_wide(rows: list[Row]) -> bool:
@@ -138,15 +116,5 @@ def _numbers_rows(rows: list[Row], column: int, matches: list[tuple[int, Row]]) 
     return not headed_as_class and len(matches) == len(dict(matches))
 
 
-def _path(name: str) -> str:
-    """Less Windows' slashes, split accents, odd spaces and the quote that guards a CSV's text."""
-    return unicodedata.normalize("NFKC", name).replace("\\", "/").removeprefix("'")
-
-
-def _tails(path: str) -> list[str]:
-    parts = path.split("/")
-    return ["/".join(parts[start:]) for start in range(len(parts))]
-
-
 def plain(name: str) -> str:
-    return " ".join(_path(name).casefold().replace("_", " ").split())
+    return " ".join(normalized(name).casefold().replace("_", " ").split())

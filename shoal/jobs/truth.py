@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from shoal.graph.errors import InputError
-from shoal.jobs.items import Id
+from shoal.jobs.inputs import Inputs
 from shoal.jobs.labels import WITH_BACKGROUND, Labels
 from shoal.jobs.table import NUMBER, Table, plain
 from shoal.wording import Notify
@@ -38,17 +38,17 @@ class Accuracy:
 
 
 class Truth:
-    def __init__(self, path: Path, ids: Sequence[Id], labels: Labels, notify: Notify) -> None:
+    def __init__(self, path: Path, inputs: Inputs, labels: Labels, notify: Notify) -> None:
         self._path = path
         self._notify = notify
         self._class_count = len(labels)
         self._by_name = _classes_by_name(labels)
-        table = Table(path, ids, notify)
+        table = Table(path, inputs, notify)
         self._unused = table.unused
         self._classes, self._numbered = self._choose_column(table)
 
     def score(self, rankings: Iterable[Ranking]) -> Accuracy:
-        """`rankings` follow the ids, and may stop short of them."""
+        """`rankings` follow the inputs, and may stop short of them."""
         shifts = (0, 1) if self._numbered and self._class_count == WITH_BACKGROUND else (0,)
         tally: Counter[str] = Counter()
         top_1, top_5 = [0, 0], [0, 0]

@@ -1,5 +1,6 @@
 """Which files become items, under which ids."""
 
+import glob
 import os
 import subprocess
 import sys
@@ -7,9 +8,9 @@ from pathlib import Path
 
 import pytest
 
-from shoal import InputError
+from shoal import InputError, demo
 
-from support.jobs import digit_job, ids, rows, save_digits, write
+from support.jobs import HERE, command, digit_job, ids, rows, save_digits, write
 
 
 def test_a_folder_is_read_recursively_and_the_rest_is_counted():
@@ -20,7 +21,53 @@ def test_a_folder_is_read_recursively_and_the_rest_is_counted():
     assert [(row["id"], row["top"][0]["index"]) for row in rows()] == list(
         zip(photos, classes, strict=False)
     )
-    assert summary.notices[0].startswith("skipped 3 hidden, 1 .txt")
+    assert summary.skipped == {"hidden": 3, ".txt": 1}
+
+
+def test_a_phones_folder_gets_its_rows_and_a_count_of_the_rest(capsys):
+    photos = ["a.HEIC", "b.avif", "c.gif", "d.MPO", "e.heif"]
+    save_digits(*(f"in/{name}" for name in [*photos, "a.MOV", "b.mov", "a.AAE", "README"]))
+    status, out, _ = command(capsys, "run", demo.MODEL, "in", "-o", "out.jsonl", *HERE)
+    assert (status, ids()) == (0, photos)
+    assert "skipped: 2 .mov, 1 without extension, 1 .aae" in out
+
+
+@pytest.mark.parametrize("given", [["in"], ["in/**/*.png"], ["in/*"], "shell"])
+def test_thumbnails_and_bins_are_skipped(given):
+    folders = ["@eaDir/a.png", "#recycle", "@Recycle", "$Recycle.Bin/S-1", "__MACOSX", "LOST.DIR"]
+    folders += [".Trash-1000", "recycled/@eaDir", "recycled"]
+    save_digits("in/a.png", *(f"in/{folder}/b.png" for folder in folders))
+    digit_job(sorted(glob.glob("in/*")) if given == "shell" else given)  # noqa: PTH207
+    assert [id.removeprefix("in/") for id in ids()] == ["a.png", "recycled/b.png"]
+
+
+@pytest.mark.parametrize("given", ["#recycle", "#recycle/*.png"])
+def test_a_bin_is_read_when_it_is_asked_for(given):
+    save_digits("#recycle/a.png")
+    digit_job(given)
+    assert ids() == ["a.png"]
+
+
+def test_a_folder_that_cannot_be_read_is_an_error_row(monkeypatch):
+    def scandir(path, real=os.scandir):  # root may read any folder
+        if str(path).endswith("locked"):
+            raise PermissionError(13, "Permission denied")
+        return real(path)
+
+    save_digits("in/a.png", "in/locked/b.png")
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "scandir", scandir)
+        assert digit_job("in").failed == 1
+    assert rows()[1] == {"id": "locked/", "error": "cannot read the folder: Permission denied"}
+    assert digit_job("in").failed == 0
+    assert ids() == ["a.png", "locked/b.png"]
+
+
+@pytest.mark.parametrize(("suffix", "options"), [(".npy", {}), (".wav", {"preprocess": len})])
+def test_a_stray_photo_does_not_displace_a_folders_items(suffix, options):
+    save_digits("in/cover.png", f"in/a{suffix}", f"in/b{suffix}")
+    with pytest.raises(InputError, match=f"more {suffix} files than .png files"):
+        digit_job("in", **options)
 
 
 @pytest.mark.parametrize("given", ["in", "in/*.png", "list.txt"])
@@ -67,8 +114,10 @@ def test_a_list_file_keeps_its_order_however_it_is_saved(text):
 
 FIND_LISTED = """
 from shoal.jobs.inputs import find_inputs
+from shoal.jobs.names import normalized
 (item,) = find_inputs(["list.txt"], any_file=False, own=[], notify=print)
 assert item.read() == b""
+assert normalized(item.id) == "\\xe9.png"  # as a table of true classes has it
 """
 
 

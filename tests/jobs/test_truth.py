@@ -1,5 +1,7 @@
 """Accuracy against a table, as spreadsheets save it."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 
@@ -102,3 +104,49 @@ def test_numbers_may_leave_out_the_background_class(table, shifted):
     summary = score_rows(table, best=(5, 9, 700), classes=1001)
     assert summary.accuracy.top_1_hits == 2
     assert ("shifted by one" in summary.notices[-1]) == shifted
+
+
+def score_folder(table, given="2024/val"):
+    """Each photo ranks class 0 first."""
+    for folder in ("2024/val", "2024/val/cat", "2024/train", "2023/val"):
+        write(f"{folder}/a.png", "0")
+    table = table.replace("HERE", str(Path.cwd()))
+    return job(echo((1, 7)), given, preprocess=scores, truth=write("truth.csv", table)).accuracy
+
+
+@pytest.mark.parametrize(
+    "table",
+    [
+        "train/a.png,1\nval/a.png,0",
+        "train/a,1\nval/a,0",
+        "2023/val/a.png,1\n2024/val/a.png,0",
+        "2022/val/a.png,1\nHERE/2024/val/a.png,0",
+        "HERE/2022/val/a.png,1\na.png,0",
+        "D:\\data\\train\\a.png,1\nD:\\data\\val\\a.png,0",
+        "dog/a.png,1\n./a.png,0",
+        "folder,file,label\ntrain,a.png,1\nval,a.png,0",
+    ],
+)
+def test_a_row_for_another_folder_is_unused(table):
+    assert score_folder(table) == Accuracy(1, 1, 1, failed=0, unmatched=1, unused=1)
+
+
+@pytest.mark.parametrize(
+    "name", ["train/a.png", "train/cat/a.png", "2023/val/a.png", "/mnt/x/train/a.png"]
+)
+def test_a_table_for_another_folder_is_refused(name):
+    with pytest.raises(InputError, match=f"{name} is in another folder"):
+        score_folder(f"{name},0")
+
+
+def test_a_longer_path_may_lead_through_a_link():
+    Path("latest").symlink_to("2024/val")
+    assert score_folder("latest/cat/a.png,0", "latest").scored == 1
+
+
+def test_a_bare_name_is_not_taken_for_a_subfolders_file_where_the_table_gives_folders():
+    for name in ("x/a.png", "y/b.png"):
+        write(f"in/{name}", "0")
+    for table, scored in (("a.png,0\nb.png,0", 2), ("a.png,0\ny/b.png,0", 1)):
+        summary = job(echo((1, 7)), "in", preprocess=scores, truth=write("truth.csv", table))
+        assert summary.accuracy.scored == scored
