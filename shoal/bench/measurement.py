@@ -20,7 +20,7 @@ from shoal.bench.split import bottleneck, device_use
 from shoal.bench.target import Target, first_boards, open_target
 from shoal.bench.traffic import Answer, Tap, Traffic, poisson
 from shoal.bench.workload import Workload, make_workload
-from shoal.destinations import check_destinations
+from shoal.destinations import FileName, check_inputs_survive, check_writable
 from shoal.graph.errors import InputError
 from shoal.jobs.options import flag
 from shoal.reading import size_of
@@ -45,15 +45,26 @@ def sweep(
     model: ModelSource, values: Mapping[str, Sequence[Any]], **options: Any
 ) -> Iterator[Benchmark]:
     """A benchmark for each combination of the options' values, as soon as it has been run."""
+    return measure(model, values, options)
+
+
+def measure(
+    model: ModelSource,
+    values: Mapping[str, Sequence[Any]],
+    options: dict[str, Any],
+    outputs: Sequence[FileName] = (),
+) -> Iterator[Benchmark]:
+    """`sweep`, for a caller that will write to `outputs`, which must not be among the inputs."""
     runs = [(point, Options(**options | point)) for point in points(values, options)]
     shared = runs[0][1]
     if shared.trace and len(runs) > 1:
         raise InputError("--trace records one run, and a sweep has several")
-    check_destinations([shared.trace], [model, shared.inputs])
+    check_writable([shared.trace])
     start = perf_counter()
     model = as_model(model)
     load_seconds = perf_counter() - start
     workload = make_workload(model, shared)
+    check_inputs_survive([shared.trace, *outputs], workload.files(shared))
     with ExitStack() as resources:
         if len(runs) > 1:
             _check_sweep(workload, [chosen for _, chosen in runs], resources)

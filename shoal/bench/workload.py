@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
@@ -14,7 +14,8 @@ import numpy as np
 from shoal.backends.device import fits
 from shoal.backends.failures import Failure
 from shoal.backends.hooks import Hooks
-from shoal.bench.options import Shapes, Supply
+from shoal.bench.options import Shapes, Site, Supply
+from shoal.destinations import FileName, network_files
 from shoal.graph.binding import bind
 from shoal.graph.errors import InputError
 from shoal.graph.ir import Array, Graph, Tensor
@@ -23,7 +24,7 @@ from shoal.graph.model import Model
 from shoal.graph.work import ASSUMED_SIZE
 from shoal.jobs.feed import Feed, choose_feed
 from shoal.jobs.heads import Heads
-from shoal.jobs.inputs import find_inputs
+from shoal.jobs.inputs import Inputs, find_inputs
 from shoal.jobs.options import Options as JobOptions
 from shoal.reading import size_of
 
@@ -38,6 +39,14 @@ class Workload:
     # The same items as a job would send them, if they are photos, and what decodes one.
     encoded: Sequence[Any] = ()
     decode: Feed | None = None
+    inputs: Inputs | None = None  # if they are real
+
+    def files(self, site: Site) -> Iterator[FileName]:
+        """All that a measurement at this site is given to read."""
+        yield from network_files(self.model, site.plugin_dirs)
+        artifacts = (site.artifacts or {}).values()
+        yield from (path for path in artifacts if isinstance(path, str | os.PathLike))
+        yield from self.inputs.files() if self.inputs else ()
 
     @cached_property
     def graph(self) -> Graph:
@@ -84,7 +93,9 @@ def _real(model: Model, supply: Supply) -> Workload:
         items.append([np.array(array) for array in made.inputs])
         if (room := room - size_of(items[-1]) - size_of(encoded[-1])) <= 0:
             break
-    return Workload(model, items, encoded, feed) if inputs.has_files else Workload(model, items)
+    if inputs.has_files:
+        return Workload(model, items, encoded, feed, inputs)
+    return Workload(model, items, inputs=inputs)
 
 
 def _shapes(

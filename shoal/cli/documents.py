@@ -2,23 +2,27 @@
 
 import json
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import click
 
-from shoal.destinations import check_destinations
+from shoal.destinations import check_writable
 
 STANDARD_OUTPUT = "-"
 
 
-def check_outputs(paths: Sequence[str | Path | None], spared: Iterable[object] = ()) -> bool:
+def check_outputs(paths: Sequence[str | Path | None]) -> bool:
     """Says whether standard output is left for people."""
     if paths.count(STANDARD_OUTPUT) > 1:
         raise click.UsageError("only one file can go to standard output")
-    check_destinations((path for path in paths if path != STANDARD_OUTPUT), spared)
+    check_writable(only_files(paths))
     return STANDARD_OUTPUT not in paths
+
+
+def only_files(paths: Sequence[str | Path | None]) -> list[str | Path]:
+    return [path for path in paths if path is not None and path != STANDARD_OUTPUT]
 
 
 def write(path: str, text: str) -> None:

@@ -41,7 +41,7 @@ class Feed:
         if isinstance(item, bytes) and self.fit and self.normalize:
             pixels, frame = self.fit(item)
             return Prepared(self.normalize(pixels), frame)
-        made = self.hook.function(item) if self.hook else item
+        made = self.hook(item) if self.hook else item
         inputs, context = made if isinstance(made, Prepared) else (made, None)
         return Prepared(list(map(_quantized, self.check.values(inputs), self.tensors)), context)
 

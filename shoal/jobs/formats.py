@@ -25,6 +25,12 @@ class Format(Protocol):
     def encode(self, id: Id, fields: Mapping[str, Any]) -> bytes:
         """Raises TypeError or ValueError for fields that this format cannot hold."""
 
+    def renamed(self, row: bytes, old: Id, new: Id) -> bytes:
+        """An encoded row, under another id."""
+
+    def mask(self, row: bytes) -> str | None:
+        """The file that an encoded row of the segment task names."""
+
     def write(self, file: IO[bytes], rows: Rows) -> None: ...
 
     def wrote(self, file: IO[bytes], rows: Rows) -> bool:
@@ -56,6 +62,14 @@ class JsonLines(TextFormat):
     def encode(self, id: Id, fields: Mapping[str, Any]) -> bytes:
         return _utf8(to_json({"id": id, **fields}) + "\n")
 
+    def renamed(self, row: bytes, old: Id, new: Id) -> bytes:
+        before, after = (self.encode(id, {}).removesuffix(b"}\n") for id in (old, new))
+        return after + row.removeprefix(before)
+
+    def mask(self, row: bytes) -> str | None:
+        name: str | None = json.loads(row).get("mask")
+        return name
+
 
 class Csv(TextFormat):
     """One line for each item; for a detector, one for each box."""
@@ -82,6 +96,15 @@ class Csv(TextFormat):
         error = fields.get("error")
         lines = list(self._lines(fields)) if error is None else []
         return _csv([id, *cells, error] for cells in lines or [[None] * len(self._columns)])
+
+    def renamed(self, row: bytes, old: Id, new: Id) -> bytes:
+        before, after = (b"\r\n" + _csv([[id, None]]).removesuffix(b"\r\n") for id in (old, new))
+        lines = -1 if isinstance(self._task, Detect) else 1
+        return (b"\r\n" + row).replace(before, after, lines)[2:]
+
+    def mask(self, row: bytes) -> str | None:
+        name = next(csv.reader(io.StringIO(row.decode(), newline="")))[1]
+        return name[1:] if spreadsheet_safe(name[1:]) == name else name or None
 
     def _lines(self, fields: Mapping[str, Any]) -> Iterator[list[Any]]:
         match self._task:

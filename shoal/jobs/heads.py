@@ -54,7 +54,8 @@ class Heads:
             options.refuse(*unused, because="--postprocess makes the rows")
             if options.task != "auto":
                 raise InputError("--task does not apply: --postprocess makes the rows")
-            return Custom(self.tensors, Hook.load(options.postprocess, "--postprocess"))
+            hook = Hook.load(options.postprocess, "--postprocess")
+            return Custom(self.tensors, hook, self.scores)
         name = self._guess(suffix) if options.task == "auto" else options.task
         if name != "classify":
             options.refuse("top_k", "softmax", because=f"the task is {name}, not classify")

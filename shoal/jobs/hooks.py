@@ -4,6 +4,7 @@ import hashlib
 import inspect
 import sys
 import threading
+import traceback
 import types
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,7 +12,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from shoal.backends.failures import describe
 from shoal.graph.errors import InputError
+from shoal.jobs.fingerprint import fingerprint, is_user_code
 
 _importing = threading.Lock()
 
@@ -52,6 +55,19 @@ class Hook:
     function: Callable[..., Any]
     description: str  # changes when its source does
     takes_context: bool
+    file: Path | None = None
+
+    def __call__(self, *arguments: Any) -> Any:
+        try:
+            return self.function(*arguments)
+        except (Exception, SystemExit) as error:
+            raise InputError(_located(error)) from error
+
+    def fingerprint(self) -> str:
+        """Changes when its code does, or a value that the code uses."""
+        if isinstance(self.function, FileFunction):
+            return fingerprint((self.function.source, self.function.function))
+        return fingerprint(self.function)
 
     @classmethod
     def load(cls, given: str | Callable[..., Any], flag: str) -> "Hook":
@@ -64,13 +80,30 @@ class Hook:
         path = Path(file)
         try:
             shipped = FileFunction(str(path.absolute()), path.read_bytes(), name)
+        except OSError as error:
+            raise InputError(f"cannot load {file}: {error.strerror}") from error
+        try:
             function = shipped.function
         except (Exception, SystemExit) as error:
-            raise InputError(f"cannot load {file}: {type(error).__name__}: {error}") from error
+            raise InputError(f"cannot load {file}: {_located(error)}") from error
         if not callable(function):
             raise InputError(f"{file} has no function {name}")
         description = _describe(f"{path.name}:{name}", shipped.source)
-        return cls(shipped, description, _takes_context(function))
+        return cls(shipped, description, _takes_context(function), path)
+
+
+def _located(error: BaseException) -> str:
+    """The error, with the last line of the user's code that led to it."""
+    frames = [
+        (frame, line)
+        for frame, line in traceback.walk_tb(error.__traceback__)
+        if frame.f_globals is not globals()
+    ]
+    own = [(frame, line) for frame, line in frames if is_user_code(frame.f_globals)]
+    if not frames:
+        return describe(error)
+    frame, line = own[-1] if own else frames[0]  # the hook may be part of an installed package
+    return f"{describe(error)} ({Path(frame.f_code.co_filename).name}, line {line})"
 
 
 def _describe(name: str, source: bytes) -> str:

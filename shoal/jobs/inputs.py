@@ -3,6 +3,7 @@
 import glob
 import itertools
 import os
+import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -41,7 +42,8 @@ class Inputs:
     """Every item of a job, in the order of its results."""
 
     sources: list[Source] = field(default_factory=list)
-    origins: set[Path] = field(default_factory=set)  # the folders and files that ids count from
+    # The folders and files that ids count from, each with what its ids start with.
+    origins: dict[Path, str] = field(default_factory=dict)
     paths: dict[str, str] = field(default_factory=dict)  # of each file, by its id
     skipped: Counter[str] = field(default_factory=Counter)  # by extension, or by kind
 
@@ -50,6 +52,10 @@ class Inputs:
 
     def __iter__(self) -> Iterator[Item]:
         return itertools.chain.from_iterable(self.sources)
+
+    def files(self) -> Iterator[str | Path]:
+        """All that are read: lists, and the files that hold items."""
+        return itertools.chain(self.origins, self.paths.values())
 
     @property
     def arrays(self) -> list[Rows]:
@@ -105,16 +111,17 @@ class Finder:
             self._skip(argument, "system folder")
         elif path.is_dir():
             prefix = argument.rstrip("/") + "/" if self._several else ""
-            self._add_files(path, self._choose(list(self._walk(str(path.resolve()), prefix, ()))))
+            files = list(self._walk(str(path.resolve()), prefix, ()))
+            self._add_files(path, prefix, self._choose(files))
         elif suffix in ARRAY_SUFFIXES or (suffix == ".txt" and self._any_file):
             if self._is_new(File.at(argument, name)):
                 source = Rows if suffix in ARRAY_SUFFIXES else Lines
                 self.inputs.sources.append(source(path, name if self._several else None))
-                self.inputs.origins.add(path.resolve())
+                self.inputs.origins[path.resolve()] = f"{name}#" if self._several else ""
         elif suffix in LIST_SUFFIXES:
             self._add_list(path)
         else:
-            self._add_files(path.parent, [File.at(argument, name)])
+            self._add_files(path.parent, name.removesuffix(path.name), [File.at(argument, name)])
 
     def _add_pattern(self, pattern: str) -> None:
         if pattern.startswith("@"):
@@ -140,7 +147,8 @@ class Finder:
                 files.append(File.at(match, id))
             elif "**" not in pattern:  # which matches the files inside by itself
                 files += self._walk(str(path.resolve()), id.rstrip("/") + "/", ())
-        self._add_files(root, self._choose(files))
+        fixed = re.split(r"[^/]*[*?[]", pattern)[0]  # the root, as it was typed
+        self._add_files(root, fixed if self._several else "", self._choose(files))
 
     def _add_list(self, path: Path) -> None:
         lines = read_text(path, errors="surrogateescape").split("\n")
@@ -150,7 +158,7 @@ class Finder:
                 f"{path} is read as a list of files, and none of them exists (the first is "
                 f"{files[0].id[:80]!r}); lines of text need --preprocess"
             )
-        self._add_files(path, files)
+        self._add_files(path, "", files)
 
     def _walk(self, folder: str, prefix: str, above: tuple[str, ...]) -> Iterator[File]:
         """`folder` is a real path. Links are followed, unless they lead back to one `above`."""
@@ -201,8 +209,8 @@ class Finder:
         self.skipped.append(id)
         self.inputs.skipped[kind] += 1
 
-    def _add_files(self, origin: Path, files: list[File]) -> None:
-        self.inputs.origins.add(origin.resolve())
+    def _add_files(self, origin: Path, prefix: str, files: list[File]) -> None:
+        self.inputs.origins[origin.resolve()] = prefix
         for is_array, run in itertools.groupby(
             filter(self._is_new, files), lambda file: file.id.lower().endswith(ARRAY_SUFFIXES)
         ):

@@ -4,12 +4,13 @@ import os
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, suppress
-from itertools import islice
+from dataclasses import replace
+from itertools import chain, islice
 from pathlib import Path
 from time import monotonic
 from typing import Any
 
-from shoal.destinations import check_destinations
+from shoal.destinations import check_distinct, check_inputs_survive, check_writable, network_files
 from shoal.graph.errors import InputError, ItemError, ShoalError
 from shoal.graph.model import Model
 from shoal.jobs.feed import choose_feed
@@ -18,17 +19,18 @@ from shoal.jobs.inputs import find_inputs
 from shoal.jobs.items import Id, Item
 from shoal.jobs.network import open_network
 from shoal.jobs.options import FileName, Options
+from shoal.jobs.paths import Paths
 from shoal.jobs.record import Entry
-from shoal.jobs.results import Paths, Results, State
+from shoal.jobs.results import Results, State
 from shoal.jobs.saver import Saver
-from shoal.jobs.settings import describe
+from shoal.jobs.settings import Settings
 from shoal.jobs.summary import Progress, Summary
 from shoal.jobs.tasks import Answer, Classify, Raw
 from shoal.jobs.truth import Truth
 from shoal.scheduler.stats import Stats
 from shoal.source import ModelSource, as_model, check_count
 from shoal.trace import tracing
-from shoal.wording import Notify, count
+from shoal.wording import Notify, count, listing
 
 ERRORS_SHOWN = 3
 
@@ -42,6 +44,8 @@ def run_job(
     limit: int | None = None,
     overwrite: bool = False,
     retry_failed: bool = False,
+    keep_rows: bool = False,
+    prune: bool = False,
     trace: FileName | None = None,
     backends: Sequence[str] | None = None,
     address: str | None = None,
@@ -58,15 +62,25 @@ def run_job(
     """
     check_count(limit, "--limit")
     paths, chosen = Paths.beside(results), Options(**options)
-    check_destinations([trace], [model, inputs, paths, truth, chosen.labels])
+    if overwrite and keep_rows:
+        raise InputError("--overwrite and --keep-rows exclude each other")
+    check_distinct([*paths, trace])
+    check_writable([trace])
+    if trace and Path(trace).resolve().is_relative_to(paths.masks.resolve()):
+        raise InputError(f"cannot write {trace}: its folder is for the masks")
     notices = Notices(notify)
     job = Job(as_model(model), inputs, paths, chosen, notices.add)
+    check_inputs_survive(
+        chain(paths.files(), [trace]),
+        chain([truth, chosen.labels], network_files(job.model, plugin_dirs), job.files()),
+    )
     scorer = None if truth is None else job.read_truth(Path(truth))
-    store = Results(job.paths, job.inputs, job.task, job.settings, overwrite=overwrite)
+    total = min(limit or len(job.inputs), len(job.inputs))
+    store = Results(paths, job.inputs, job.task, job.settings, overwrite=overwrite, prune=prune)
     with closing(store):
         if not overwrite:
-            store.resume(retry_failed)
-        run = Run(job, store, min(limit or len(job.inputs), len(job.inputs)), progress)
+            store.resume(total, retry_failed=retry_failed, keep_rows=keep_rows)
+        run = Run(job, store, total, progress)
         stats = None
         if run.left:
             with open_network(
@@ -89,7 +103,7 @@ def run_job(
     end, operators = run.progress(), _operators(job.model, stats) if stats else {}
     return Summary(
         Path(results), end.total, end.failed, end.ran, run.seconds, tuple(run.errors),
-        stats, operators, accuracy, tuple(notices.lines),
+        stats, operators, accuracy, tuple(notices.lines), dict(job.inputs.skipped),
     )  # fmt: skip
 
 
@@ -123,28 +137,35 @@ class Job:
         options: Options,
         notify: Notify,
     ) -> None:
-        self.model, self.paths, self.notify = model, paths, notify
+        self.model, self.notify = model, notify
         given = [inputs] if isinstance(inputs, str | os.PathLike) else inputs
         self.inputs = find_inputs(
             [os.fspath(name) for name in given],
             any_file=options.preprocess is not None,
-            own=paths,
+            own=paths.own(),
             notify=notify,
         )
         self._heads = Heads(model, options, notify)
         classifier = self._heads.scores is not None
         self.feed = choose_feed(model, self.inputs, options, classifier=classifier, notify=notify)
         self.task = self._heads.task(paths.suffix)
-        self.settings = describe(model, self.inputs, self.feed, self.task, paths.results.parent)
+        self.settings = Settings(
+            model, self.inputs, self.feed, self.task, paths.results.parent, notify
+        )
+
+    def files(self) -> Iterator[FileName | None]:
+        yield from (hook.file for hook in self.settings.hooks.values())
+        yield from self.inputs.files()
 
     def read_truth(self, path: Path) -> Truth:
         if isinstance(self.task, Classify):
             labels = self.task.labels
         elif isinstance(self.task, Raw) and self.task.scores:
             labels = self._heads.class_labels()
+            self.task = replace(self.task, has_truth=True)
         else:
             raise InputError("--truth scores classifiers: models with one vector of scores")
-        return Truth(path, [item.id for item in self.inputs], labels, self.notify)
+        return Truth(path, self.inputs, labels, self.notify)
 
 
 class Run:
@@ -162,13 +183,23 @@ class Run:
         self._report = report
         self._sent: deque[tuple[int, Item]] = deque()
         self._started = monotonic()
-        if store.gone:
-            job.notify(f"left out {count(store.gone, 'earlier row')}: no longer among the inputs")
+        self._unreadable: list[Id] = []  # items that kept their earlier rows
+        self._tell_of_missing(store.missing)
         if kept := len(store.states) - total - store.states.count(State.LEFT, total):
-            job.notify(f"kept {count(kept, 'earlier row')} beyond --limit")
+            outdated = f" ({store.outdated:,} changed since)" if store.outdated else ""
+            job.notify(f"kept {count(kept, 'earlier row')} beyond --limit{outdated}")
         if self.left < total or store.changed:
             changed = f" ({store.changed:,} changed since)" if store.changed else ""
             job.notify(f"resuming: {total - self.left:,} done, {self.left:,} left{changed}")
+
+    def _tell_of_missing(self, ids: list[Id]) -> None:
+        if not ids:
+            return
+        rows = f"{count(len(ids), 'earlier row')} whose input is gone or out of reach"
+        rows += f" ({listing(list(map(str, ids)))})"
+        self._job.notify(
+            f"dropped {rows}" if self._store.prune else f"kept {rows}: --prune drops such rows"
+        )
 
     def progress(self) -> Progress:
         left, failed = (
@@ -196,15 +227,24 @@ class Run:
             raise
         self.seconds = monotonic() - self._started
         store.finish()
+        self._tell_of_missing(self._unreadable)
 
     def _read(self) -> Iterator[Any]:
         for position, item in enumerate(islice(self._job.inputs, self.total)):
-            if self._store.states[position] == State.LEFT:
-                self._sent.append((position, item))
-                try:
-                    yield item.read()
-                except InputError as error:  # it travels in the item's place, to keep the order
-                    yield InputError(str(error))
+            if self._store.states[position] != State.LEFT:
+                continue
+            try:
+                content = item.read()
+            except InputError as error:
+                content = InputError(str(error))  # it goes in the item's place, to keep the order
+                if isinstance(error.__cause__, OSError):  # out of reach, whatever it holds
+                    if self._store.keep(position):
+                        self._unreadable.append(item.id)
+                        self.left -= 1
+                        continue
+                    item = item._replace(stamp="")  # so it is run once it is back
+            self._sent.append((position, item))
+            yield content
 
     def _entry(self, item: Item, answer: Answer | ItemError) -> Entry:
         if isinstance(answer, ItemError):

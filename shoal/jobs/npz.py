@@ -68,6 +68,14 @@ class Npz:
                 row[member] = _pack(value, squeeze=self._raw)
         return bytes(msgpack.packb(row))
 
+    def renamed(self, row: bytes, old: Id, new: Id) -> bytes:
+        (arrays,) = _unpack([row])
+        arrays["ids" if "ids" in arrays else "failed_ids"] = _pack(new)
+        return bytes(msgpack.packb(arrays))
+
+    def mask(self, row: bytes) -> None:
+        return None
+
     def write(self, file: IO[bytes], rows: Rows) -> None:
         """Goes through the rows once for the headers, and once more for each array."""
 
@@ -93,8 +101,13 @@ class Npz:
                 _store(archive, f"{name}.shapes", np.dtype(np.int64), (count, rank), shapes)
 
     def wrote(self, file: IO[bytes], rows: Rows) -> bool:
-        head = file.read(HEAD_BYTES)
-        return MARK in head if len(head) == HEAD_BYTES else b"PK".startswith(head[:2])
+        return is_results(file)
+
+
+def is_results(file: IO[bytes]) -> bool:
+    """Whether it is a .npz that Shoal wrote, or too little of one to hold anything."""
+    head = file.read(HEAD_BYTES)
+    return MARK in head if len(head) == HEAD_BYTES else b"PK".startswith(head[:2])
 
 
 def _store(

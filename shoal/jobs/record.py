@@ -29,6 +29,12 @@ CREATE TABLE rows (
     id UNIQUE NOT NULL, stamp TEXT NOT NULL, ranking TEXT, row BLOB NOT NULL, crc INTEGER
 );
 """
+# Unlike REPLACE, it leaves a row in its place among the others.
+ADD_ROW = """
+INSERT INTO rows VALUES (?, ?, ?, ?, ?)
+ON CONFLICT (id) DO UPDATE SET
+    stamp = excluded.stamp, ranking = excluded.ranking, row = excluded.row, crc = excluded.crc
+"""
 
 
 class Entry(NamedTuple):
@@ -122,8 +128,14 @@ class Record:
             self._db.execute("PRAGMA journal_mode = WAL")
             if afresh:
                 self._empty()
-            values = [_sealed(name, json.dumps(value)) for name, value in settings.items()]
+        self.update(settings)
+
+    def update(self, settings: Mapping[str, Any], dropped: Iterable[Id] = ()) -> None:
+        """Stores the settings and deletes the rows, or does neither."""
+        values = [_sealed(name, json.dumps(value)) for name, value in settings.items()]
+        with self._guard(), self._db:
             self._db.executemany("REPLACE INTO settings VALUES (?, ?, ?)", values)
+            self._db.executemany("DELETE FROM rows WHERE id = ?", ((_key(id),) for id in dropped))
 
     def _empty(self) -> None:
         """Copies an empty record over it: to drop a table, SQLite must trust the old pages."""
@@ -138,7 +150,17 @@ class Record:
             for id, stamp, ranking, row in entries
         )
         with self._guard(), self._db:
-            self._db.executemany("REPLACE INTO rows VALUES (?, ?, ?, ?, ?)", values)
+            self._db.executemany(ADD_ROW, values)
+
+    def entry(self, id: Id) -> Entry:
+        ((stamp, row),), (ranking,) = self._look_up("stamp, row", [id]), self.rankings([id])
+        return Entry(id, stamp, None if ranking is None else tuple(ranking), row)
+
+    def ids(self) -> Iterator[Id]:
+        """In the order in which they first got a row, as `all_rows` is."""
+        with self._guard():
+            for (key,) in self._db.execute("SELECT id FROM rows ORDER BY rowid"):
+                yield key if isinstance(key, int) else os.fsdecode(key)
 
     def states(self, ids: Iterable[Id]) -> Iterator[tuple[str, bool] | None]:
         """The stamp of each id's row and whether it failed; None where there is no row."""
@@ -154,7 +176,7 @@ class Record:
 
     def all_rows(self) -> Iterator[bytes]:
         with self._guard():
-            yield from (row for (row,) in self._db.execute("SELECT row FROM rows"))
+            yield from (row for (row,) in self._db.execute("SELECT row FROM rows ORDER BY rowid"))
 
     def __len__(self) -> int:
         with self._guard():

@@ -3,24 +3,119 @@
 import hashlib
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from shoal.graph.errors import InputError
 from shoal.graph.model import Model
 from shoal.jobs.feed import Feed
 from shoal.jobs.inputs import Inputs
+from shoal.jobs.items import Id
 from shoal.jobs.tasks import Classify, Custom, Detect, Raw, Segment, Task
+from shoal.wording import Notify
 
-Settings = dict[str, Any]  # values are JSON; names are the user's words
+START_OVER = "use --overwrite to start over, or choose other results"
+PREFIXES = "id prefixes"
+FINGERPRINTS = "fingerprints"
 
 
-def describe(model: Model, inputs: Inputs, feed: Feed, task: Task, folder: Path) -> Settings:
-    """Inputs are named from the results' `folder`, so that the two can move together."""
-    settings: Settings = {
+class Settings:
+    """`values` are JSON, and those that are compared have the user's words as names."""
+
+    def __init__(
+        self, model: Model, inputs: Inputs, feed: Feed, task: Task, folder: Path, notify: Notify
+    ) -> None:
+        """Inputs are named from the results' `folder`, so that the two can move together."""
+        self._notify = notify
+        postprocess = task.hook if isinstance(task, Custom) else None
+        hooks = {"--preprocess": feed.hook, "--postprocess": postprocess}
+        self.hooks = {flag: hook for flag, hook in hooks.items() if hook}
+        self._fingerprints = {flag: [hook.fingerprint()] for flag, hook in self.hooks.items()}
+        self._prefixes = {
+            os.path.relpath(origin, folder): prefix for origin, prefix in inputs.origins.items()
+        }
+        self._new_prefixes: list[tuple[str, str]] = []  # each with the old one before it
+        self._compared = {"INPUT": sorted(self._prefixes), **_describe(model, feed, task)}
+
+    @property
+    def values(self) -> dict[str, Any]:
+        return {**self._compared, PREFIXES: self._prefixes, FINGERPRINTS: self._fingerprints}
+
+    def take_over(self, before: Mapping[str, Any], results: Path, *, keep_rows: bool) -> None:
+        """Goes on from the settings of an earlier run, or refuses if they are another job's."""
+        now = self._compared
+        names = [name for name in {**now, **before} if name not in (PREFIXES, FINGERPRINTS)]
+        found = {
+            name: f"{name} was {_show(before.get(name))}, now {_show(now.get(name))}"
+            for name in names
+            if before.get(name) != now.get(name)
+        }
+        if set(before.get("INPUT", ())) <= set(now["INPUT"]):  # a job may gain inputs
+            found.pop("INPUT", None)
+        hooks = [flag for flag in self.hooks if before.get(flag)]
+        for flag in hooks:
+            self._compare_hook(flag, before.get(FINGERPRINTS, {}).get(flag), found)
+        if "the model" in found:  # the rest follows from it
+            found = {"the model": found["the model"]}
+        may_keep = found.keys() <= {"INPUT", *hooks}
+        if found and not (keep_rows and may_keep):
+            keep = "if its good rows still hold, --keep-rows goes on from them; otherwise "
+            raise InputError(
+                f"{results} is another job's: {'; '.join(found.values())}; "
+                f"{keep if may_keep else ''}{START_OVER}"
+            )
+        for difference in found.values():
+            self._notify(f"keeping the good rows, although {difference}")
+        self._pair_inputs(before)
+
+    def _compare_hook(self, flag: str, known: list[str] | None, found: dict[str, str]) -> None:
+        if known is None:
+            if flag not in found and self.hooks[flag].file is None:
+                self._notify(f"the record is too old to show whether the values of {flag} changed")
+        elif self._fingerprints[flag][0] in known:
+            self._fingerprints[flag] = known
+            found.pop(flag, None)  # a lambda's source is its whole line, which may have changed
+        else:
+            found.setdefault(flag, f"a value or a function that {flag} uses has changed")
+
+    def note_hooks(self) -> None:
+        """A hook that fills a cache or counts its calls is still the same hook after a run."""
+        for flag, hook in self.hooks.items():
+            if (latest := hook.fingerprint()) not in self._fingerprints[flag]:
+                self._fingerprints[flag].append(latest)
+
+    def _pair_inputs(self, before: Mapping[str, Any]) -> None:
+        """INPUTs that are gone are taken to be the new ones, in order, under other names."""
+        origins = before.get("INPUT", ())
+        old = before.get(PREFIXES) or dict.fromkeys(origins if len(origins) == 1 else (), "")
+        gone = [origin for origin in old if origin not in self._prefixes]
+        new = [origin for origin in self._prefixes if origin not in old]
+        moved = dict(zip(gone, new, strict=True)) if len(gone) == len(new) else {}
+        for origin, prefix in old.items():
+            now = self._prefixes.get(moved.get(origin, origin), prefix)
+            if now != prefix:
+                self._new_prefixes.append((prefix, now))
+
+    def old_ids(self, recorded: Iterable[Id], listed: Iterable[Id]) -> dict[Id, Id]:
+        """The id that an item had before, by its id now, wherever the two differ."""
+        if not self._new_prefixes:
+            return {}
+        items = {str(id): id for id in listed}
+        found = {}
+        for id in recorded:
+            for old, new in self._new_prefixes:
+                name = new + str(id).removeprefix(old)
+                if str(id).startswith(old) and name in items and str(id) not in items:
+                    found[items[name]] = id
+                    break
+        return found
+
+
+def _describe(model: Model, feed: Feed, task: Task) -> dict[str, Any]:
+    settings: dict[str, Any] = {
         "the model": f"sha256 {model.sha256}",
         "the signature": model.signature,
-        "INPUT": sorted(os.path.relpath(origin, folder) for origin in inputs.origins),
         "--task": task.name,
         "--preprocess": feed.hook and feed.hook.description,
     }
@@ -48,16 +143,6 @@ def describe(model: Model, inputs: Inputs, feed: Feed, task: Task, folder: Path)
         digest = hashlib.sha256(json.dumps(task.labels).encode()).hexdigest()
         settings["--labels"] = f"sha256 {digest}"
     return settings
-
-
-def differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
-    """A job may gain inputs, but one that loses any is taken for another job."""
-    names = [name for name in {**now, **before} if before.get(name) != now.get(name)]
-    if "INPUT" in names and set(before.get("INPUT", ())) <= set(now["INPUT"]):
-        names.remove("INPUT")
-    if "the model" in names:  # the rest follows from it
-        names = ["the model"]
-    return [f"{name} was {_show(before.get(name))}, now {_show(now.get(name))}" for name in names]
 
 
 def _show(value: Any) -> str:

@@ -49,13 +49,18 @@ class Raw(Task):
 
     name = "raw"
     tensors: tuple[Tensor, ...]
-    scores: Tensor | None = None  # a classifier's, for --truth
+    scores: Tensor | None = None  # its one vector, which may be a classifier's scores
+    has_truth: bool = False  # then it is
 
     def __call__(self, outputs: Outputs, context: Any) -> Answer:
-        fields = {"outputs": {tensor.name: outputs[tensor.name] for tensor in self.tensors}}
+        values = {tensor.name: outputs[tensor.name] for tensor in self.tensors}
+        check_not_all_nan(values)
         if self.scores is None:
-            return Answer(fields)
-        return Answer(fields, tuple(best(outputs[self.scores.name].ravel(), RANKED)))
+            return Answer({"outputs": values})
+        scores = values[self.scores.name].ravel()
+        if not self.has_truth and has_nan(scores):
+            return Answer({"outputs": values})  # unranked, so no later --truth scores it
+        return Answer({"outputs": values}, tuple(best(without_nan(scores), RANKED)))
 
 
 @dataclass(frozen=True)
@@ -67,9 +72,11 @@ class Classify(Task):
     softmax: bool
 
     def __call__(self, outputs: Outputs, context: Any) -> Answer:
-        scores = real(self.scores, outputs).ravel()
+        scores = without_nan(real(self.scores, outputs).ravel())
         ranking = best(scores, max(self.top_k, RANKED))
         if self.softmax:
+            if np.isinf(scores.max()):
+                raise InputError("the model's best score is infinite, so its softmax is NaN")
             scores = np.exp(scores - scores.max())
             scores /= scores.sum()
         top = [
@@ -93,10 +100,11 @@ class Detect(Task):
 
     def __call__(self, outputs: Outputs, context: Any) -> Answer:
         frame, digits = (context, 1) if isinstance(context, Frame) else (WHOLE, 4)
-        count = int(real(self.count, outputs).item())
-        scores = real(self.scores, outputs).ravel()[:count]
+        count = int(without_nan(real(self.count, outputs)).item())
+        scores = without_nan(real(self.scores, outputs).ravel()[:count])
         classes = real(self.classes, outputs).ravel().astype(int).tolist()
-        boxes = frame.to_pixels(real(self.boxes, outputs).reshape(-1, 4)[:, [1, 0, 3, 2]])
+        boxes = without_nan(real(self.boxes, outputs).reshape(-1, 4)[:count], "boxes")
+        boxes = frame.to_pixels(boxes[:, [1, 0, 3, 2]])
         visible = (boxes[:, 0] < boxes[:, 2]) & (boxes[:, 1] < boxes[:, 3])
         found = [
             {
@@ -143,7 +151,7 @@ class Segment(Task):
             if numbers.min() < 0 or numbers.max() >= MASK_CLASSES:
                 raise InputError(f"a mask holds classes 0 to {MASK_CLASSES - 1}: use --task raw")
             return np.atleast_2d(numbers.squeeze())
-        scores = real(self.tensor, outputs)
+        scores = without_nan(real(self.tensor, outputs))
         if scores.shape[self.class_axis] == 1:
             return np.asarray(scores.squeeze(self.class_axis)[0] >= self.min_score)
         return np.asarray(scores.argmax(self.class_axis)[0])
@@ -159,11 +167,15 @@ class Custom(Task):
     name = "custom"
     tensors: tuple[Tensor, ...]
     hook: Hook
+    scores: Tensor | None = None  # its one vector, if that is all that it gets
 
     def __call__(self, outputs: Outputs, context: Any) -> Answer:
         values = {tensor.name: real(tensor, outputs) for tensor in self.tensors}
+        check_not_all_nan(values)
+        if self.scores:
+            without_nan(values[self.scores.name])
         arguments = (values, context) if self.hook.takes_context else (values,)
-        result = self.hook.function(*arguments)
+        result = self.hook(*arguments)
         if isinstance(result, Mapping) and not {"id", "error"} & result.keys():
             return Answer(dict(result))
         return Answer({"result": result})
@@ -174,8 +186,25 @@ def real(tensor: Tensor, outputs: Outputs) -> Array:
     return tensor.quantization.dequantize(array) if tensor.quantization else array
 
 
+def has_nan(array: Array) -> bool:
+    return bool((array != array).any())
+
+
+def without_nan(array: Array, what: str = "scores") -> Array:
+    if has_nan(array):
+        raise InputError(f"the model gave {what} that are NaN")
+    return array
+
+
+def check_not_all_nan(outputs: Outputs) -> None:
+    """Some NaN may mean something in a tensor that Shoal does not read. Nothing but NaN cannot."""
+    filled = [array for array in outputs.values() if array.size]
+    if filled and all((array != array).all() for array in filled):
+        raise InputError("the model gave outputs that are all NaN")
+
+
 def best(scores: Array, count: int) -> list[int]:
-    """Highest first, with ties to the lowest index and NaN last."""
+    """Highest first, with ties to the lowest index."""
     order: list[int] = np.argsort(-scores.astype(np.float64), kind="stable")[:count].tolist()
     return order
 

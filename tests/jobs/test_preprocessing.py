@@ -157,10 +157,11 @@ def test_hooks_come_from_a_file_and_a_failure_costs_one_row():
     write("hooks.py", HOOKS)
     write("lines.txt", "4\nfour\n\n6\n")
     job(echo((1, 1)), "lines.txt", preprocess="hooks.py:before", postprocess="hooks.py:after")
+    error = "ValueError: could not convert string to float: {!r} (hooks.py, line 5)"
     assert rows() == [
         {"id": 0, "line": "4", "half": 2},
-        {"id": 1, "error": "ValueError: could not convert string to float: 'four'"},
-        {"id": 2, "error": "ValueError: could not convert string to float: ''"},
+        {"id": 1, "error": error.format("four")},
+        {"id": 2, "error": error.format("")},
         {"id": 3, "line": "6", "half": 3},
     ]
 

@@ -8,7 +8,9 @@ import pytest
 from PIL import Image
 
 from shoal import InputError
+from shoal.graph.ir import Tensor
 from shoal.graph.quantization import Quantization
+from shoal.jobs.tasks import Detect
 
 from support.jobs import digit_job, echo, encoded, job, rows, save_digits, write
 
@@ -49,6 +51,42 @@ def test_json_has_null_for_what_is_not_a_number():
     np.save("x.npy", [[np.nan, np.inf, 1.5]])
     job(echo((1, 3)), "x.npy")
     assert rows() == [{"id": 0, "outputs": {"x_out": [[None, None, 1.5]]}}]
+
+
+@pytest.mark.parametrize(
+    ("shape", "bad", "options"),
+    [
+        ((1, 4), [1, np.nan, 0, 0], {"top_k": 1}),
+        ((1, 4), [1, np.inf, 0, 0], {"softmax": True}),
+        ((1, 4), [1, np.nan, 0, 0], {"truth": "truth.txt"}),
+        ((1, 4), [1, np.nan, 0, 0], {"postprocess": len}),
+        ((1, 2, 2, 1), [1, np.nan, 0, 0], {"task": "segment"}),
+        ((1, 2, 2), [np.nan] * 4, {"task": "raw"}),
+        ((1, 2, 2), [np.nan] * 4, {"postprocess": len}),
+    ],
+)
+def test_scores_that_are_nan_are_an_error_row(shape, bad, options):
+    write("truth.txt", "0\n0")
+    np.save("x.npy", np.reshape([bad, [1, 0, 0, 0]], (2, *shape[1:])))
+    assert job(echo(shape), "x.npy", **options).failed == 1
+    assert "NaN" in rows()[0]["error"]
+
+
+def test_a_raw_row_with_a_nan_is_no_hit_for_a_later_truth():
+    np.save("x.npy", [[1, np.nan], [1, 0]])
+    job(echo((1, 2)), "x.npy")
+    accuracy = job(echo((1, 2)), "x.npy", truth=write("truth.txt", "0\n0")).accuracy
+    assert (accuracy.top_1_hits, accuracy.failed) == (1, 1)
+
+
+@pytest.mark.parametrize("name", ["boxes", "scores", "count"])
+def test_a_detectors_nan_is_an_error_and_not_an_empty_photo(name):
+    shapes = {"boxes": (1, 1, 4), "classes": (1, 1), "scores": (1, 1), "count": (1,)}
+    outputs = {name: np.ones(shape, np.float32) for name, shape in shapes.items()}
+    tensors = [Tensor(name, shape, np.dtype(np.float32)) for name, shape in shapes.items()]
+    outputs[name].flat[0] = np.nan
+    with pytest.raises(InputError, match="NaN"):
+        Detect(*tensors, labels=(), min_score=0.5)(outputs, None)
 
 
 def test_csv_has_a_line_for_each_item_and_text_stays_text():
@@ -122,7 +160,7 @@ def test_a_warning_comes_before_huge_json_is_written():
         ("out.jsonl", {"min_score": 0.5}, "--min-score does not apply"),
         ("out.jsonl", {"top_k": 0}, "at least 1"),
         ("out.jsonl", {"limit": 0}, "at least 1"),
-        ("x.npz", {"overwrite": True}, "both an input and where the results go"),
+        ("x.npz", {"overwrite": True}, "it would replace the input"),
     ],
 )
 def test_results_that_cannot_be_made_are_refused(results, flags, message, tmp_path):

@@ -70,9 +70,9 @@ def test_new_changed_and_removed_files_are_picked_up():
     shutil.copy("in/01.png", "in/00a.png")
     shutil.copy("in/02.png", "in/05.png")
     Path("in/07.png").unlink()
-    summary = digit_job("in")
+    summary = digit_job("in", prune=True)
     assert summary.ran == 2
-    assert "left out 1 earlier row: no longer among the inputs" in summary.notices
+    assert "dropped 1 earlier row whose input is gone or out of reach (07.png)" in summary.notices
     assert_undisturbed()
 
 

@@ -103,9 +103,12 @@ def command(
     from shoal.bench.options import check_amount
     from shoal.cli import bench_report as report
     from shoal.cli.display import err, remark
-    from shoal.cli.documents import check_outputs, write, write_json
+    from shoal.cli.documents import check_outputs, only_files, write, write_json
+    from shoal.destinations import check_inputs_survive
 
-    has_tables = check_outputs([json, csv, plot, flags["trace"]], [model, flags["inputs"]])
+    outputs = [json, csv, plot, flags["trace"]]
+    has_tables = check_outputs(outputs)
+    check_inputs_survive(only_files(outputs), [baseline])
     check_amount("tolerance", tolerance, may_be_zero=True)
     if plot:
         plotting.check_plot(plot)
@@ -115,7 +118,7 @@ def command(
         remark(f"measuring {model.name}...")
     results = []
     try:
-        for result in measurement.sweep(model, sweep, **flags):
+        for result in measurement.measure(model, sweep, flags, only_files(outputs)):
             results.append(result)
             if sweep:
                 report.print_progress(result, len(results), len(points))

@@ -48,13 +48,15 @@ def command(
     import shoal
     from shoal.bench.options import Options
     from shoal.bench.workload import make_workload
-    from shoal.cli.documents import check_outputs, write_json
+    from shoal.cli.documents import check_outputs, only_files, write_json
+    from shoal.destinations import check_inputs_survive
     from shoal.diagnosis.comparison import VERSION, compare
 
-    has_tables = check_outputs([json], [model, flags["inputs"]])
+    has_tables = check_outputs([json])
     flags["in_process"] |= flags["address"] is None
     chosen = Options(**flags)
     workload = make_workload(shoal.load(model), chosen, may_guess=True)
+    check_inputs_survive(only_files([json]), workload.files(chosen))
     found = []
     for comparison in compare(replace(workload, items=workload.items[:items]), chosen, tolerance):
         found.append(comparison)

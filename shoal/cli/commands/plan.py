@@ -26,15 +26,18 @@ def command(model: Path, json: str | None, picture: Path | None, shape: Any, **s
 
     import shoal
     from shoal.bench.options import Site, Supply
-    from shoal.cli.documents import check_outputs, write_json
+    from shoal.cli.documents import check_outputs, only_files, write_json
     from shoal.cli.plan_report import print_outline
+    from shoal.destinations import check_inputs_survive, network_files
     from shoal.diagnosis.outline import outline
     from shoal.diagnosis.picture import check_picture, draw
 
-    has_tables = check_outputs([json, picture], [model])
+    has_tables = check_outputs([json, picture])
     if picture:
         check_picture(picture)
-    found = outline(shoal.load(model), Site(**site), Supply(shape=shape))
+    loaded = shoal.load(model)
+    check_inputs_survive(only_files([json, picture]), network_files(loaded, site["plugin_dirs"]))
+    found = outline(loaded, Site(**site), Supply(shape=shape))
     if json:
         write_json(json, asdict(found))
     if picture:

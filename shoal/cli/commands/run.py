@@ -40,6 +40,12 @@ from shoal.cli.status import Status
 @click.option("--postprocess", metavar="FILE.py:FUNCTION", help="Make the rows yourself.")
 @click.option("--limit", type=int, metavar="N", help="Stop after the first N items.")
 @click.option("--retry-failed", is_flag=True, help="Run the items that failed before again.")
+@click.option(
+    "--keep-rows",
+    is_flag=True,
+    help="Keep the good rows although a hook changed or an INPUT moved, and run the rest.",
+)
+@click.option("--prune", is_flag=True, help="Drop the rows whose inputs are gone.")
 @click.option("--overwrite", is_flag=True, help="Start over, replacing the results.")
 @options.trace
 @options.backends
