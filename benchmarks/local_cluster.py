@@ -50,7 +50,7 @@ def family(pid: int) -> dict[int, str]:
 
 
 def board(name: str) -> dict[int, str]:
-    from shoal.cluster.register import running
+    from shoal.cluster.daemon.pidfile import running
 
     return family(next(keeper.pid for keeper in running() if keeper.path.stem == name))
 

@@ -24,37 +24,37 @@ if TYPE_CHECKING:
     from shoal import onnx_backend as onnx_backend
     from shoal import ops as ops
     from shoal import testing as testing
+    from shoal.api.buffers import Buffer as Buffer
+    from shoal.api.compile import compile as compile
+    from shoal.api.local import CompiledNetwork as CompiledNetwork
+    from shoal.api.predictor import Predictor as Predictor
+    from shoal.api.remote import PreparedNetwork as PreparedNetwork
+    from shoal.api.runtime import Runtime as Runtime
     from shoal.backends.hooks import Prepared as Prepared
     from shoal.backends.identity import BackendId as BackendId
     from shoal.backends.identity import DeviceSpec as DeviceSpec
     from shoal.bench import benchmark as benchmark
-    from shoal.buffers import Buffer as Buffer
-    from shoal.compiled import CompiledNetwork as CompiledNetwork
     from shoal.delegate import Delegate as Delegate
     from shoal.graph.importers import load as load
     from shoal.graph.model import Model as Model
-    from shoal.in_process import compile as compile
     from shoal.jobs import run_job as run_job
-    from shoal.predictor import Predictor as Predictor
-    from shoal.prepared import PreparedNetwork as PreparedNetwork
-    from shoal.runtime import Runtime as Runtime
 
     __version__: str
 
 # Each is imported when it is first used, so that `import shoal` does not even load NumPy.
 _HOMES = {
     "BackendId": "shoal.backends.identity",
-    "Buffer": "shoal.buffers",
-    "CompiledNetwork": "shoal.compiled",
+    "Buffer": "shoal.api.buffers",
+    "CompiledNetwork": "shoal.api.local",
     "Delegate": "shoal.delegate",
     "DeviceSpec": "shoal.backends.identity",
     "Model": "shoal.graph.model",
-    "Predictor": "shoal.predictor",
+    "Predictor": "shoal.api.predictor",
     "Prepared": "shoal.backends.hooks",
-    "PreparedNetwork": "shoal.prepared",
-    "Runtime": "shoal.runtime",
+    "PreparedNetwork": "shoal.api.remote",
+    "Runtime": "shoal.api.runtime",
     "benchmark": "shoal.bench",
-    "compile": "shoal.in_process",
+    "compile": "shoal.api.compile",
     "load": "shoal.graph.importers",
     "run_job": "shoal.jobs",
 }

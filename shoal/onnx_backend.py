@@ -8,14 +8,14 @@ import numpy as np
 from onnx import ModelProto, NodeProto, TensorProto, defs, helper, numpy_helper, shape_inference
 from onnx.backend.base import Backend, BackendRep, namedtupledict
 
-from shoal.compiled import CompiledNetwork
+from shoal.api.compile import compile
+from shoal.api.items import ItemChecker
+from shoal.api.local import CompiledNetwork
 from shoal.graph.errors import InputError, ModelError
 from shoal.graph.importers import load
 from shoal.graph.importers.onnx.operation import NEEDS_CONSTANT
 from shoal.graph.ir import Graph
 from shoal.graph.ops.custom import unknown_operators
-from shoal.in_process import compile
-from shoal.items import ItemChecker
 
 __all__ = ["is_compatible", "prepare", "run_model", "run_node", "supports_device"]
 

@@ -55,9 +55,9 @@ GIVEN = {
     "shoal.bench.Benchmark": "model sha256 scenario settings items_per_second items seconds spread "
     "windows latency_ms startup_seconds devices bottleneck peak_memory_bytes trials layers "
     "driver_peak_memory_bytes hardware boards versions date point",
-    "shoal.cluster.spec.LiveDeviceSpec": "supported_backends dynamic_backends on "
+    "shoal.cluster.driver.device_spec.LiveDeviceSpec": "supported_backends dynamic_backends on "
     "clear_dynamic_backends",
-    "shoal.cluster.view.Seat": "board backend state reason advert",
+    "shoal.cluster.protocol.state.Seat": "board backend state reason advert",
     "shoal.delegate.LeftOperator": "subgraph operator kind reason",
     "shoal.graph.ir.Graph": "inputs outputs nodes",
     "shoal.graph.ir.Node": "name op inputs outputs origins",
@@ -71,8 +71,8 @@ GIVEN = {
     "shoal.jobs.Frame": "size to_pixels",
     "shoal.jobs.Progress": "total finished failed ran seconds rate seconds_left",
     "shoal.jobs.Summary": "results total failed ran seconds errors stats accuracy notices",
-    "shoal.requests.Request": "timing",
-    "shoal.scheduler.offers.Fallback": "node operator refused_by reason",
+    "shoal.api.request_stream.Request": "timing",
+    "shoal.scheduler.planning.offers.Fallback": "node operator refused_by reason",
     "shoal.scheduler.plan.Lane": "stages rate latency",
     "shoal.scheduler.plan.Plan": "lanes preference fallbacks unused rate",
     "shoal.scheduler.plan.Stage": "board backend nodes",
@@ -82,8 +82,8 @@ GIVEN = {
     "shoal.scheduler.stats.Stats": "items failed reissued items_by_backend items_by_board backends",
     "shoal.scheduler.stats.Timing": "queue transfer compute",
     "shoal.scheduler.stats.Trip": "items sent returned transfer spans",
-    "shoal.survey.Capability": "advert operators",
-    "shoal.survey.Support": "index operator supported backends reasons",
+    "shoal.api.capabilities.Capability": "advert operators",
+    "shoal.api.capabilities.Support": "index operator supported backends reasons",
     "shoal.testing.Case": "name graph",
     "shoal.testing.Report": "passed failed declined",
 }

@@ -11,6 +11,8 @@ from time import perf_counter, process_time
 from typing import Any, NamedTuple
 
 import shoal
+from shoal.api.arguments import ModelSource, as_model, split_names
+from shoal.api.chunks import size_of
 from shoal.bench.figures import Figures, Latency, figures, highest_rate
 from shoal.bench.layers import profile_layers
 from shoal.bench.machine import peak_memory, reset_peak_memory, this_machine, versions
@@ -23,9 +25,7 @@ from shoal.bench.workload import Workload, make_workload
 from shoal.destinations import FileName, check_inputs_survive, check_writable
 from shoal.graph.errors import InputError
 from shoal.jobs.options import flag
-from shoal.reading import size_of
 from shoal.scheduler.stats import Stats
-from shoal.source import ModelSource, as_model, split_names
 from shoal.trace import tracing
 
 SWEPT = ("backends", "threads", "batch_size", "boards", "concurrency", "rate")

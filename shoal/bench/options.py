@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from numbers import Real
 from typing import Any, Literal, get_args
 
+from shoal.api.arguments import check_count
 from shoal.graph.errors import InputError
 from shoal.jobs.options import FileName, flag
 from shoal.scheduler.plan import Preference
-from shoal.source import check_count
 
 Scenario = Literal["offline", "single-stream", "server"]
 Shapes = Sequence[int] | Mapping[str, Sequence[int]]

@@ -14,8 +14,8 @@ from shoal.bench.options import Site
 from shoal.graph.errors import InputError
 from shoal.graph.ir import Array
 from shoal.graph.model import Model
-from shoal.scheduler.partition import Partitioner
 from shoal.scheduler.plan import Lane, Plan, Stage
+from shoal.scheduler.planning.partition import Partitioner
 
 
 class Vitals(NamedTuple):

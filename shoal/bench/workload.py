@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from shoal.api.chunks import size_of
 from shoal.backends.device import fits
 from shoal.backends.failures import Failure
 from shoal.backends.hooks import Hooks
@@ -26,7 +27,6 @@ from shoal.jobs.feed import Feed, choose_feed
 from shoal.jobs.heads import Heads
 from shoal.jobs.inputs import Inputs, find_inputs
 from shoal.jobs.options import Options as JobOptions
-from shoal.reading import size_of
 
 MOST_RANDOM, MOST_REAL = 16, 256  # items
 MOST_BYTES = 64 << 20

@@ -45,7 +45,7 @@ def _shapes(
 def host_and_port(ctx: click.Context, parameter: click.Parameter, text: str | None) -> str | None:
     """An empty one too is refused: it is a script's unset variable, not a wish to run here."""
     if text is not None:
-        from shoal.cluster.address import Address
+        from shoal.cluster.auth.address import Address
 
         try:
             Address.parse(text)
@@ -55,7 +55,7 @@ def host_and_port(ctx: click.Context, parameter: click.Parameter, text: str | No
 
 
 def _head(ctx: click.Context, parameter: click.Parameter, address: str | None) -> str:
-    from shoal.cluster.register import running
+    from shoal.cluster.daemon.pidfile import running
 
     address = host_and_port(ctx, parameter, address)
     if known := address or next((board.head for board in reversed(running())), None):

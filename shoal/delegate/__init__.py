@@ -20,7 +20,7 @@ from shoal.graph.ir import Graph
 from shoal.graph.model import Model
 
 if TYPE_CHECKING:
-    from shoal.runtime import Runtime
+    from shoal.api.runtime import Runtime
 
 __all__ = ["Delegate", "LeftOperator"]
 

@@ -7,8 +7,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+from shoal.api.arguments import split_names
 from shoal.graph.errors import InputError
-from shoal.source import split_names
 
 T = TypeVar("T")
 

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from shoal.api.items import ItemChecker
 from shoal.backends.hooks import Prepared
 from shoal.graph.errors import InputError
 from shoal.graph.ir import Tensor
 from shoal.graph.model import Model
-from shoal.items import ItemChecker
 from shoal.jobs.hooks import Hook
 from shoal.jobs.inputs import Inputs
 from shoal.jobs.options import PHOTO_OPTIONS, Options

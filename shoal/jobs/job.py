@@ -10,6 +10,7 @@ from pathlib import Path
 from time import monotonic
 from typing import Any
 
+from shoal.api.arguments import ModelSource, as_model, check_count
 from shoal.destinations import check_distinct, check_inputs_survive, check_writable, network_files
 from shoal.graph.errors import InputError, ItemError, ShoalError
 from shoal.graph.model import Model
@@ -28,7 +29,6 @@ from shoal.jobs.summary import Progress, Summary
 from shoal.jobs.tasks import Answer, Classify, Raw
 from shoal.jobs.truth import Truth
 from shoal.scheduler.stats import Stats
-from shoal.source import ModelSource, as_model, check_count
 from shoal.trace import tracing
 from shoal.wording import Notify, count, listing
 

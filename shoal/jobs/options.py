@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
+from shoal.api.arguments import check_count
 from shoal.graph.errors import InputError
-from shoal.source import check_count
 
 FileName = str | os.PathLike[str]
 TaskName = Literal["auto", "classify", "detect", "segment", "raw"]

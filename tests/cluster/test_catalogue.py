@@ -4,8 +4,8 @@ import pytest
 
 from shoal import BackendError
 from shoal.backends.plugins import Plugin
-from shoal.cluster.catalogue import Catalogue, Owner
-from shoal.cluster.view import Seat, Settings, State
+from shoal.cluster.controller.plugin_registry import Catalogue, Owner
+from shoal.cluster.protocol.state import Seat, Settings, State
 
 FILE = Owner("driver", "npu.py")
 

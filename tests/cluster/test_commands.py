@@ -80,10 +80,11 @@ def test_the_head_listens_on_loopback_only(head):
 REFUSALS = """
 import json, socket, sys, time
 import shoal
-from shoal.cluster import admission, node
-from shoal.cluster.address import Address
-from shoal.cluster.admission import admitted
-from shoal.cluster.home import Token
+from shoal.cluster.auth import handshake
+from shoal.cluster.ray_runtime import node
+from shoal.cluster.auth.address import Address
+from shoal.cluster.auth.handshake import admitted
+from shoal.cluster.auth.token import Token
 
 def refusal(address, token):
     start = time.monotonic() - time.process_time()
@@ -96,11 +97,11 @@ def refusal(address, token):
 
 def as_version(name, version):
     stated = node.head_versions
-    admission.head_versions = lambda head: stated(head) | {name: version}
+    handshake.head_versions = lambda head: stated(head) | {name: version}
     try:
         return refusal(head, token)
     finally:
-        admission.head_versions = stated
+        handshake.head_versions = stated
 
 head, dead, token = sys.argv[1], sys.argv[2], Token.stored()
 mute = socket.create_server(("127.0.0.1", 0))

@@ -9,10 +9,10 @@ import pytest
 import shoal.cluster
 from shoal import ClusterError, InputError
 from shoal.backends.plugins import Plugin
-from shoal.cluster.address import Address
-from shoal.cluster.home import Token
-from shoal.cluster.lasting import read_lasting, write_lasting
-from shoal.cluster.vitals import read_vitals
+from shoal.cluster.auth.address import Address
+from shoal.cluster.auth.token import Token
+from shoal.cluster.controller.plugin_store import read_lasting, write_lasting
+from shoal.cluster.protocol.host_status import read_vitals
 
 from support.needs import tool
 

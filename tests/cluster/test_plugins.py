@@ -9,7 +9,7 @@ import pytest
 import shoal
 from shoal import demo
 from shoal.backends.plugins import Plugin
-from shoal.cluster.view import State
+from shoal.cluster.protocol.state import State
 from shoal.testing import cases, check_backend
 
 from support.cluster import assert_same, chain, eventually, numbered, plugin

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import shoal
-from shoal.cluster.cargo import Cargo
-from shoal.model_cache import CacheEntry
+from shoal.api.model_cache import CacheEntry
+from shoal.cluster.protocol.payloads import Cargo
 
 from support.cluster import assert_same, chain, numbered, plugin
 

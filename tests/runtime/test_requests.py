@@ -238,7 +238,7 @@ def test_networks_chain_through_a_buffer(shared, monkeypatch):
     assert not buffer.read().any()
     buffer.write(x)
     with monkeypatch.context() as patch:
-        patch.delattr(shoal.cluster.store, "get")
+        patch.delattr(shoal.cluster.ray_runtime.object_store, "get")
         fills = [net.submit(buffer, into=buffer) for _ in range(2)]
         last = net.run(buffer)
     assert [fill.result() for fill in fills] == [{"y": buffer}] * 2

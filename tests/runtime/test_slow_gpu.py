@@ -9,9 +9,9 @@ import pytest
 
 import shoal
 from shoal import demo
-from shoal.cluster.shell import Shell
-from shoal.cluster.view import State
-from shoal.prepared import PreparedNetwork
+from shoal.api.remote import PreparedNetwork
+from shoal.cluster.driver.dispatch_thread import Shell
+from shoal.cluster.protocol.state import State
 from shoal.scheduler.plan import Stage
 
 from support.cluster import assert_same, chain, eventually, numbered, plugin

@@ -9,7 +9,7 @@ import pytest
 import ray
 
 import shoal
-from shoal.cluster import streams
+from shoal.cluster.driver import batch_call
 
 from support.cluster import assert_same, chain, fork, numbered, plugin
 from support.needs import ROOT
@@ -42,8 +42,8 @@ def test_a_cut_changes_no_result(split):
 
 
 def test_tensors_between_stages_never_reach_the_driver(split, monkeypatch):
-    fetched, future = [], streams.Flight.land
-    monkeypatch.setattr(streams.Flight, "land", lambda s, p: (fetched.append(p), future(s, p)))
+    fetched, future = [], batch_call.Flight.land
+    monkeypatch.setattr(batch_call.Flight, "land", lambda s, p: (fetched.append(p), future(s, p)))
     gets = []
     monkeypatch.setattr(ray, "get", lambda *a, **k: gets.append(a))
     net = split.prepare(chain(2, rows=8192), ["Picky", "CpuRef"])
@@ -90,9 +90,9 @@ def test_branches_and_batches_run_at_once(split, tmp_path):
 
 TWO_BOARDS = """
 import ray, shoal
-from shoal.cluster.address import Address
-from shoal.cluster.equipment import equipment
-from shoal.cluster.node import Role, running_node
+from shoal.cluster.auth.address import Address
+from shoal.cluster.ray_runtime.resources import equipment
+from shoal.cluster.ray_runtime.node import Role, running_node
 from support.cluster import assert_same, chain, eventually, numbered
 
 model, items = chain(width=256), numbered(20, width=256)

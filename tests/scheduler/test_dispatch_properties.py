@@ -8,10 +8,10 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
 from shoal.backends.failures import Blame, Failure
-from shoal.scheduler.costs import LARGEST_BATCH
-from shoal.scheduler.dispatch import STRIKES, Deliver, Dispatcher, Fail, Send
+from shoal.scheduler.dispatch.dispatcher import STRIKES, Deliver, Dispatcher, Fail, Send
+from shoal.scheduler.dispatch.state import BATCH_BYTES, Flow, Network, Ticket
 from shoal.scheduler.plan import Lane, Stage
-from shoal.scheduler.queues import BATCH_BYTES, Flow, Network, Ticket
+from shoal.scheduler.planning.cost_model import LARGEST_BATCH
 
 ACTORS = "abcd"
 DEPTH = 3

@@ -3,9 +3,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from shoal.graph.interpreter import Interpreter
-from shoal.scheduler.partition import Partitioner, subgraph
 from shoal.scheduler.plan import Lane, Stage
-from shoal.scheduler.wiring import wiring
+from shoal.scheduler.planning.partition import Partitioner, subgraph
+from shoal.scheduler.planning.stage_io import wiring
 
 from support.cluster import chain, fork
 from support.random_graphs import random_graph

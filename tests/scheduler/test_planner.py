@@ -7,10 +7,10 @@ from scipy.optimize import linprog
 from shoal import PlacementError
 from shoal.backends.advert import POWER_CLASSES, Advert
 from shoal.graph.work import work
-from shoal.scheduler.costs import CostModel, Link
-from shoal.scheduler.offers import Constraints, Offer
 from shoal.scheduler.plan import Candidate
-from shoal.scheduler.planner import Planner
+from shoal.scheduler.planning.cost_model import CostModel, Link
+from shoal.scheduler.planning.offers import Constraints, Offer
+from shoal.scheduler.planning.planner import Planner
 
 from support.cluster import chain
 from support.random_graphs import random_graph

@@ -5,9 +5,9 @@ import os
 import pytest
 
 import shoal
+from shoal.api.model_cache import CacheEntry
 from shoal.backends.cache import DiskCache, cache_folder
 from shoal.backends.gpu_acc import files
-from shoal.model_cache import CacheEntry
 
 from support.readers import SAMPLES
 

@@ -12,11 +12,11 @@ import numpy as np
 import pytest
 
 import shoal
+from shoal.api.model_cache import CacheEntry
 from shoal.backends.device import Artifact
 from shoal.backends.plugins import Plugin
 from shoal.graph.interpreter import Interpreter
 from shoal.graph.serialization import loads
-from shoal.model_cache import CacheEntry
 
 from support import readers
 from support.readers import SAMPLES, contents, sample

@@ -14,14 +14,14 @@ from zipfile import ZipFile
 import numpy as np
 
 import shoal
+from shoal.api.model_cache import HASH_BYTES, CacheEntry
 from shoal.backends.cache import DiskCache, _checksum
 from shoal.backends.gpu_acc import cl_context, files, tuner
 from shoal.bench.baseline import Baseline
-from shoal.cluster.lasting import read_lasting
+from shoal.cluster.controller.plugin_store import read_lasting
 from shoal.graph.model import Model
 from shoal.graph.serialization import dumps, loads
 from shoal.jobs.record import Record
-from shoal.model_cache import HASH_BYTES, CacheEntry
 
 SAMPLES = Path(__file__).parents[1] / "stored" / "samples" / "1"
 JOBS = {"top.jsonl": {"top_k": 1}, "top.csv": {"top_k": 1}, "raw.npz": {}}

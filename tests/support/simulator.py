@@ -13,10 +13,10 @@ from dataclasses import dataclass, field
 
 from shoal.backends.advert import POWER_CLASSES, Advert
 from shoal.graph.work import work
-from shoal.scheduler.costs import CostModel, Link
-from shoal.scheduler.dispatch import Deliver, Dispatcher, Fail, Send
-from shoal.scheduler.queues import PRIORITIES, Flow, Network, Ticket
-from shoal.scheduler.rollout import Load, Rollout
+from shoal.scheduler.dispatch.dispatcher import Deliver, Dispatcher, Fail, Send
+from shoal.scheduler.dispatch.state import PRIORITIES, Flow, Network, Ticket
+from shoal.scheduler.planning.cost_model import CostModel, Link
+from shoal.scheduler.planning.reconciler import Load, Rollout
 
 
 @dataclass(eq=False)

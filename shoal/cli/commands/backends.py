@@ -11,8 +11,8 @@ from shoal.cli import options
 @options.plugin_dirs
 def command(address: str | None, plugin_dirs: Sequence[Path]) -> None:
     """List the backends of each board, and why any is absent."""
+    from shoal.api.runtime import Runtime
     from shoal.cli.display import print_table
-    from shoal.runtime import Runtime
 
     with Runtime(address, plugin_dirs=plugin_dirs) as runtime:
         rows = [

@@ -11,7 +11,7 @@ import click
 from shoal.cli import options
 
 if TYPE_CHECKING:
-    from shoal.cluster.keeper import Post
+    from shoal.cluster.daemon.service import Post
 
 
 def _name(ctx: click.Context, parameter: click.Parameter, name: str) -> str:
@@ -47,9 +47,9 @@ def up(
     address: str, tls: bool | None, name: str, plugin_dirs: Sequence[Path], foreground: bool
 ) -> None:
     """Start a head, which is a board too, and print the line to run on each other board."""
-    from shoal.cluster.address import LOOPBACK, Address
-    from shoal.cluster.home import Token
-    from shoal.cluster.keeper import Post
+    from shoal.cluster.auth.address import LOOPBACK, Address
+    from shoal.cluster.auth.token import Token
+    from shoal.cluster.daemon.service import Post
 
     head, token = Address.parse(address), Token.stored()
     if token is None or tls not in (None, token.is_for_tls):
@@ -88,9 +88,9 @@ def join(
     foreground: bool,
 ) -> None:
     """Join a cluster as a board, and again whenever the link or the head comes back."""
-    from shoal.cluster.address import Address
-    from shoal.cluster.home import Token
-    from shoal.cluster.keeper import Post
+    from shoal.cluster.auth.address import Address
+    from shoal.cluster.auth.token import Token
+    from shoal.cluster.daemon.service import Post
 
     head = Address.parse(address)
     token = Token.parse(token_file.read(1024), "--token-file") if token_file else Token.stored()
@@ -106,11 +106,11 @@ def join(
 def status(address: str, as_json: bool) -> None:
     """Show each board's cores, memory, temperature, load and backends."""
     from shoal.cli.display import print_table, say
-    from shoal.cluster import visit
-    from shoal.cluster.home import Token
+    from shoal.cluster.auth.token import Token
+    from shoal.cluster.driver.status import cluster_status, visiting
 
-    with visit.visiting(address) as membership:
-        report = visit.status(membership)
+    with visiting(address) as membership:
+        report = cluster_status(membership)
     if as_json:
         return click.echo(json.dumps(report, indent=2))
     say(f"head: {report['address']}")
@@ -132,7 +132,7 @@ def down(name: str | None) -> None:
 
     On the head, all boards drain. The others then wait for it to come back.
     """
-    from shoal.cluster.register import running
+    from shoal.cluster.daemon.pidfile import running
 
     boards = [board for board in running() if name in (None, board.path.stem)]
     for board in boards:
@@ -147,7 +147,7 @@ def _absolute(folders: Sequence[Path]) -> tuple[Path, ...]:
 
 
 def _keep(post: "Post", foreground: bool, announce: Callable[[], None]) -> None:
-    from shoal.cluster.keeper import keep, keep_in_background
+    from shoal.cluster.daemon.service import keep, keep_in_background
 
     if foreground:
         keep(post, announce)

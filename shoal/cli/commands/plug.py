@@ -19,8 +19,8 @@ def command(file: Path, replace: bool, timeout: float | None, address: str) -> N
     """Plug a backend into a running cluster, until `shoal unplug`."""
     from shoal.backends.plugins import Plugin
     from shoal.cli.display import print_table
-    from shoal.cluster.view import START_SECONDS
-    from shoal.cluster.visit import visiting
+    from shoal.cluster.driver.status import visiting
+    from shoal.cluster.protocol.state import START_SECONDS
 
     plugin = Plugin.read(file)
     with visiting(address) as membership:

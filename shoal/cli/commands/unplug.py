@@ -12,7 +12,7 @@ def command(backend: str, address: str) -> None:
     It finishes its batches first.
     """
     from shoal.cli.display import remark
-    from shoal.cluster.visit import visiting
+    from shoal.cluster.driver.status import visiting
 
     with visiting(address) as membership:
         membership.unplug(backend)

@@ -1,0 +1,124 @@
+"""Gets this process through a head's door, or says quickly why not."""
+
+import os
+import socket
+import ssl
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from ray.exceptions import AuthenticationError, RayError
+
+from shoal.cluster.auth.address import Address
+from shoal.cluster.auth.token import Token
+from shoal.cluster.ray_runtime.node import (
+    configured,
+    head_versions,
+    own_versions,
+    ray_has_credentials,
+)
+from shoal.graph.errors import ClusterError
+
+# A client's first words in HTTP/2, which gRPC speaks. A server answers with a frame of settings.
+PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n\0\0\0\4\0\0\0\0\0"
+SETTINGS_FRAME = b"\4"
+RAY_CREDENTIALS = {"RAY_AUTH_MODE", "RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH"}
+
+
+@contextmanager
+def presenting(token: Token, ip: str) -> Iterator[None]:
+    """Makes this the token of Ray in this process, and of the nodes that it starts."""
+    tls = str(int(token.is_for_tls))
+    settings = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": token, "RAY_USE_TLS": tls}
+    with ExitStack() as held:
+        if token.is_for_tls:
+            from shoal.cluster.auth.tls import issue
+
+            folder = held.enter_context(tempfile.TemporaryDirectory(prefix="shoal-"))
+            settings |= issue(token, ip, Path(folder))
+            # With TLS, gRPC would complain at each exit that Ray has not shut it down.
+            settings["GRPC_VERBOSITY"] = os.environ.get("GRPC_VERBOSITY", "NONE")
+        held.enter_context(configured(settings))
+        yield
+
+
+def credentials() -> list[Token | None]:
+    """What a driver may try: Shoal's token, and None for the settings of a plain Ray cluster."""
+    found: list[Token | None] = [token] if (token := Token.stored()) else []
+    return [None, *found] if RAY_CREDENTIALS & os.environ.keys() else [*found, None]
+
+
+@contextmanager
+def admitted(head: Address, choices: Sequence[Token | None]) -> Iterator[str]:
+    """Presents the first credentials that the head takes. Gives our address, as it sees us."""
+    refusals = {}
+    for token in choices:
+        with ExitStack() as held:
+            with head.dial() as line:
+                ip = line.getsockname()[0]
+                held.enter_context(presenting(token, ip) if token else configured({}))
+                try:
+                    versions = _greet(line, head, token)
+                except ClusterError as refusal:
+                    refusals[token] = refusal
+                    continue
+            _check_versions(head, versions)
+            yield ip
+            return
+    raise refusals[max(refusals, key=bool)]
+
+
+def _greet(line: socket.socket, head: Address, token: Token | None) -> dict[str, str]:
+    mine = f"this machine's token ({token.fingerprint})" if token else "Ray's own credentials"
+    fix = (
+        f"copy the head's file `token` to {Token.path()}. "
+        "On the head, `shoal cluster status` shows its path and fingerprint"
+    )
+    if not ray_has_credentials():
+        raise ClusterError(f"this machine has no token for {head}: {fix}")
+    uses_tls = os.environ.get("RAY_USE_TLS", "").lower() in ("1", "true")
+    if not _speaks_grpc(line, uses_tls):
+        manner = "with" if uses_tls else "without"
+        raise ClusterError(
+            f"{head} does not answer as a head {manner} TLS for {mine}: check the port, or {fix}"
+        )
+    try:
+        return head_versions(head)
+    except AuthenticationError:
+        raise ClusterError(f"the head at {head} refuses {mine}: {fix}") from None
+    except RayError as error:
+        raise ClusterError(f"{head} does not answer as a head: check the port") from error
+
+
+def _speaks_grpc(line: socket.socket, uses_tls: bool) -> bool:
+    """Ray would keep trying a server that does not."""
+    try:
+        with _secured(line) if uses_tls else line as stream:
+            stream.sendall(PREFACE)
+            return stream.recv(len(PREFACE))[3:4] == SETTINGS_FRAME
+    except OSError:
+        return False
+
+
+def _secured(line: socket.socket) -> socket.socket:
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.check_hostname = False  # Ray checks it, before it sends anything
+    context.set_alpn_protocols(["h2"])
+    context.load_verify_locations(os.environ["RAY_TLS_CA_CERT"])
+    context.load_cert_chain(os.environ["RAY_TLS_SERVER_CERT"], os.environ["RAY_TLS_SERVER_KEY"])
+    return context.wrap_socket(line)
+
+
+def _check_versions(head: Address, theirs: dict[str, str]) -> None:
+    if not theirs:
+        raise ClusterError(f"the head at {head} is still starting: try again")
+    for name, mine in own_versions().items():
+        stated = theirs.get(name, mine)
+        parts = 2 if name == "Python" else None
+        if stated.split(".")[:parts] != mine.split(".")[:parts]:
+            wanted = ".".join(stated.split(".")[:parts])
+            raise ClusterError(
+                f"the head at {head} has {name} {stated}, and this machine has {name} {mine}: "
+                f"install {name} {wanted} here"
+            )

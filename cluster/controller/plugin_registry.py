@@ -1,0 +1,121 @@
+"""Which plug-ins a cluster has, for whom, and which of them holds each id."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from shoal.backends.identity import BackendId
+from shoal.backends.plugins import Plugin
+from shoal.backends.registry import SHIPPED
+from shoal.cluster.protocol.state import Recipe, Seat, Settings, State
+from shoal.graph.errors import BackendError
+
+
+class Owner(NamedTuple):
+    lease: str | None  # None lasts until it is unplugged
+    slot: str = ""  # the watched file or the entry point, whose next version takes its place
+
+
+@dataclass(eq=False)
+class Entry:
+    plugin: Plugin
+    settings: Settings
+    owners: set[Owner]
+    serial: int
+    may_replace: bool = False
+    behind: Sequence["Entry"] = ()  # those that have the first claim to an id
+    ids: tuple[str, ...] = ()  # once a board has imported it
+    seats: Sequence[Seat] = ()
+    is_admitted: bool = False  # its ids are its own, and some board has had it ready
+    refusal: str = ""
+
+    @property
+    def recipes(self) -> list[Recipe]:
+        key = f"{self.plugin.origin} {self.serial}"
+        return [Recipe(key, self.plugin, self.settings, at) for at in range(len(self.ids) or 1)]
+
+    @property
+    def is_settled(self) -> bool:
+        """Whether every board has had its say."""
+        return not self.owners or not any(seat.is_coming for seat in self.seats)
+
+    @property
+    def is_ready(self) -> bool:
+        return any(seat.state is State.READY for seat in self.seats)
+
+    @property
+    def complaint(self) -> str:
+        """Why it is not admitted."""
+        reasons = "; ".join(dict.fromkeys(f"{seat.board}: {seat.reason}" for seat in self.seats))
+        return self.refusal or f"no board could load {self.plugin.origin} ({reasons})"
+
+
+class Catalogue:
+    """An entry stays while it has an owner. One that no board can load waits for one that can."""
+
+    def __init__(self) -> None:
+        self._entries: list[Entry] = []
+        self._serials = itertools.count()
+
+    @property
+    def entries(self) -> list[Entry]:
+        self._entries = [entry for entry in self._entries if entry.owners]
+        return self._entries
+
+    def add(self, plugin: Plugin, settings: Settings, owner: Owner, may_replace: bool) -> Entry:
+        self._entries.append(Entry(plugin, settings, {owner}, next(self._serials), may_replace))
+        return self._entries[-1]
+
+    def offer(
+        self, plugin: Plugin, settings: Settings, owner: Owner, behind: Sequence[Entry]
+    ) -> Entry:
+        """Joins an equal entry, if there is one. The slot's old version serves until this can."""
+        entry = next((entry for entry in self.entries if entry.plugin == plugin), None)
+        if entry is None:
+            entry = self.add(plugin, settings, owner, may_replace=False)
+            entry.behind = tuple(behind)
+        for other in self.entries:
+            if entry.is_admitted or not other.is_admitted:
+                other.owners.discard(owner)
+        entry.owners.add(owner)
+        return entry
+
+    def disown(self, is_gone: Callable[[Owner], bool]) -> None:
+        for entry in self.entries:
+            entry.owners = {owner for owner in entry.owners if not is_gone(owner)}
+
+    def remove(self, backend: str) -> None:
+        """The plug-in that has this id, or else this file name."""
+        entries = sorted(self.entries, key=lambda entry: entry.is_admitted)
+        holders = {name: e for e in entries for name in e.ids or [e.plugin.origin]}
+        name = BackendId(backend).resolve([*holders, *SHIPPED])
+        if name not in holders:
+            raise BackendError(f"{name} is built in, and cannot be unplugged")
+        holders[name].owners.clear()
+
+    def judge(self) -> None:
+        """Admits or refuses each entry whose turn has come."""
+        for entry in self.entries:
+            has_turn = all(other.is_admitted or other.is_settled for other in entry.behind)
+            if entry.owners and entry.ids and has_turn and not entry.is_admitted:
+                self._judge(entry)
+
+    def _judge(self, entry: Entry) -> None:
+        wanted = {name.casefold() for name in entry.ids}
+        slots = {owner for owner in entry.owners if owner.slot}
+        rivals = [
+            other
+            for other in self.entries
+            if other.is_admitted and wanted & {*map(str.casefold, other.ids)}
+        ]
+        firm = [r for r in rivals if not (entry.may_replace or r.owners & slots)]
+        held = [*SHIPPED, *(name for rival in firm for name in rival.ids)]
+        if taken := next((name for name in held if name.casefold() in wanted), None):
+            entry.refusal = f"{entry.plugin.origin}: the id {taken} is taken"
+            entry.owners.clear()
+        elif entry.is_ready:
+            for other in self.entries:
+                if other is not entry:
+                    other.owners = set() if other in rivals else other.owners - slots
+            entry.is_admitted, entry.behind = True, ()

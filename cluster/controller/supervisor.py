@@ -1,0 +1,149 @@
+"""Keeps one backend alive on one board. It runs in the roster."""
+
+import asyncio
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from time import monotonic
+from typing import Any
+
+import ray
+from ray.exceptions import RayError
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from shoal.backends.plugins import Plugin
+from shoal.cluster.protocol.state import Board, Recipe, Seat, State
+from shoal.cluster.ray_runtime.errors import cause_of
+from shoal.cluster.worker.actor import BackendActor
+from shoal.cluster.worker.watchdog import PULSE_SECONDS, Pulse
+
+# A backend is set aside after this many failures in a row, with no good batch between them.
+FAILURES = 7
+FAILURES_TO_START = 2  # if it has never been ready
+HANG_WEIGHT = 2  # a hang wastes more time than a crash
+FORGIVEN_SECONDS = 600.0  # a life this long starts the count again too
+BUILT_IN_START_SECONDS = 300.0  # also for a process to start, on a board that is overloaded
+DRAIN_SECONDS = 30.0
+CALLS_AT_ONCE = 32
+
+_Actor = ray.remote(
+    # With no CPU at all, Ray may place a new actor on a node that is dead but not yet found out.
+    num_cpus=0.01,
+    max_concurrency=CALLS_AT_ONCE,
+    concurrency_groups={"pulse": 1},  # so that it does not queue behind work
+    allow_out_of_order_execution=True,
+    enable_task_events=False,
+)(BackendActor)
+
+
+class _Hung(Exception):
+    pass
+
+
+class Supervisor:
+    """`seat` is how things stand, and `changed` is called after each change to it."""
+
+    def __init__(
+        self, board: Board, recipe: Recipe, named: bool, changed: Callable[[], None]
+    ) -> None:
+        self.board, self.recipe, self.named = board, recipe, named
+        self.ids: tuple[str, ...] = ()  # of all the backends in its plug-in, once that is imported
+        self.device_count = 1
+        self.is_set_aside = False
+        source = recipe.source
+        name, plugin = (source.origin,) * 2 if isinstance(source, Plugin) else (source, None)
+        self.seat = Seat(board.name, name, recipe.key, plugin=plugin, device=recipe.device)
+        self._changed = changed
+        self._failures = 0
+        self._task = asyncio.create_task(self._keep())
+
+    def retire(self) -> "asyncio.Task[None]":
+        """Lets the actor finish what it has, and ends it."""
+        if self.seat.state is State.READY:
+            self.seat = replace(self.seat, state=State.DRAINING)
+        return asyncio.create_task(self._drain())
+
+    def stop(self) -> None:
+        self._task.cancel()
+
+    async def _drain(self) -> None:
+        if self.seat.state is State.DRAINING:
+            with suppress(RayError, _Hung):
+                await _answer(self.seat.actor.drain.remote(), DRAIN_SECONDS)
+        self.stop()
+
+    async def _keep(self) -> None:
+        if self.recipe.source == "GpuAcc" and not (self.named or self.board.may_have_gpu):
+            return self._update(state=State.ABSENT, reason="this board has no GPU")
+        while True:
+            here = NodeAffinitySchedulingStrategy(self.board.node, soft=False)
+            actor = _Actor.options(scheduling_strategy=here).remote()
+            try:
+                if not await self._start(actor):
+                    return None
+                reason = await self._follow(actor)
+            except RayError as error:
+                reason = cause_of(error)
+            except _Hung as hang:
+                reason = str(hang)
+                self._failures += HANG_WEIGHT - 1
+            finally:
+                ray.kill(actor)
+            self._failures += 1
+            if self.seat.advert is None:
+                reason += " as it started"
+            limit = FAILURES if self.seat.advert else FAILURES_TO_START
+            if self._failures >= limit or self.seat.state is State.DRAINING:
+                self.is_set_aside = True
+                return self._update(state=State.ABSENT, reason=f"set aside: {reason}", actor=None)
+            self._update(state=State.RESTARTING, reason=reason, actor=None)
+
+    async def _start(self, actor: Any) -> bool:
+        """Says whether the backend can run here."""
+        await _answer(actor.echo.remote(), BUILT_IN_START_SECONDS)
+        seconds = self.recipe.settings.start_timeout if self.seat.plugin else BUILT_IN_START_SECONDS
+        starting = actor.start.remote(self.recipe, self.board.name, self.named)
+        started = await _answer(starting, seconds)
+        if started.ids:
+            self.ids, self.device_count = started.ids, started.device_count
+            self.seat = replace(self.seat, backend=started.ids[self.recipe.index])
+        if started.advert is None:
+            self._update(state=State.ABSENT, reason=started.reason, actor=None)
+            return False
+        self._update(
+            state=State.READY,
+            reason="",
+            only_named=started.only_named,
+            advert=started.advert,
+            actor=actor,
+        )
+        return True
+
+    async def _follow(self, actor: Any) -> str:
+        """Returns only if the device is lost, and says how."""
+        pulse, ask, born = Pulse(), actor.pulse.options(concurrency_group="pulse"), monotonic()
+        while not pulse.loss:
+            pulse = await _answer(ask.remote(), pulse.patience, grace=2 * PULSE_SECONDS)
+            if pulse.has_worked or monotonic() - born > FORGIVEN_SECONDS:
+                self._failures = 0
+            if pulse.hang:
+                raise _Hung(pulse.hang)
+        return pulse.loss
+
+    def _update(self, **changes: Any) -> None:
+        self.seat = replace(self.seat, **changes)
+        self._changed()
+
+
+async def _answer(call: Any, seconds: float, grace: float = 0.0) -> Any:
+    """It counts ticks, so that time in which the roster itself was held up blames nobody."""
+    answer, ticks = asyncio.wrap_future(call.future()), 0
+    try:
+        while ticks < seconds + grace:
+            await asyncio.wait([answer], timeout=1)
+            if answer.done():
+                return answer.result()
+            ticks += 1
+        raise _Hung(f"it hung for over {seconds:g} s")
+    finally:
+        answer.cancel()

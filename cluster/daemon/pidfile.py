@@ -1,0 +1,62 @@
+"""Which boards this user keeps on this machine."""
+
+import fcntl
+import json
+import os
+import signal
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from shoal.cluster.auth.token import home, private_folder
+from shoal.graph.errors import ClusterError
+
+RECORD_VERSION = 1
+
+
+class Running(NamedTuple):
+    """A keeper's record. It holds a lock on the file, so one that is stale is never believed."""
+
+    path: Path
+    pid: int
+    head: str
+    is_head: bool
+
+    def stop(self) -> None:
+        with self.path.open() as file:
+            with suppress(ProcessLookupError):
+                os.kill(self.pid, signal.SIGTERM)
+            fcntl.flock(file, fcntl.LOCK_SH)
+
+
+def running() -> list[Running]:
+    """This user's boards on this machine, the head last."""
+    found = []
+    for path in sorted(home().glob("boards/*.json")):
+        with path.open() as file:
+            try:
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            except BlockingIOError:
+                with suppress(ValueError):  # it is being written
+                    record = json.load(file)
+                    found.append(Running(path, record["pid"], record["head"], record["is_head"]))
+    return sorted(found, key=lambda board: board.is_head)
+
+
+def check_vacant(name: str) -> None:
+    for board in running():
+        if board.path.stem == name:
+            raise ClusterError(
+                f"{name} is in the cluster at {board.head} already: "
+                "run `shoal cluster down`, or give a second board another --name"
+            )
+
+
+def register(name: str, head: str, is_head: bool) -> None:
+    """Until this process ends. The file is never closed, so that `Running.stop` waits for that."""
+    check_vacant(name)
+    record = {"version": RECORD_VERSION, "pid": os.getpid(), "head": head, "is_head": is_head}
+    file = os.open(private_folder("boards") / f"{name}.json", os.O_WRONLY | os.O_CREAT, 0o600)
+    fcntl.flock(file, fcntl.LOCK_EX)
+    os.ftruncate(file, 0)
+    os.write(file, f"{json.dumps(record)}\n".encode())

@@ -1,0 +1,4 @@
+"""Runs in the user's process.
+
+It loads networks on the actors, sends them batches, and follows the controller's state.
+"""

@@ -1,0 +1,184 @@
+"""A driver's side of the roster: its lease, its requests, and the latest view."""
+
+import logging
+import math
+import secrets
+import threading
+import time
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future, wait
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+import ray
+from ray.exceptions import RayError
+
+from shoal.backends.plugins import Plugin
+from shoal.cluster.controller.controller import Roster
+from shoal.cluster.protocol.state import HEAD_RESOURCE, START_SECONDS, Seat, Settings, View
+from shoal.cluster.ray_runtime.errors import root_of
+from shoal.cluster.ray_runtime.node import this_job
+from shoal.graph.errors import ClusterError, DeadlineExceeded, ShoalError
+
+log = logging.getLogger(__name__)
+
+SILENCE_SECONDS = 10  # after which the head counts as lost. It speaks every second.
+OPEN_SECONDS = 120  # the roster may have to start first
+OPEN_ATTEMPTS = 3  # an idle roster may be just leaving
+CLOSE_SECONDS = 2.0
+
+_Roster = ray.remote(num_cpus=0, resources={HEAD_RESOURCE: 0.001}, enable_task_events=False)(Roster)
+
+
+class Membership:
+    """`changed` is called, on another thread, when `view` or `error` has changed."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.lease = secrets.token_hex(8)
+        self.view = View()
+        self.error: ClusterError | None = None  # why there will be no more views
+        self.changed: Callable[[], None] = lambda: None
+        self._settings = settings
+        self._head = ray.get_runtime_context().gcs_address
+        self._news = threading.Condition()
+        self._roster: Any = None
+        self._wanted: dict[str, bool] = {}
+        threading.Thread(target=self._follow, name="shoal-roster", daemon=True).start()
+
+    def want(self, backends: Mapping[str, bool]) -> None:
+        """Asks for shipped backends, each by name or not. A later view `has_heard`."""
+        with self._news:
+            self._wanted |= {
+                b: named or self._wanted.get(b, False) for b, named in backends.items()
+            }
+            if self.view.version >= 0 and not self.view.has_heard(self._wanted):
+                self.send("want", self.lease, self._wanted)
+
+    def current(self) -> View:
+        """The latest view, once the lease is open."""
+        return self.wait(lambda view: view.version >= 0)
+
+    def wait(self, condition: Callable[[View], bool], timeout: float = math.inf) -> View:
+        """The first view that meets the condition."""
+        longest = min(timeout, threading.TIMEOUT_MAX)
+        with self._news:
+            if not self._news.wait_for(lambda: self.error or condition(self.view), longest):
+                raise DeadlineExceeded(f"the backends did not start within {timeout:g} s")
+            if self.error:
+                raise self.error
+            return self.view
+
+    def plug(
+        self,
+        plugin: Plugin,
+        may_replace: bool = False,
+        timeout: float = START_SECONDS,
+        lasting: bool = False,
+    ) -> list[Seat]:
+        owner = None if lasting else self.lease
+        settings = replace(self._settings, start_timeout=timeout)
+        version, seats = self.ask("plug", plugin, owner, settings, may_replace)
+        self.wait(lambda view: view.version >= version)
+        return list(seats)
+
+    def offer(self, slots: Mapping[str, Plugin | None]) -> None:
+        """The first to claim an id has it. A plug-in that fails only warns."""
+        version, complaints = self.ask("offer", self.lease, slots)
+        for complaint in complaints:
+            log.warning("a plug-in is left out: %s", complaint)
+        self.wait(lambda view: view.version >= version)
+
+    def unplug(self, backend: str | None) -> None:
+        version = self.ask("unplug", backend)
+        self.wait(lambda view: view.version >= version)
+
+    def ask(self, method: str, *arguments: Any) -> Any:
+        """Calls the roster, and waits for as long as the head is heard from."""
+        self.current()
+        answer = self.send(method, *arguments)
+        answer.add_done_callback(self._stir)
+        self.wait(lambda _: answer.done())
+        return self._result(answer)
+
+    def send(self, method: str, *arguments: Any) -> Future[Any]:
+        with self._news:
+            if self._is_connected():
+                sent: Future[Any] = getattr(self._roster, method).remote(*arguments).future()
+                return sent
+        return Future()
+
+    def close(self) -> None:
+        with self._news:
+            is_open = self._roster is not None and self._is_connected()
+            closing = [self.send("close", self.lease)] if is_open else []
+            self._end(ClusterError("the runtime is closed"))
+        wait(closing, CLOSE_SECONDS)
+
+    def _follow(self) -> None:
+        try:
+            self._show(self._open())
+            self.want({})
+            while not self.error:
+                watching = self.send("watch", self.lease, self.view.version)
+                if view := self._within(watching, SILENCE_SECONDS):
+                    self._show(view)
+        except ClusterError as error:
+            self._end(error)
+
+    def _open(self) -> View:
+        for _ in range(OPEN_ATTEMPTS - 1):
+            with suppress(ClusterError):
+                return self._open_once()
+            time.sleep(0.5)
+        return self._open_once()
+
+    def _open_once(self) -> View:
+        options = {"name": "roster", "namespace": "shoal", "lifetime": "detached"}
+        with self._news:
+            if not self._is_connected():
+                return self.view
+            try:
+                self._roster = _Roster.options(get_if_exists=True, **options).remote()
+            except (RayError, ValueError) as error:  # the second, if the name has just gone
+                raise self._lost() from error
+            opening = self.send("open", self.lease, this_job(), self._settings)
+        return self._within(opening, OPEN_SECONDS) or self.view
+
+    def _within(self, answer: Future[Any], seconds: int) -> Any:
+        """It counts ticks, so that time in which this process was held up blames nobody."""
+        for _ in range(seconds):
+            if wait([answer], 1).done:
+                return self._result(answer)
+            if self.error:
+                return None
+        raise self._lost()
+
+    def _result(self, answer: Future[Any]) -> Any:
+        if error := answer.exception():
+            root = root_of(error)
+            raise root if isinstance(root, ShoalError) else self._lost() from root
+        return answer.result()
+
+    def _lost(self) -> ClusterError:
+        return ClusterError(f"lost the cluster's head at {self._head}")
+
+    def _is_connected(self) -> bool:
+        """The program may shut Ray down itself, with this runtime still open."""
+        if not self.error and not ray.is_initialized():
+            self._end(ClusterError("Ray was shut down"))
+        return not self.error
+
+    def _show(self, view: View) -> None:
+        self.view = view
+        self._stir()
+        self.changed()
+
+    def _end(self, error: ClusterError) -> None:
+        self.error = self.error or error
+        self._stir()
+        self.changed()
+
+    def _stir(self, _: object = None) -> None:
+        with self._news:
+            self._news.notify_all()

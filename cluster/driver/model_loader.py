@@ -1,0 +1,74 @@
+"""Brings one network's graph, or its file, to the actors that need it."""
+
+from collections.abc import Mapping
+from functools import cache, cached_property
+from typing import Any
+
+import ray
+
+from shoal.backends.backend import ModelFile
+from shoal.backends.device import Artifact
+from shoal.cluster.protocol.payloads import Cargo
+from shoal.cluster.protocol.state import Seat
+from shoal.cluster.ray_runtime import object_store
+from shoal.graph.ir import Graph
+from shoal.scheduler.plan import Stage
+from shoal.scheduler.planning.partition import subgraph
+
+WHOLE_SHARE = 0.5  # of a board's room: a larger model goes there only in the parts that it runs
+
+
+class Shipper:
+    """Shows a graph to actors. It is put once, and Ray copies it once to each board."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self._weights = sum(t.value.nbytes for t in graph.tensors.values() if t.value is not None)
+
+    def offer(self, seat: Seat) -> Any:
+        return seat.actor.offer.remote(self._whole if self._takes_whole(seat) else self._outline)
+
+    def _takes_whole(self, seat: Seat) -> bool:
+        if seat.advert is None or seat.advert.whole_only:
+            return False
+        memory = seat.advert.board_memory
+        return memory is None or self._weights <= WHOLE_SHARE * memory
+
+    @cached_property
+    def _whole(self) -> Any:
+        return object_store.put(Cargo.whole(self.graph))
+
+    @cached_property
+    def _outline(self) -> Any:
+        return object_store.put(Cargo.outline(self.graph))
+
+
+class Loader(Shipper):
+    """Has actors compile its stages too. The keys of their programs start with `prefix`."""
+
+    def __init__(
+        self, graph: Graph, prefix: str, file: ModelFile, artifacts: Mapping[str, Artifact]
+    ) -> None:
+        super().__init__(graph)
+        self._prefix = prefix
+        self._keys: dict[tuple[int, ...], str] = {}
+        self._file = cache(lambda: object_store.put(file))
+        self._artifact = cache(lambda backend: object_store.put(artifacts.get(backend)))
+        self._part = cache(lambda nodes: object_store.put(Cargo.whole(subgraph(graph, nodes))))
+
+    def key(self, stage: Stage) -> str:
+        return self._keys.setdefault(stage.nodes, f"{self._prefix}{len(self._keys)}/")
+
+    def load(self, seat: Seat, stage: Stage) -> Any:
+        key, nodes = self.key(stage), stage.nodes
+        if seat.advert and seat.advert.takes_models and len(nodes) == len(self.graph.nodes):
+            return seat.actor.load_model.remote(key, self._file(), self._artifact(seat.backend))
+        file = self._file() if seat.advert and seat.advert.reads_files else None
+        if self._takes_whole(seat):
+            return seat.actor.load.remote(key, self._whole, nodes, stage.seconds, file)
+        return seat.actor.load.remote(key, self._part(nodes), None, stage.seconds, file)
+
+    def unload(self, seat: Seat, stage: Stage | None = None) -> None:
+        """With no stage, all of the network."""
+        if ray.is_initialized():  # else the program has shut it down, and that freed everything
+            seat.actor.release.remote(self.key(stage) if stage else self._prefix)

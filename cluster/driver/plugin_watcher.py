@@ -1,0 +1,64 @@
+"""Keeps a cluster's plug-ins in step with this machine's packages and plug-in folders."""
+
+import os
+import threading
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from shoal.backends.plugins import Plugin, installed_plugins, plugin_files
+from shoal.cluster.driver.controller_client import Membership
+from shoal.graph.errors import BackendError, ClusterError
+
+POLL_SECONDS = 0.3
+
+Slots = Mapping[str, Plugin]
+
+
+class PluginFolders:
+    """Reads them at once, so that a bad path is refused before anything is started."""
+
+    def __init__(self, folders: Iterable[str | os.PathLike[str]]) -> None:
+        self._folders = [Path(folder).absolute() for folder in folders]
+        files = [path for folder in self._folders for path in plugin_files(folder)]
+        self._offered: Slots = {str(path): Plugin.read(path) for path in files}
+
+    @contextmanager
+    def followed(self, membership: Membership) -> Iterator[None]:
+        if slots := {**self._offered, **{plugin.origin: plugin for plugin in installed_plugins()}}:
+            membership.offer(slots)
+        is_over = threading.Event()
+        if self._folders:
+            threading.Thread(target=self._watch, args=(membership, is_over), daemon=True).start()
+        try:
+            yield
+        finally:
+            is_over.set()
+
+    def _watch(self, membership: Membership, is_over: threading.Event) -> None:
+        """A change counts when it has been seen twice: an editor may be half way through."""
+        before = self._offered
+        while not is_over.wait(POLL_SECONDS):
+            now, offered = self._read(), self._offered
+            if now == before != offered:
+                slots = [slot for slot in {**offered, **now} if now.get(slot) != offered.get(slot)]
+                changes = {slot: now.get(slot) for slot in slots}
+                # One that hangs as it starts must not hold up the next.
+                threading.Thread(target=_offer, args=(membership, changes), daemon=True).start()
+                self._offered = now
+            before = now
+
+    def _read(self) -> Slots:
+        """What cannot be read, such as a folder that is gone, counts as removed."""
+        slots = {}
+        for folder in self._folders:
+            with suppress(BackendError):
+                for path in plugin_files(folder):
+                    with suppress(BackendError):
+                        slots[str(path)] = Plugin.read(path)
+        return slots
+
+
+def _offer(membership: Membership, changes: Mapping[str, Plugin | None]) -> None:
+    with suppress(ClusterError):  # the work in hand fails with it
+        membership.offer(changes)

@@ -1,0 +1,60 @@
+"""This process's one connection to Ray, which all its runtimes share."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+import ray
+
+from shoal.cluster.auth.address import LOOPBACK, Address
+from shoal.cluster.auth.handshake import admitted, credentials, presenting
+from shoal.cluster.auth.token import Token
+from shoal.cluster.ray_runtime import prestart
+from shoal.cluster.ray_runtime.node import Role, attached, running_node
+from shoal.cluster.ray_runtime.resources import equipment
+from shoal.graph.errors import ClusterError
+
+
+class _Connection:
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._users = 0
+        self._resources = ExitStack()
+
+    @contextmanager
+    def use(self, address: str | None) -> Iterator[None]:
+        """Joins `address`, or starts an embedded Ray. One that was here before stays on."""
+        head = Address.parse(address).resolved() if address else None
+        with self._lock:
+            if not ray.is_initialized():
+                self._resources = _connect(head)
+            elif head and str(head) != (current := ray.get_runtime_context().gcs_address):
+                raise ClusterError(f"cannot join {address}: this process is in {current} already")
+            self._users += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._users -= 1
+                if not self._users:
+                    self._resources.close()
+
+
+def _connect(head: Address | None) -> ExitStack:
+    """Ray ends a driver whose node dies. So each has a node of its own, even on a board."""
+    with ExitStack() as held:
+        if head:
+            ip = held.enter_context(admitted(head, credentials()))
+            door = held.enter_context(running_node(Role.VISITOR, head, equipment(), ip)).door
+        elif prestart.current and prestart.current.door:
+            held.enter_context(presenting(prestart.current.token, LOOPBACK))
+            door = prestart.current.door
+        else:
+            held.enter_context(presenting(Token.new(), LOOPBACK))
+            anywhere = Address(LOOPBACK, 0)
+            door = held.enter_context(running_node(Role.EMBEDDED, anywhere, equipment())).door
+        held.enter_context(attached(*door))
+        return held.pop_all()
+
+
+connected = _Connection().use

@@ -1,0 +1,79 @@
+"""Starts the embedded Ray on another core, while a command loads and checks its job.
+
+Importing Ray takes a second, and its workers then take as long again. In a process of its own,
+neither holds up a refusal. That process imports as little as it can, and so does this module.
+"""
+
+import os
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import cached_property
+from multiprocessing.connection import Connection
+from subprocess import DEVNULL
+
+from shoal.cluster.auth.address import LOOPBACK, Address
+from shoal.cluster.auth.token import Token
+from shoal.cluster.ray_runtime.processes import line_to_parent, spawn
+
+
+class EarlyNode:
+    def __init__(self, line: Connection) -> None:
+        self.token = Token.new()
+        self._line = line
+
+    @cached_property
+    def door(self) -> tuple[str, str] | None:
+        """Its address and folder, once it is up. If it failed, an ordinary start will say why."""
+        with suppress(EOFError, ConnectionError):
+            address, folder = self._line.recv()
+            return address, folder
+        return None
+
+
+current: EarlyNode | None = None
+
+
+@contextmanager
+def early_node() -> Iterator[None]:
+    """Meanwhile, a runtime that would start an embedded Ray takes this one."""
+    global current
+    if "ray" in sys.modules:  # there is nothing to gain, and it may be running
+        yield
+        return
+    process, line = spawn("shoal.cluster.ray_runtime.prestart", stdout=DEVNULL, stderr=DEVNULL)
+    try:
+        from shoal.cluster.ray_runtime.resources import equipment
+
+        current = EarlyNode(line)
+        with suppress(ConnectionError):
+            line.send((current.token, equipment()))
+        yield
+    finally:
+        current = None
+        line.close()
+        process.terminate()
+        process.wait()
+
+
+def _serve(parent: Connection) -> None:
+    """Until the parent hangs up or dies. A signal ends it only while it has nothing to tidy."""
+    from shoal.cluster.auth.handshake import presenting
+    from shoal.cluster.ray_runtime.node import Role, running_node
+
+    token, equipment = parent.recv()
+    signal.signal(signal.SIGTERM, lambda *_: None)
+    head = Address(LOOPBACK, 0)
+    with (
+        presenting(token, LOOPBACK),
+        running_node(Role.EMBEDDED, head, equipment) as node,
+        suppress(ConnectionError),
+    ):
+        parent.send(node.door)
+        parent.poll(None)
+
+
+if __name__ == "__main__":
+    _serve(line_to_parent())
+    os._exit(0)  # the parent is waiting, and Python would take a while to unload Ray

@@ -1,0 +1,233 @@
+"""Predicts what a lane costs. It starts from calibrated speeds, and learns from every batch."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import NamedTuple
+
+from shoal.graph.ir import Graph
+from shoal.graph.work import nbytes, work
+from shoal.scheduler.plan import Candidate, Lane, Stage
+from shoal.scheduler.planning.partition import Partitioner
+
+BATCH_SECONDS = 0.08  # long enough that an actor call is a small share of it
+LARGEST_BATCH = 1024
+# A backend that has run nothing yet is taken to be this much faster than the best, so it is tried.
+OPTIMISM = 4.0
+DEFAULT_SPEED = 1e10
+# Whatever was measured, CpuRef is taken to be this much slower than CpuAcc on the same cores. Once
+# out of the plan, CpuAcc would never be measured again.
+REFERENCE_SLOWNESS = 4.0
+SURPRISE = 4.0
+MEMORY = 0.7  # the weight that past batches keep when a new one is measured
+
+Owners = tuple[tuple[int, ...], ...]
+"""For each node, the candidates that may have it, by their position in a group."""
+
+
+@dataclass
+class Link:
+    """What it costs to reach a board."""
+
+    call_seconds: float = 1e-3
+    bandwidth: float = 1e9  # bytes each second
+
+
+LOCAL = Link()
+
+
+@dataclass
+class Average:
+    """Seconds for each item, over recent batches."""
+
+    seconds: float = 0.0
+    items: float = 0.0
+    batches: int = 0
+    was_surprised: bool = False
+    least: float = math.inf  # that `each` has been
+
+    def add(self, seconds: float, items: int) -> None:
+        """One very slow batch may have met a compile or a pause. Two in a row are believed."""
+        limit = SURPRISE * items * self.each if self.batches > 1 else math.inf
+        self.was_surprised, was_surprised = seconds > limit, self.was_surprised
+        seconds = seconds if was_surprised else min(seconds, limit)
+        kept = MEMORY if self.batches > 1 else 0.0  # the first batch pays for warming up
+        self.seconds = kept * self.seconds + seconds
+        self.items = kept * self.items + items
+        self.batches += 1
+        self.least = min(self.least, self.each)
+
+    @property
+    def each(self) -> float:
+        return max(self.seconds / self.items, 1e-9)
+
+    @property
+    def slowdown(self) -> float:
+        """How many times slower than at its best it is now."""
+        return self.each / self.least if self.batches else 1.0
+
+
+class Priced(NamedTuple):
+    """A lane, and the seconds for which each of its items keeps each resource busy."""
+
+    lane: Lane
+    loads: dict[str, float]
+
+
+class _Piece(NamedTuple):
+    owner: int
+    nodes: tuple[int, ...]
+    work: int
+    weights: int
+    reads: dict[int, int]  # bytes, by the earlier piece that makes them
+
+
+class CostModel:
+    """The costs of one graph."""
+
+    def __init__(self, graph: Graph, links: dict[str, Link] | None = None) -> None:
+        self.graph = graph
+        self.links = {} if links is None else links  # by board
+        self.work = [work(node) for node in graph.nodes]
+        self.weights = [
+            sum(t.value.nbytes for t in node.inputs if t.value is not None) for node in graph.nodes
+        ]
+        self.crossing = _crossing_bytes(graph)
+        self._total_work = sum(self.work)
+        self.partitioner = Partitioner(graph)
+        self._pieces: dict[Owners, list[_Piece]] = {}
+        self._measured: dict[str, dict[tuple[int, ...], Average]] = {}  # by actor, then nodes
+        self._learnt: dict[str, float] = {}
+        self._hooks: dict[str, Average] = {}  # by actor
+        self._ceilings: dict[tuple[str, str], float] = {}  # speeds, by board and backend
+        self._fallback_speed = DEFAULT_SPEED
+        self._calls_per_item = 1.0
+
+    def meter(self, stage: Stage) -> Average:
+        """Where the stage's batches are to be recorded."""
+        meters = self._measured.setdefault(stage.actor, {})
+        return meters.setdefault(stage.nodes, Average())
+
+    def hook_meter(self, actor: str) -> Average:
+        """Where the time for which its hooks keep all its board's cores busy is to be recorded."""
+        return self._hooks.setdefault(actor, Average())
+
+    def hook_seconds(self, actor: str) -> float:
+        """For each item. The first batch does not count, since it imports the hooks."""
+        meter = self.hook_meter(actor)
+        return meter.each if meter.batches > 1 else 0.0
+
+    def forget(self, actor: str) -> None:
+        self._measured.pop(actor, None)
+        self._learnt.pop(actor, None)
+
+    def refresh(self, candidates: Sequence[Candidate], batched: bool) -> None:
+        """Takes in what has been measured, before a round of planning."""
+        self._pieces.clear()
+        for actor, _, _ in candidates:
+            meters = [(n, m) for n, m in list(self._measured.get(actor, {}).items()) if m.batches]
+            if meters:
+                done = sum(self.work[at] for nodes, _ in meters for at in nodes)
+                self._learnt[actor] = max(done, 1) / sum(meter.each for _, meter in meters)
+        known = [s for c in candidates if (s := self._learnt.get(c.actor) or c.advert.speed)]
+        self._fallback_speed = OPTIMISM * max(known, default=DEFAULT_SPEED)
+        self._ceilings = {
+            (c.advert.board, "CpuRef"): self.speed(c) / REFERENCE_SLOWNESS
+            for c in candidates
+            if c.advert.backend == "CpuAcc" and None in c.offer.refusals
+        }
+        item_seconds = self._total_work / max(known, default=DEFAULT_SPEED)
+        share = min(max(item_seconds / BATCH_SECONDS, 1 / LARGEST_BATCH), 1.0)
+        self._calls_per_item = share if batched else 1.0
+
+    def speed(self, candidate: Candidate) -> float:
+        speed = self._learnt.get(candidate.actor) or candidate.advert.speed or self._fallback_speed
+        return min(speed, self._ceiling(candidate))
+
+    def call_seconds(self, candidate: Candidate) -> float:
+        """An item's share of the call that brings its batch."""
+        return self.links.get(candidate.advert.board, LOCAL).call_seconds * self._calls_per_item
+
+    def byte_seconds(self, sender: Candidate, receiver: Candidate) -> float:
+        """What handing over one byte costs each of the two."""
+        boards = {sender.advert.board, receiver.advert.board}
+        links = [self.links.get(board, LOCAL) for board in boards if len(boards) > 1]
+        return 1 / min(link.bandwidth for link in (LOCAL, *links))
+
+    def price(self, group: Sequence[Candidate], owners: Owners) -> Priced:
+        if owners not in self._pieces:
+            self._pieces[owners] = self._cut(owners)
+        pieces = self._pieces[owners]
+        seconds = [self._own_seconds(group[piece.owner], piece) for piece in pieces]
+        for at, piece in enumerate(pieces):
+            for feed, size in piece.reads.items():
+                handing = size * self.byte_seconds(group[pieces[feed].owner], group[piece.owner])
+                seconds[at] += handing
+                seconds[feed] += handing
+        stages: list[Stage] = []
+        finishes: list[float] = []
+        loads: dict[str, float] = {}
+        for (owner, nodes, _, weights, reads), taken in zip(pieces, seconds, strict=True):
+            actor, advert, _ = candidate = group[owner]
+            place = advert.backend, advert.board
+            stages.append(
+                Stage(actor, nodes, *place, (*reads,), sum(reads.values()), weights, taken)
+            )
+            finishes.append(max((finishes[feed] for feed in reads), default=0.0) + taken)
+            loads[candidate.resource] = (
+                loads.get(candidate.resource, 0) + taken / advert.concurrency
+            )
+        used = [group[owner] for owner in dict.fromkeys(piece.owner for piece in pieces)]
+        home = max(used, key=lambda c: (loads[c.resource], c.advert.threads))
+        lane = Lane(
+            tuple(stages),
+            home.actor,
+            loads[home.resource],
+            latency=max(finishes),
+            depth=len(used) + home.advert.concurrency,
+            width=home.advert.threads,
+        )
+        return Priced(lane, loads)
+
+    def _own_seconds(self, candidate: Candidate, piece: _Piece) -> float:
+        meter = self._measured.get(candidate.actor, {}).get(piece.nodes)
+        computing = meter.each if meter and meter.batches else piece.work / self.speed(candidate)
+        return max(computing, piece.work / self._ceiling(candidate)) + self.call_seconds(candidate)
+
+    def _ceiling(self, candidate: Candidate) -> float:
+        return self._ceilings.get((candidate.advert.board, candidate.advert.backend), math.inf)
+
+    def _cut(self, owners: Owners) -> list[_Piece]:
+        if len(set(owners)) <= 1:
+            whole = tuple(range(len(owners)))
+            return [
+                _Piece(
+                    owners[0][0] if owners else 0, whole, self._total_work, sum(self.weights), {}
+                )
+            ]
+        made_in: dict[str, int] = {}
+        pieces: list[_Piece] = []
+        for owner, positions in self.partitioner.parts(owners):
+            nodes = [self.graph.nodes[at] for at in positions]
+            reads: Counter[int] = Counter()
+            for tensor in {
+                t.name: t for n in nodes for t in n.inputs if t.name in made_in
+            }.values():
+                reads[made_in[tensor.name]] += nbytes(tensor)
+            made_in.update((tensor.name, len(pieces)) for node in nodes for tensor in node.outputs)
+            load = sum(self.work[at] for at in positions), sum(self.weights[at] for at in positions)
+            pieces.append(_Piece(owner, positions, *load, reads))
+        return pieces
+
+
+def _crossing_bytes(graph: Graph) -> list[int]:
+    """For each node, the bytes that a cut just before it would have to carry."""
+    last_read = {t.name: at for at, node in enumerate(graph.nodes) for t in node.inputs}
+    changes = [0] * (len(graph.nodes) + 1)
+    for at, node in enumerate(graph.nodes):
+        for tensor in node.outputs:
+            changes[at + 1] += nbytes(tensor)
+            changes[last_read.get(tensor.name, at) + 1] -= nbytes(tensor)
+    return list(accumulate(changes[:-1]))

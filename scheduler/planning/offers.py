@@ -1,0 +1,146 @@
+"""What backends offer to do of one graph, and placement by order of preference."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+from shoal.backends.device import Refusals
+from shoal.graph.errors import InputError, PlacementError
+from shoal.graph.ir import Graph
+from shoal.graph.ops.custom import unknown_operators
+from shoal.graph.sizes import is_shape_arithmetic
+from shoal.scheduler.planning.partition import Part, Partitioner
+
+PEER_FOR = {"tflite": "LiteRt", "onnx": "OnnxRuntime"}
+
+
+@dataclass(frozen=True)
+class Offer:
+    """One backend's answer for every node of a graph."""
+
+    backend: str
+    refusals: Refusals
+    whole_only: bool = False  # it takes all of the model or none
+    or_whole: bool = False  # it would run the whole model, whatever it says of single nodes
+
+    def refusing(self, nodes: Iterable[int], reason: str) -> "Offer":
+        reasons = dict.fromkeys(nodes, reason)
+        if self.or_whole and len(reasons) == len(self.refusals):
+            return Offer(self.backend, [reason] * len(reasons))
+        if reasons and self.whole_only:
+            reasons = dict.fromkeys(range(len(self.refusals)), reason)
+        refusals = [old or reasons.get(at) for at, old in enumerate(self.refusals)]
+        return replace(self, refusals=refusals)
+
+
+@dataclass(frozen=True)
+class Constraints:
+    """What the user demands of single nodes. A node is given by name, or by index in the file."""
+
+    pins: Mapping[str | int, str] = field(default_factory=dict)
+    unsupported: Collection[str | int] = ()  # these are left to the last resort, CpuRef
+
+    def check(self, graph: Graph) -> None:
+        for node in (*self.pins, *self.unsupported):
+            _positions(graph, node)
+
+    def applied(self, graph: Graph, offer: Offer) -> Offer:
+        if self.unsupported or set(self.pins.values()) - {offer.backend}:
+            offer = replace(offer, or_whole=False)
+        for node, backend in self.pins.items():
+            if backend != offer.backend:
+                offer = offer.refusing(_positions(graph, node), f"pinned to {backend}")
+        if self.unsupported and offer.backend != "CpuRef":
+            forced = [at for node in self.unsupported for at in _positions(graph, node)]
+            offer = offer.refusing(forced, "forced to count as unsupported")
+        return offer
+
+
+class Fallback(NamedTuple):
+    """A node that a backend did not take, and why."""
+
+    node: str
+    operator: str
+    refused_by: str
+    reason: str
+
+
+def settled(offers: Sequence[Offer], first: str | None) -> list[Offer]:
+    """A backend that takes parts or the whole gets the whole if it is `first`, or if it must."""
+    answers = zip(*(offer.refusals for offer in offers), strict=True)
+    must = any(offer.or_whole for offer in offers) and any(map(all, answers))
+    return [
+        Offer(offer.backend, [None] * len(offer.refusals), whole_only=True)
+        if offer.or_whole and (must or offer.backend == first)
+        else offer
+        for offer in offers
+    ]
+
+
+def place_in_order(graph: Graph, offers: Sequence[Offer]) -> list[Part[str]]:
+    """Each node goes to the first backend that takes it."""
+    if error := placement_error(graph, offers):
+        raise error
+    return Partitioner(graph).parts(first_takers(graph, offers))
+
+
+def first_takers(graph: Graph, offers: Sequence[Offer]) -> list[list[str]]:
+    """Who may have each node. Shape arithmetic may go wherever it cuts nothing."""
+    usable = [offer for offer in offers if not (offer.whole_only and any(offer.refusals))]
+    # One that takes only whole models steps aside if a backend before it takes any part.
+    for at, offer in enumerate(usable):
+        if offer.whole_only and not any(None in other.refusals for other in usable[:at]):
+            return [[offer.backend]] * len(graph.nodes)
+    in_parts = [offer for offer in usable if not offer.whole_only]
+    takers = [
+        [offer.backend for offer in in_parts if not offer.refusals[at]]
+        for at in range(len(graph.nodes))
+    ]
+    if not all(takers):
+        return [[offer.backend for offer in usable if offer.whole_only][:1]] * len(graph.nodes)
+    return [
+        names if is_shape_arithmetic(node) else names[:1]
+        for node, names in zip(graph.nodes, takers, strict=True)
+    ]
+
+
+def fallbacks(graph: Graph, offers: Sequence[Offer], parts: Iterable[Part[str]]) -> list[Fallback]:
+    """The refusals of the backends that come before each node's owner."""
+    ranks = {offer.backend: rank for rank, offer in enumerate(offers)}
+    return [
+        Fallback(graph.nodes[at].name, graph.nodes[at].op.kind, offer.backend, reason)
+        for at, owner in sorted((at, part.owner) for part in parts for at in part.nodes)
+        for offer in offers[: ranks[owner]]
+        if (reason := offer.refusals[at])
+    ]
+
+
+def placement_error(graph: Graph, offers: Sequence[Offer]) -> PlacementError | None:
+    """One message for all the nodes that no backend takes, by operator and reasons."""
+    unplaced: dict[tuple[str, str], list[str]] = defaultdict(list)
+    operators: dict[int, str] = {}
+    formats: set[str] = set()
+    for at, node in enumerate(graph.nodes):
+        if all(offer.refusals[at] for offer in offers):
+            reasons = dict.fromkeys(f"{offer.backend}: {offer.refusals[at]}" for offer in offers)
+            why = "; ".join(reasons) or "there is no backend"
+            unplaced[node.op.kind, why].append(node.name)
+            operators |= dict.fromkeys(node.origins, why)
+            formats.update(unknown.format for unknown in unknown_operators(node.op))
+    problems = [
+        f"{kind} (node {first!r}{f' and {len(rest)} more' if rest else ''}) [{reasons}]"
+        for (kind, reasons), (first, *rest) in unplaced.items()
+    ]
+    if not problems:
+        return None
+    untried = {PEER_FOR.get(format) for format in formats} - {None, *(o.backend for o in offers)}
+    hints = "".join(f"; naming {peer} among the backends may help" for peer in untried)
+    return PlacementError(f"no backend takes {', '.join(problems)}{hints}", operators)
+
+
+def _positions(graph: Graph, wanted: str | int) -> list[int]:
+    found = [at for at, node in enumerate(graph.nodes) if wanted in (node.name, *node.origins)]
+    if not found:
+        raise InputError(f"the model has no node {wanted!r}")
+    return found

@@ -1,0 +1,116 @@
+"""What a cluster's backends can do: of any model, and of one in particular."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Any
+
+from shoal.backends.advert import Advert
+from shoal.backends.device import Refusals
+from shoal.cluster.driver.model_loader import Shipper
+from shoal.cluster.protocol.state import Seat, State
+from shoal.cluster.ray_runtime import object_store
+from shoal.graph.builder import Builder
+from shoal.graph.errors import ClusterError
+from shoal.graph.ir import Graph, Tensor
+from shoal.graph.model import Model
+from shoal.scheduler.planning.offers import Constraints, Offer
+
+
+@dataclass(frozen=True)
+class Capability:
+    """One backend on one board. `operators` has the data types in which it takes each."""
+
+    advert: Advert
+    operators: dict[str, tuple[str, ...]]
+
+
+@dataclass(frozen=True)
+class Support:
+    """The answer for one operator of a model's file. It is true if the operator can run."""
+
+    index: int
+    operator: str
+    supported: bool
+    backends: tuple[str, ...]  # those that take all of it, on some board
+    reasons: dict[str, str]  # why each of the others does not
+
+    def __bool__(self) -> bool:
+        return self.supported
+
+
+def capabilities(seats: Sequence[Seat]) -> list[Capability]:
+    """Backends are shown the conformance suite's nodes: a table could drift from the code."""
+    shipper = Shipper(_sampler())
+    return [
+        Capability(advert, {} if advert.whole_only else _operators(shipper.graph, refusals))
+        for advert, refusals in _answers(shipper, seats)
+    ]
+
+
+def supported_operations(
+    model: Model, seats: Sequence[Seat], constraints: Constraints
+) -> list[Support]:
+    """An operator that was folded away at import needs no backend, and so suits them all."""
+    graph = model.graph
+    offers = [
+        constraints.applied(graph, Offer(advert.backend, refusals, advert.whole_only))
+        for advert, refusals in _answers(Shipper(graph), seats)
+    ]
+    absent = {seat.backend: seat.reason for seat in seats if seat.state is not State.READY}
+    nodes_of = defaultdict(list)
+    for at, node in enumerate(graph.nodes):
+        for origin in node.origins:
+            nodes_of[origin].append(at)
+
+    def support(index: int, operator: str) -> Support:
+        nodes, reasons = nodes_of[index], dict(absent)
+        takers: dict[str, None] = {}
+        for offer in offers:
+            if reason := next(filter(None, (offer.refusals[at] for at in nodes)), None):
+                reasons[offer.backend] = reason
+            else:
+                takers[offer.backend] = None
+        can_run = all(any(not offer.refusals[at] for offer in offers) for at in nodes)
+        reasons = {backend: why for backend, why in reasons.items() if backend not in takers}
+        return Support(index, operator, can_run, tuple(takers), reasons)
+
+    return [support(*entry) for entry in enumerate(model.operators)]
+
+
+def _answers(shipper: Shipper, seats: Sequence[Seat]) -> list[tuple[Advert, Refusals]]:
+    asked = [(s.advert, shipper.offer(s)) for s in seats if s.advert and s.state is State.READY]
+    return [(advert, _refusals(answer, shipper.graph)) for advert, answer in asked]
+
+
+def _refusals(answer: Any, graph: Graph) -> Refusals:
+    """A backend that dies of the question takes nothing, and the others are still heard."""
+    try:
+        refusals: Refusals = object_store.get(answer)
+    except ClusterError as error:
+        return [f"it gave no answer: {error}"] * len(graph.nodes)
+    return refusals
+
+
+@cache
+def _sampler() -> Graph:
+    """All the conformance cases, side by side."""
+    from shoal.backends.conformance import cases  # which no job should wait for
+
+    builder = Builder()
+    outputs: list[Tensor] = []
+    for case in cases():
+        inputs = [
+            builder.add_input(replace(t, name=f"{case.name} {t.name}")) for t in case.graph.inputs
+        ]
+        outputs += builder.inline(case.graph, inputs)
+    return builder.finish({f"output {at}": tensor for at, tensor in enumerate(outputs)})
+
+
+def _operators(graph: Graph, refusals: Refusals) -> dict[str, tuple[str, ...]]:
+    types: dict[str, set[str]] = defaultdict(set)
+    for node, refusal in zip(graph.nodes, refusals, strict=True):
+        if refusal is None:
+            types[node.op.kind].add(node.inputs[0].dtype.name)
+    return {kind: tuple(sorted(types[kind])) for kind in sorted(types)}
