@@ -96,7 +96,7 @@ class Stats:
 Route = tuple[tuple[str, str], ...]  # the board and the backend of each stage
 
 
-class Tally:
+class StatsCollector:
     """Adds batches up."""
 
     def __init__(self) -> None:

@@ -12,11 +12,18 @@ import ray
 
 from shoal.backends.plugins import Plugin
 from shoal.backends.registry import SHIPPED
-from shoal.cluster.controller.plugin_registry import Catalogue, Entry, Owner
-from shoal.cluster.controller.plugin_store import Lasting, write_lasting
+from shoal.cluster.controller.plugin_registry import Owner, PluginEntry, PluginRegistry
+from shoal.cluster.controller.plugin_store import StoredPlugins, write_plugins
 from shoal.cluster.controller.supervisor import Supervisor
-from shoal.cluster.protocol.host_status import Vitals
-from shoal.cluster.protocol.state import Board, Recipe, Seat, Settings, State, View
+from shoal.cluster.protocol.host_status import HostStatus
+from shoal.cluster.protocol.state import (
+    ActorSpec,
+    BackendSettings,
+    Board,
+    ClusterView,
+    Seat,
+    SeatState,
+)
 from shoal.cluster.ray_runtime.node import ended_jobs
 from shoal.graph.errors import BackendError, ClusterError
 
@@ -28,31 +35,31 @@ IDLE_SECONDS = 5.0  # with nobody to serve for so long, it leaves: the Ray may n
 @dataclass
 class Lease:
     job: str
-    settings: Settings
+    settings: BackendSettings
     wanted: dict[str, bool] = field(default_factory=dict)
     heard: float = field(default_factory=monotonic)
 
 
-class Roster:
+class Controller:
     """A shipped backend starts when a driver first wants it. A plug-in starts at once."""
 
     def __init__(self) -> None:
         self._actor = ray.get_runtime_context().current_actor
         self._boards: dict[str, Board] = {}  # by node
         self._leaving: set[str] = set()
-        self._vitals: dict[str, Vitals] = {}
+        self._vitals: dict[str, HostStatus] = {}
         self._leases: dict[str, Lease] = {}
-        self._catalogue = Catalogue()
+        self._registry = PluginRegistry()
         self._record: Path | None = None
-        self._lasting: Lasting = []
-        self._supervisors: dict[tuple[Board, Recipe], Supervisor] = {}
+        self._lasting: StoredPlugins = []
+        self._supervisors: dict[tuple[Board, ActorSpec], Supervisor] = {}
         self._retiring: set[Supervisor] = set()
         self._version = 0
         self._news = asyncio.Event()
         self._farewell = ""
         self._patrolling: asyncio.Task[None] | None = None
 
-    async def open(self, lease: str, job: str, settings: Settings) -> View:
+    async def open(self, lease: str, job: str, settings: BackendSettings) -> ClusterView:
         self._patrolling = self._patrolling or asyncio.create_task(self._patrol())
         self._leases[lease] = Lease(job, settings)
         # An earlier driver's items may be why a built-in backend was set aside.
@@ -67,12 +74,12 @@ class Roster:
         """Frees the driver's networks and plug-ins."""
         self._leases.pop(lease, None)
         for supervisor in self._supervisors.values():
-            if supervisor.seat.state is State.READY:
+            if supervisor.seat.state is SeatState.READY:
                 supervisor.seat.actor.release.remote(lease)
-        self._catalogue.disown(lambda owner: owner.lease == lease)
+        self._registry.disown(lambda owner: owner.lease == lease)
         self._reconcile()
 
-    async def watch(self, lease: str, version: int) -> View | None:
+    async def watch(self, lease: str, version: int) -> ClusterView | None:
         """The next view after that version, or None if there is none for a while."""
         self._lease(lease).heard = monotonic()
         with suppress(TimeoutError):
@@ -85,10 +92,10 @@ class Roster:
         self._reconcile()
 
     async def plug(
-        self, plugin: Plugin, lease: str | None, settings: Settings, may_replace: bool
+        self, plugin: Plugin, lease: str | None, settings: BackendSettings, may_replace: bool
     ) -> tuple[int, list[Seat]]:
         """The version that shows it, and each board's outcome."""
-        entry = self._catalogue.add(plugin, settings, Owner(lease), may_replace)
+        entry = self._registry.add(plugin, settings, Owner(lease), may_replace)
         await self._settle([entry])
         if not entry.is_admitted:
             entry.owners.clear()
@@ -98,12 +105,12 @@ class Roster:
 
     async def offer(self, lease: str, slots: Mapping[str, Plugin | None]) -> tuple[int, list[str]]:
         """Fills, swaps or empties each slot. Gives the version that shows it, and complaints."""
-        settings, entries = self._lease(lease).settings, list[Entry]()
+        settings, entries = self._lease(lease).settings, list[PluginEntry]()
         for slot, plugin in slots.items():
             if plugin:
-                entries.append(self._catalogue.offer(plugin, settings, Owner(lease, slot), entries))
+                entries.append(self._registry.offer(plugin, settings, Owner(lease, slot), entries))
             else:
-                self._catalogue.disown(Owner(lease, slot).__eq__)
+                self._registry.disown(Owner(lease, slot).__eq__)
         await self._settle(entries)
         failed = [e for e in entries if not e.is_admitted and (e.owners or e.refusal)]
         return self._version, [entry.complaint for entry in failed]
@@ -111,25 +118,25 @@ class Roster:
     async def unplug(self, backend: str | None) -> int:
         """Drains the plug-in that has this backend, or all. Gives the version that shows it."""
         if backend is None:
-            self._catalogue.disown(lambda _: True)
+            self._registry.disown(lambda _: True)
         else:
-            self._catalogue.remove(backend)
+            self._registry.remove(backend)
         await self._drained()
         return self._version
 
-    async def restore(self, record: Path, lasting: Lasting) -> None:
+    async def restore(self, record: Path, lasting: StoredPlugins) -> None:
         """Plugs what a head had before it stopped, and keeps its record from now on."""
         self._record, self._lasting = record, lasting
         for slot, (plugin, seconds) in enumerate(lasting):
-            self._catalogue.add(
-                plugin, Settings(start_timeout=seconds), Owner(None, str(slot)), False
+            self._registry.add(
+                plugin, BackendSettings(start_timeout=seconds), Owner(None, str(slot)), False
             )
-        await self._settle(list(self._catalogue.entries))
+        await self._settle(list(self._registry.entries))
 
-    async def report(self, node: str, vitals: Vitals) -> None:
+    async def report(self, node: str, vitals: HostStatus) -> None:
         self._vitals[node] = vitals
 
-    async def vitals(self) -> dict[str, Vitals]:
+    async def vitals(self) -> dict[str, HostStatus]:
         return self._vitals
 
     async def leave(self, node: str) -> None:
@@ -142,7 +149,7 @@ class Roster:
             self._farewell = "the cluster was shut down"
             self._reconcile()
 
-    async def _settle(self, entries: list[Entry]) -> None:
+    async def _settle(self, entries: list[PluginEntry]) -> None:
         self._reconcile()
         await self._until(lambda: all(entry.is_settled for entry in entries))
 
@@ -160,59 +167,61 @@ class Roster:
             raise ClusterError(self._farewell or "the head gave this machine up for lost")
         return self._leases[lease]
 
-    def _view(self, lease: str) -> View:
+    def _view(self, lease: str) -> ClusterView:
         held = self._lease(lease)
-        wanted = {Recipe.shipped(backend, held.settings) for backend in held.wanted}
-        seats = [s.seat for s in self._supervisors.values() if s.recipe.first in wanted]
-        for entry in self._catalogue.entries:
-            seats += [s for s in entry.seats if entry.is_admitted or s.state is State.ABSENT]
-        seats += [s.seat for s in self._retiring if s.seat.state is State.DRAINING]
-        return View(self._version, tuple(self._boards.values()), tuple(seats), dict(held.wanted))
+        wanted = {ActorSpec.shipped(backend, held.settings) for backend in held.wanted}
+        seats = [s.seat for s in self._supervisors.values() if s.spec.first in wanted]
+        for entry in self._registry.entries:
+            seats += [s for s in entry.seats if entry.is_admitted or s.state is SeatState.ABSENT]
+        seats += [s.seat for s in self._retiring if s.seat.state is SeatState.DRAINING]
+        return ClusterView(
+            self._version, tuple(self._boards.values()), tuple(seats), dict(held.wanted)
+        )
 
     def _reconcile(self) -> None:
         """Brings all else in line with the boards, the leases and what the supervisors know."""
-        for entry in self._catalogue.entries:
+        for entry in self._registry.entries:
             entry.ids = entry.ids or next((s.ids for s in self._supervisors_of(entry) if s.ids), ())
         self._staff()
-        for entry in self._catalogue.entries:
+        for entry in self._registry.entries:
             entry.seats = [supervisor.seat for supervisor in self._supervisors_of(entry)]
-        self._catalogue.judge()
+        self._registry.judge()
         self._staff()
         self._remember()
         self._version += 1
         self._news.set()
         self._news = asyncio.Event()
 
-    def _supervisors_of(self, entry: Entry) -> list[Supervisor]:
-        key = entry.recipes[0].key
-        return [s for s in self._supervisors.values() if s.recipe.key == key]
+    def _supervisors_of(self, entry: PluginEntry) -> list[Supervisor]:
+        key = entry.specs[0].key
+        return [s for s in self._supervisors.values() if s.spec.key == key]
 
-    def _demand(self) -> dict[Recipe, bool]:
+    def _demand(self) -> dict[ActorSpec, bool]:
         """What each board should run, and whether that is asked for by name."""
         # Built-in backends with no settings stay for the next driver.
         demand = {r.first: False for _, r in self._supervisors if r.key in SHIPPED}
         for lease in self._leases.values():
             for backend, named in lease.wanted.items():
-                recipe = Recipe.shipped(backend, lease.settings)
-                demand[recipe] = named or demand.get(recipe, False)
-        return demand | {r: True for entry in self._catalogue.entries for r in entry.recipes}
+                spec = ActorSpec.shipped(backend, lease.settings)
+                demand[spec] = named or demand.get(spec, False)
+        return demand | {r: True for entry in self._registry.entries for r in entry.specs}
 
     def _staff(self) -> None:
         """Starts and ends supervisors, until each device of each board in demand has one."""
         demand = self._demand()
-        for (board, recipe), supervisor in list(self._supervisors.items()):
-            is_absent, named = supervisor.seat.state is State.ABSENT, demand.get(recipe.first)
+        for (board, spec), supervisor in list(self._supervisors.items()):
+            is_absent, named = supervisor.seat.state is SeatState.ABSENT, demand.get(spec.first)
             if named is None or board.node in self._leaving:
-                self._retire(self._supervisors.pop((board, recipe)))
+                self._retire(self._supervisors.pop((board, spec)))
             elif board.node not in self._boards or (is_absent and named and not supervisor.named):
-                self._supervisors.pop((board, recipe)).stop()
+                self._supervisors.pop((board, spec)).stop()
         for board, (first, named) in itertools.product(self._boards.values(), demand.items()):
             leader = self._supervisors.get((board, first))
             for device in range(leader.device_count if leader else 1):
-                recipe = replace(first, device=device)
-                if (board, recipe) not in self._supervisors:
-                    supervisor = Supervisor(board, recipe, named, self._reconcile)
-                    self._supervisors[board, recipe] = supervisor
+                spec = replace(first, device=device)
+                if (board, spec) not in self._supervisors:
+                    supervisor = Supervisor(board, spec, named, self._reconcile)
+                    self._supervisors[board, spec] = supervisor
 
     def _retire(self, supervisor: Supervisor) -> None:
         def retired(_: object) -> None:
@@ -225,11 +234,11 @@ class Roster:
     def _remember(self) -> None:
         lasting = [
             (entry.plugin, entry.settings.start_timeout)
-            for entry in self._catalogue.entries
+            for entry in self._registry.entries
             if any(not lease and (entry.is_admitted or slot) for lease, slot in entry.owners)
         ]
         if self._record and lasting != self._lasting:
-            write_lasting(self._record, lasting)
+            write_plugins(self._record, lasting)
         self._lasting = lasting
 
     async def _patrol(self) -> None:
@@ -238,7 +247,7 @@ class Roster:
             await asyncio.sleep(PATROL_SECONDS)
             self._count_boards()
             await self._close_dead_leases()
-            if self._leases or self._catalogue.entries or self._retiring:
+            if self._leases or self._registry.entries or self._retiring:
                 needed = monotonic()
         self._farewell = "the roster has left"
         ray.kill(self._actor)  # and Ray ends the actors that it owns

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from shoal.backends.identity import BackendId
 from shoal.backends.plugins import Plugin
 from shoal.backends.registry import SHIPPED
-from shoal.cluster.protocol.state import Recipe, Seat, Settings, State
+from shoal.cluster.protocol.state import ActorSpec, BackendSettings, Seat, SeatState
 from shoal.graph.errors import BackendError
 
 
@@ -18,22 +18,22 @@ class Owner(NamedTuple):
 
 
 @dataclass(eq=False)
-class Entry:
+class PluginEntry:
     plugin: Plugin
-    settings: Settings
+    settings: BackendSettings
     owners: set[Owner]
     serial: int
     may_replace: bool = False
-    behind: Sequence["Entry"] = ()  # those that have the first claim to an id
+    behind: Sequence["PluginEntry"] = ()  # those that have the first claim to an id
     ids: tuple[str, ...] = ()  # once a board has imported it
     seats: Sequence[Seat] = ()
     is_admitted: bool = False  # its ids are its own, and some board has had it ready
     refusal: str = ""
 
     @property
-    def recipes(self) -> list[Recipe]:
+    def specs(self) -> list[ActorSpec]:
         key = f"{self.plugin.origin} {self.serial}"
-        return [Recipe(key, self.plugin, self.settings, at) for at in range(len(self.ids) or 1)]
+        return [ActorSpec(key, self.plugin, self.settings, at) for at in range(len(self.ids) or 1)]
 
     @property
     def is_settled(self) -> bool:
@@ -42,7 +42,7 @@ class Entry:
 
     @property
     def is_ready(self) -> bool:
-        return any(seat.state is State.READY for seat in self.seats)
+        return any(seat.state is SeatState.READY for seat in self.seats)
 
     @property
     def complaint(self) -> str:
@@ -51,25 +51,29 @@ class Entry:
         return self.refusal or f"no board could load {self.plugin.origin} ({reasons})"
 
 
-class Catalogue:
+class PluginRegistry:
     """An entry stays while it has an owner. One that no board can load waits for one that can."""
 
     def __init__(self) -> None:
-        self._entries: list[Entry] = []
+        self._entries: list[PluginEntry] = []
         self._serials = itertools.count()
 
     @property
-    def entries(self) -> list[Entry]:
+    def entries(self) -> list[PluginEntry]:
         self._entries = [entry for entry in self._entries if entry.owners]
         return self._entries
 
-    def add(self, plugin: Plugin, settings: Settings, owner: Owner, may_replace: bool) -> Entry:
-        self._entries.append(Entry(plugin, settings, {owner}, next(self._serials), may_replace))
+    def add(
+        self, plugin: Plugin, settings: BackendSettings, owner: Owner, may_replace: bool
+    ) -> PluginEntry:
+        self._entries.append(
+            PluginEntry(plugin, settings, {owner}, next(self._serials), may_replace)
+        )
         return self._entries[-1]
 
     def offer(
-        self, plugin: Plugin, settings: Settings, owner: Owner, behind: Sequence[Entry]
-    ) -> Entry:
+        self, plugin: Plugin, settings: BackendSettings, owner: Owner, behind: Sequence[PluginEntry]
+    ) -> PluginEntry:
         """Joins an equal entry, if there is one. The slot's old version serves until this can."""
         entry = next((entry for entry in self.entries if entry.plugin == plugin), None)
         if entry is None:
@@ -101,7 +105,7 @@ class Catalogue:
             if entry.owners and entry.ids and has_turn and not entry.is_admitted:
                 self._judge(entry)
 
-    def _judge(self, entry: Entry) -> None:
+    def _judge(self, entry: PluginEntry) -> None:
         wanted = {name.casefold() for name in entry.ids}
         slots = {owner for owner in entry.owners if owner.slot}
         rivals = [

@@ -12,11 +12,11 @@ log = logging.getLogger(__name__)
 
 VERSION = 1
 
-Lasting = list[tuple[Plugin, float]]
+StoredPlugins = list[tuple[Plugin, float]]
 """Each plug-in, and the seconds in which it must start."""
 
 
-def read_lasting(path: Path) -> Lasting:
+def read_plugins(path: Path) -> StoredPlugins:
     try:
         record = msgpack.unpackb(path.read_bytes())
         if record["version"] != VERSION:
@@ -29,7 +29,7 @@ def read_lasting(path: Path) -> Lasting:
         return []
 
 
-def write_lasting(path: Path, plugins: Lasting) -> None:
+def write_plugins(path: Path, plugins: StoredPlugins) -> None:
     rows = [(plugin.origin, plugin.source, seconds) for plugin, seconds in plugins]
     try:
         store(path, msgpack.packb({"version": VERSION, "plugins": rows}))

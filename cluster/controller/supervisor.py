@@ -12,10 +12,10 @@ from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from shoal.backends.plugins import Plugin
-from shoal.cluster.protocol.state import Board, Recipe, Seat, State
+from shoal.cluster.protocol.state import ActorSpec, Board, Seat, SeatState
 from shoal.cluster.ray_runtime.errors import cause_of
 from shoal.cluster.worker.actor import BackendActor
-from shoal.cluster.worker.watchdog import PULSE_SECONDS, Pulse
+from shoal.cluster.worker.watchdog import HEARTBEAT_SECONDS, Heartbeat
 
 # A backend is set aside after this many failures in a row, with no good batch between them.
 FAILURES = 7
@@ -30,7 +30,7 @@ _Actor = ray.remote(
     # With no CPU at all, Ray may place a new actor on a node that is dead but not yet found out.
     num_cpus=0.01,
     max_concurrency=CALLS_AT_ONCE,
-    concurrency_groups={"pulse": 1},  # so that it does not queue behind work
+    concurrency_groups={"heartbeat": 1},  # so that it does not queue behind work
     allow_out_of_order_execution=True,
     enable_task_events=False,
 )(BackendActor)
@@ -44,37 +44,37 @@ class Supervisor:
     """`seat` is how things stand, and `changed` is called after each change to it."""
 
     def __init__(
-        self, board: Board, recipe: Recipe, named: bool, changed: Callable[[], None]
+        self, board: Board, spec: ActorSpec, named: bool, changed: Callable[[], None]
     ) -> None:
-        self.board, self.recipe, self.named = board, recipe, named
+        self.board, self.spec, self.named = board, spec, named
         self.ids: tuple[str, ...] = ()  # of all the backends in its plug-in, once that is imported
         self.device_count = 1
         self.is_set_aside = False
-        source = recipe.source
+        source = spec.source
         name, plugin = (source.origin,) * 2 if isinstance(source, Plugin) else (source, None)
-        self.seat = Seat(board.name, name, recipe.key, plugin=plugin, device=recipe.device)
+        self.seat = Seat(board.name, name, spec.key, plugin=plugin, device=spec.device)
         self._changed = changed
         self._failures = 0
         self._task = asyncio.create_task(self._keep())
 
     def retire(self) -> "asyncio.Task[None]":
         """Lets the actor finish what it has, and ends it."""
-        if self.seat.state is State.READY:
-            self.seat = replace(self.seat, state=State.DRAINING)
+        if self.seat.state is SeatState.READY:
+            self.seat = replace(self.seat, state=SeatState.DRAINING)
         return asyncio.create_task(self._drain())
 
     def stop(self) -> None:
         self._task.cancel()
 
     async def _drain(self) -> None:
-        if self.seat.state is State.DRAINING:
+        if self.seat.state is SeatState.DRAINING:
             with suppress(RayError, _Hung):
                 await _answer(self.seat.actor.drain.remote(), DRAIN_SECONDS)
         self.stop()
 
     async def _keep(self) -> None:
-        if self.recipe.source == "GpuAcc" and not (self.named or self.board.may_have_gpu):
-            return self._update(state=State.ABSENT, reason="this board has no GPU")
+        if self.spec.source == "GpuAcc" and not (self.named or self.board.may_have_gpu):
+            return self._update(state=SeatState.ABSENT, reason="this board has no GPU")
         while True:
             here = NodeAffinitySchedulingStrategy(self.board.node, soft=False)
             actor = _Actor.options(scheduling_strategy=here).remote()
@@ -93,25 +93,27 @@ class Supervisor:
             if self.seat.advert is None:
                 reason += " as it started"
             limit = FAILURES if self.seat.advert else FAILURES_TO_START
-            if self._failures >= limit or self.seat.state is State.DRAINING:
+            if self._failures >= limit or self.seat.state is SeatState.DRAINING:
                 self.is_set_aside = True
-                return self._update(state=State.ABSENT, reason=f"set aside: {reason}", actor=None)
-            self._update(state=State.RESTARTING, reason=reason, actor=None)
+                return self._update(
+                    state=SeatState.ABSENT, reason=f"set aside: {reason}", actor=None
+                )
+            self._update(state=SeatState.RESTARTING, reason=reason, actor=None)
 
     async def _start(self, actor: Any) -> bool:
         """Says whether the backend can run here."""
         await _answer(actor.echo.remote(), BUILT_IN_START_SECONDS)
-        seconds = self.recipe.settings.start_timeout if self.seat.plugin else BUILT_IN_START_SECONDS
-        starting = actor.start.remote(self.recipe, self.board.name, self.named)
+        seconds = self.spec.settings.start_timeout if self.seat.plugin else BUILT_IN_START_SECONDS
+        starting = actor.start.remote(self.spec, self.board.name, self.named)
         started = await _answer(starting, seconds)
         if started.ids:
             self.ids, self.device_count = started.ids, started.device_count
-            self.seat = replace(self.seat, backend=started.ids[self.recipe.index])
+            self.seat = replace(self.seat, backend=started.ids[self.spec.index])
         if started.advert is None:
-            self._update(state=State.ABSENT, reason=started.reason, actor=None)
+            self._update(state=SeatState.ABSENT, reason=started.reason, actor=None)
             return False
         self._update(
-            state=State.READY,
+            state=SeatState.READY,
             reason="",
             only_named=started.only_named,
             advert=started.advert,
@@ -121,14 +123,18 @@ class Supervisor:
 
     async def _follow(self, actor: Any) -> str:
         """Returns only if the device is lost, and says how."""
-        pulse, ask, born = Pulse(), actor.pulse.options(concurrency_group="pulse"), monotonic()
-        while not pulse.loss:
-            pulse = await _answer(ask.remote(), pulse.patience, grace=2 * PULSE_SECONDS)
-            if pulse.has_worked or monotonic() - born > FORGIVEN_SECONDS:
+        heartbeat, ask, born = (
+            Heartbeat(),
+            actor.heartbeat.options(concurrency_group="heartbeat"),
+            monotonic(),
+        )
+        while not heartbeat.loss:
+            heartbeat = await _answer(ask.remote(), heartbeat.patience, grace=2 * HEARTBEAT_SECONDS)
+            if heartbeat.has_worked or monotonic() - born > FORGIVEN_SECONDS:
                 self._failures = 0
-            if pulse.hang:
-                raise _Hung(pulse.hang)
-        return pulse.loss
+            if heartbeat.hang:
+                raise _Hung(heartbeat.hang)
+        return heartbeat.loss
 
     def _update(self, **changes: Any) -> None:
         self.seat = replace(self.seat, **changes)

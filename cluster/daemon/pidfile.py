@@ -14,7 +14,7 @@ from shoal.graph.errors import ClusterError
 RECORD_VERSION = 1
 
 
-class Running(NamedTuple):
+class BoardProcess(NamedTuple):
     """A keeper's record. It holds a lock on the file, so one that is stale is never believed."""
 
     path: Path
@@ -29,7 +29,7 @@ class Running(NamedTuple):
             fcntl.flock(file, fcntl.LOCK_SH)
 
 
-def running() -> list[Running]:
+def running() -> list[BoardProcess]:
     """This user's boards on this machine, the head last."""
     found = []
     for path in sorted(home().glob("boards/*.json")):
@@ -39,7 +39,9 @@ def running() -> list[Running]:
             except BlockingIOError:
                 with suppress(ValueError):  # it is being written
                     record = json.load(file)
-                    found.append(Running(path, record["pid"], record["head"], record["is_head"]))
+                    found.append(
+                        BoardProcess(path, record["pid"], record["head"], record["is_head"])
+                    )
     return sorted(found, key=lambda board: board.is_head)
 
 
@@ -53,7 +55,7 @@ def check_vacant(name: str) -> None:
 
 
 def register(name: str, head: str, is_head: bool) -> None:
-    """Until this process ends. The file is never closed, so that `Running.stop` waits for that."""
+    """Until this process ends. The file is never closed, so that `stop` waits for that."""
     check_vacant(name)
     record = {"version": RECORD_VERSION, "pid": os.getpid(), "head": head, "is_head": is_head}
     file = os.open(private_folder("boards") / f"{name}.json", os.O_WRONLY | os.O_CREAT, 0o600)

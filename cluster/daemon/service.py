@@ -28,7 +28,7 @@ REFUSED_SECONDS = 5.0
 STOP_SECONDS = 45.0  # longer than a backend may take to drain
 
 
-class Post(NamedTuple):
+class BoardConfig(NamedTuple):
     """This machine's place in a cluster."""
 
     name: str
@@ -42,7 +42,7 @@ class Post(NamedTuple):
         return private_folder("boards") / f"{self.name}.log"
 
 
-def keep(post: Post, joined: Callable[[], None]) -> None:
+def keep(post: BoardConfig, joined: Callable[[], None]) -> None:
     """Until an interrupt. Failing to get in the first time is an error; later it tries again."""
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s")
     register(post.name, str(post.head), post.is_head)
@@ -60,7 +60,7 @@ def keep(post: Post, joined: Callable[[], None]) -> None:
                     time.sleep(REFUSED_SECONDS)
 
 
-def keep_in_background(post: Post) -> None:
+def keep_in_background(post: BoardConfig) -> None:
     """Returns once the board is in its cluster."""
     check_vacant(post.name)
     with post.log.open("w") as output:
@@ -73,7 +73,7 @@ def keep_in_background(post: Post) -> None:
         raise
 
 
-def as_child(work: Callable[[Post, Connection], None]) -> None:
+def as_child(work: Callable[[BoardConfig, Connection], None]) -> None:
     """Takes a post from the parent. `work` sends None once it has joined, or fails."""
     line = line_to_parent()
     try:
@@ -83,7 +83,7 @@ def as_child(work: Callable[[Post, Connection], None]) -> None:
             line.send(str(error))
 
 
-def _serve(post: Post, joined: Callable[[], None]) -> None:
+def _serve(post: BoardConfig, joined: Callable[[], None]) -> None:
     """One life of the board's process. Closing the line tells it to drain and leave."""
     with tempfile.TemporaryDirectory(prefix="shoal-", ignore_cleanup_errors=True) as scratch:
         board, line = _spawn("shoal.cluster.daemon.agent", post, {"TMPDIR": scratch})
@@ -100,7 +100,7 @@ def _serve(post: Post, joined: Callable[[], None]) -> None:
 
 
 def _spawn(
-    module: str, post: Post, variables: dict[str, str] | None = None, **streams: Any
+    module: str, post: BoardConfig, variables: dict[str, str] | None = None, **streams: Any
 ) -> tuple["subprocess.Popen[bytes]", Connection]:
     environment = {**os.environ, "SHOAL_HOME": str(home()), **(variables or {})}
     process, line = spawn(module, cwd=private_folder(), env=environment, **streams)
@@ -108,7 +108,7 @@ def _spawn(
     return process, line
 
 
-def _await_joining(line: Connection, post: Post) -> None:
+def _await_joining(line: Connection, post: BoardConfig) -> None:
     if refusal := _last_word(line, f"the board failed to start: see {post.log}"):
         raise ClusterError(refusal)
 

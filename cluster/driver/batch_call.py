@@ -11,33 +11,33 @@ import numpy as np
 
 from shoal.backends.failures import Blame, Failure, describe
 from shoal.cluster.driver.deployment import Deployment
-from shoal.cluster.protocol.batch import Order, Parcel, packed
-from shoal.scheduler.dispatch.state import Batch, Flow, Ticket
+from shoal.cluster.protocol.batch import BatchData, StageTask, packed
+from shoal.scheduler.dispatch.state import Batch, ItemQueue, WorkItem
 from shoal.scheduler.plan import Lane
-from shoal.scheduler.planning.stage_io import Wire, wiring
+from shoal.scheduler.planning.stage_io import StageIO, stage_io
 from shoal.scheduler.stats import Trip
 
 
 @dataclass(eq=False, kw_only=True)
-class Stream(Flow):
+class ItemStream(ItemQueue):
     """A ticket's payload is the model's inputs in order, or with `preprocess` a pickled item."""
 
     deployment: Deployment
-    preprocess: Any = None  # as in `Order`
+    preprocess: Any = None  # as in `StageTask`
     postprocess: Any = None
     kept: tuple[str, ...] = ()
-    _orders: dict[Lane, list[tuple[Wire, Order]]] = field(default_factory=dict)
+    _orders: dict[Lane, list[tuple[StageIO, StageTask]]] = field(default_factory=dict)
 
     def settle(self, tickets: Sequence[Any], results: Sequence[Any], trip: Trip | None) -> None:
         """Takes each ticket's result or `Failure`, on the shell's thread."""
         raise NotImplementedError
 
-    def orders(self, lane: Lane) -> list[tuple[Wire, Order]]:
+    def orders(self, lane: Lane) -> list[tuple[StageIO, StageTask]]:
         if lane not in self._orders:
             loader = self.deployment.loader
-            wires = wiring(loader.graph, lane, self.preprocess is not None)
+            wires = stage_io(loader.graph, lane, self.preprocess is not None)
             orders = [
-                Order(loader.key(stage), at, wire.exports)
+                StageTask(loader.key(stage), at, wire.exports)
                 for at, (stage, wire) in enumerate(zip(lane.stages, wires, strict=True))
             ]
             orders[0] = orders[0]._replace(preprocess=self.preprocess)
@@ -46,28 +46,28 @@ class Stream(Flow):
         return self._orders[lane]
 
 
-class Flight:
+class BatchCall:
     """A batch that is out. Each stage is called at once, with references to those before it."""
 
-    parcel: Parcel
+    parcel: BatchData
     trip: Trip
 
-    def __init__(self, batch: Batch, stream: Stream) -> None:
+    def __init__(self, batch: Batch, stream: ItemStream) -> None:
         self.stream = stream
-        self.stages = batch.track.lane.stages
+        self.stages = batch.lane.planned.stages
         self.seats = [stream.deployment.seats[stage.actor] for stage in self.stages]
         self.sent = time()
         made: list[Any] = []
-        for seat, (wire, order) in zip(self.seats, stream.orders(batch.track.lane), strict=True):
+        for seat, (wire, order) in zip(self.seats, stream.orders(batch.lane.planned), strict=True):
             run = seat.actor.run
             if order.kept:
                 run = run.options(num_returns=1 + len(order.kept))
             sources = (made[stage] for stage in wire.sources)
-            made.append(run.remote((order, self._parcel(batch.tickets, wire, order)), *sources))
+            made.append(run.remote((order, self._parcel(batch.items, wire, order)), *sources))
         returns: list[Any] = made[-1] if stream.kept else made[-1:]
         self.reference, self._kept = returns[0], returns[1:]
 
-    def land(self, parcel: Parcel) -> None:
+    def land(self, parcel: BatchData) -> None:
         self.parcel = parcel
         spans = tuple(span for _, span in sorted(parcel.spans.items()))
         self.trip = Trip(parcel.count, self.sent, time(), spans)
@@ -84,9 +84,9 @@ class Flight:
             outputs.update(zip(self.stream.kept, self._kept, strict=True))
         return results
 
-    def _parcel(self, tickets: Sequence[Ticket], wire: Wire, order: Order) -> Parcel:
+    def _parcel(self, tickets: Sequence[WorkItem], wire: StageIO, order: StageTask) -> BatchData:
         now = monotonic()
-        parcel = Parcel(len(tickets))
+        parcel = BatchData(len(tickets))
         parcel.patience = {
             at: ticket.deadline - now
             for at, ticket in enumerate(tickets)

@@ -15,8 +15,14 @@ import ray
 from ray.exceptions import RayError
 
 from shoal.backends.plugins import Plugin
-from shoal.cluster.controller.controller import Roster
-from shoal.cluster.protocol.state import HEAD_RESOURCE, START_SECONDS, Seat, Settings, View
+from shoal.cluster.controller.controller import Controller
+from shoal.cluster.protocol.state import (
+    HEAD_RESOURCE,
+    START_SECONDS,
+    BackendSettings,
+    ClusterView,
+    Seat,
+)
 from shoal.cluster.ray_runtime.errors import root_of
 from shoal.cluster.ray_runtime.node import this_job
 from shoal.graph.errors import ClusterError, DeadlineExceeded, ShoalError
@@ -28,21 +34,23 @@ OPEN_SECONDS = 120  # the roster may have to start first
 OPEN_ATTEMPTS = 3  # an idle roster may be just leaving
 CLOSE_SECONDS = 2.0
 
-_Roster = ray.remote(num_cpus=0, resources={HEAD_RESOURCE: 0.001}, enable_task_events=False)(Roster)
+_Controller = ray.remote(num_cpus=0, resources={HEAD_RESOURCE: 0.001}, enable_task_events=False)(
+    Controller
+)
 
 
-class Membership:
+class ControllerClient:
     """`changed` is called, on another thread, when `view` or `error` has changed."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: BackendSettings) -> None:
         self.lease = secrets.token_hex(8)
-        self.view = View()
+        self.view = ClusterView()
         self.error: ClusterError | None = None  # why there will be no more views
         self.changed: Callable[[], None] = lambda: None
         self._settings = settings
         self._head = ray.get_runtime_context().gcs_address
         self._news = threading.Condition()
-        self._roster: Any = None
+        self._actor: Any = None
         self._wanted: dict[str, bool] = {}
         threading.Thread(target=self._follow, name="shoal-roster", daemon=True).start()
 
@@ -55,11 +63,13 @@ class Membership:
             if self.view.version >= 0 and not self.view.has_heard(self._wanted):
                 self.send("want", self.lease, self._wanted)
 
-    def current(self) -> View:
+    def current(self) -> ClusterView:
         """The latest view, once the lease is open."""
         return self.wait(lambda view: view.version >= 0)
 
-    def wait(self, condition: Callable[[View], bool], timeout: float = math.inf) -> View:
+    def wait(
+        self, condition: Callable[[ClusterView], bool], timeout: float = math.inf
+    ) -> ClusterView:
         """The first view that meets the condition."""
         longest = min(timeout, threading.TIMEOUT_MAX)
         with self._news:
@@ -104,13 +114,13 @@ class Membership:
     def send(self, method: str, *arguments: Any) -> Future[Any]:
         with self._news:
             if self._is_connected():
-                sent: Future[Any] = getattr(self._roster, method).remote(*arguments).future()
+                sent: Future[Any] = getattr(self._actor, method).remote(*arguments).future()
                 return sent
         return Future()
 
     def close(self) -> None:
         with self._news:
-            is_open = self._roster is not None and self._is_connected()
+            is_open = self._actor is not None and self._is_connected()
             closing = [self.send("close", self.lease)] if is_open else []
             self._end(ClusterError("the runtime is closed"))
         wait(closing, CLOSE_SECONDS)
@@ -126,20 +136,20 @@ class Membership:
         except ClusterError as error:
             self._end(error)
 
-    def _open(self) -> View:
+    def _open(self) -> ClusterView:
         for _ in range(OPEN_ATTEMPTS - 1):
             with suppress(ClusterError):
                 return self._open_once()
             time.sleep(0.5)
         return self._open_once()
 
-    def _open_once(self) -> View:
+    def _open_once(self) -> ClusterView:
         options = {"name": "roster", "namespace": "shoal", "lifetime": "detached"}
         with self._news:
             if not self._is_connected():
                 return self.view
             try:
-                self._roster = _Roster.options(get_if_exists=True, **options).remote()
+                self._actor = _Controller.options(get_if_exists=True, **options).remote()
             except (RayError, ValueError) as error:  # the second, if the name has just gone
                 raise self._lost() from error
             opening = self.send("open", self.lease, this_job(), self._settings)
@@ -169,7 +179,7 @@ class Membership:
             self._end(ClusterError("Ray was shut down"))
         return not self.error
 
-    def _show(self, view: View) -> None:
+    def _show(self, view: ClusterView) -> None:
         self.view = view
         self._stir()
         self.changed()

@@ -3,20 +3,20 @@
 from collections.abc import Iterable
 
 from shoal.backends.identity import BackendId, DeviceSpec
-from shoal.cluster.driver.controller_client import Membership
-from shoal.cluster.protocol.state import Seat, State
+from shoal.cluster.driver.controller_client import ControllerClient
+from shoal.cluster.protocol.state import Seat, SeatState
 from shoal.graph.errors import BackendError
 
 
 class LiveDeviceSpec(DeviceSpec):
     """What the boards offer at the moment of asking. A backend that is restarting still counts."""
 
-    def __init__(self, membership: Membership, board: str | None = None) -> None:
-        self._membership, self._board = membership, board
+    def __init__(self, controller: ControllerClient, board: str | None = None) -> None:
+        self._controller, self._board = controller, board
 
     def on(self, board: str) -> "LiveDeviceSpec":
         """The same, for one board."""
-        return LiveDeviceSpec(self._membership, board)
+        return LiveDeviceSpec(self._controller, board)
 
     @property
     def supported_backends(self) -> frozenset[BackendId]:
@@ -31,11 +31,12 @@ class LiveDeviceSpec(DeviceSpec):
 
     def clear_dynamic_backends(self) -> None:
         """Unplugs every plug-in of the cluster, from every board."""
-        self._membership.unplug(None)
+        self._controller.unplug(None)
 
     def _seats(self) -> list[Seat]:
         return [
             seat
-            for seat in self._membership.current().seats
-            if seat.state in (State.READY, State.RESTARTING) and self._board in (None, seat.board)
+            for seat in self._controller.current().seats
+            if seat.state in (SeatState.READY, SeatState.RESTARTING)
+            and self._board in (None, seat.board)
         ]

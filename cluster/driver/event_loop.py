@@ -13,7 +13,7 @@ from typing import Any
 LONGEST_TURN = 1024  # events, after which it steps even if more are waiting
 
 
-class Loop:
+class EventLoop:
     """Runs what is posted, and after each burst `step`, which says when to call it at the latest.
 
     Should either raise, `failed` is told, and the loop goes on.

@@ -8,7 +8,7 @@ import ray
 
 from shoal.backends.backend import ModelFile
 from shoal.backends.device import Artifact
-from shoal.cluster.protocol.payloads import Cargo
+from shoal.cluster.protocol.payloads import SerializedGraph
 from shoal.cluster.protocol.state import Seat
 from shoal.cluster.ray_runtime import object_store
 from shoal.graph.ir import Graph
@@ -18,7 +18,7 @@ from shoal.scheduler.planning.partition import subgraph
 WHOLE_SHARE = 0.5  # of a board's room: a larger model goes there only in the parts that it runs
 
 
-class Shipper:
+class GraphUploader:
     """Shows a graph to actors. It is put once, and Ray copies it once to each board."""
 
     def __init__(self, graph: Graph) -> None:
@@ -36,14 +36,14 @@ class Shipper:
 
     @cached_property
     def _whole(self) -> Any:
-        return object_store.put(Cargo.whole(self.graph))
+        return object_store.put(SerializedGraph.whole(self.graph))
 
     @cached_property
     def _outline(self) -> Any:
-        return object_store.put(Cargo.outline(self.graph))
+        return object_store.put(SerializedGraph.outline(self.graph))
 
 
-class Loader(Shipper):
+class ModelLoader(GraphUploader):
     """Has actors compile its stages too. The keys of their programs start with `prefix`."""
 
     def __init__(
@@ -54,7 +54,9 @@ class Loader(Shipper):
         self._keys: dict[tuple[int, ...], str] = {}
         self._file = cache(lambda: object_store.put(file))
         self._artifact = cache(lambda backend: object_store.put(artifacts.get(backend)))
-        self._part = cache(lambda nodes: object_store.put(Cargo.whole(subgraph(graph, nodes))))
+        self._part = cache(
+            lambda nodes: object_store.put(SerializedGraph.whole(subgraph(graph, nodes)))
+        )
 
     def key(self, stage: Stage) -> str:
         return self._keys.setdefault(stage.nodes, f"{self._prefix}{len(self._keys)}/")

@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from shoal.backends.plugins import Plugin, installed_plugins, plugin_files
-from shoal.cluster.driver.controller_client import Membership
+from shoal.cluster.driver.controller_client import ControllerClient
 from shoal.graph.errors import BackendError, ClusterError
 
 POLL_SECONDS = 0.3
@@ -24,18 +24,18 @@ class PluginFolders:
         self._offered: Slots = {str(path): Plugin.read(path) for path in files}
 
     @contextmanager
-    def followed(self, membership: Membership) -> Iterator[None]:
+    def followed(self, controller: ControllerClient) -> Iterator[None]:
         if slots := {**self._offered, **{plugin.origin: plugin for plugin in installed_plugins()}}:
-            membership.offer(slots)
+            controller.offer(slots)
         is_over = threading.Event()
         if self._folders:
-            threading.Thread(target=self._watch, args=(membership, is_over), daemon=True).start()
+            threading.Thread(target=self._watch, args=(controller, is_over), daemon=True).start()
         try:
             yield
         finally:
             is_over.set()
 
-    def _watch(self, membership: Membership, is_over: threading.Event) -> None:
+    def _watch(self, controller: ControllerClient, is_over: threading.Event) -> None:
         """A change counts when it has been seen twice: an editor may be half way through."""
         before = self._offered
         while not is_over.wait(POLL_SECONDS):
@@ -44,7 +44,7 @@ class PluginFolders:
                 slots = [slot for slot in {**offered, **now} if now.get(slot) != offered.get(slot)]
                 changes = {slot: now.get(slot) for slot in slots}
                 # One that hangs as it starts must not hold up the next.
-                threading.Thread(target=_offer, args=(membership, changes), daemon=True).start()
+                threading.Thread(target=_offer, args=(controller, changes), daemon=True).start()
                 self._offered = now
             before = now
 
@@ -59,6 +59,6 @@ class PluginFolders:
         return slots
 
 
-def _offer(membership: Membership, changes: Mapping[str, Plugin | None]) -> None:
+def _offer(controller: ControllerClient, changes: Mapping[str, Plugin | None]) -> None:
     with suppress(ClusterError):  # the work in hand fails with it
-        membership.offer(changes)
+        controller.offer(changes)

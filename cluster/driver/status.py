@@ -7,32 +7,32 @@ from typing import Any
 import ray
 
 from shoal.backends.registry import BUILT_IN
-from shoal.cluster.driver.controller_client import Membership
-from shoal.cluster.protocol.host_status import Vitals
-from shoal.cluster.protocol.state import Seat, Settings
+from shoal.cluster.driver.controller_client import ControllerClient
+from shoal.cluster.protocol.host_status import HostStatus
+from shoal.cluster.protocol.state import BackendSettings, Seat
 from shoal.cluster.ray_runtime.connection import connected
 
 STATUS_VERSION = 1
 
 
 @contextmanager
-def visiting(address: str) -> Iterator[Membership]:
-    with connected(address), closing(Membership(Settings())) as membership:
-        yield membership
+def visiting(address: str) -> Iterator[ControllerClient]:
+    with connected(address), closing(ControllerClient(BackendSettings())) as controller:
+        yield controller
 
 
-def cluster_status(membership: Membership) -> dict[str, Any]:
+def cluster_status(controller: ControllerClient) -> dict[str, Any]:
     """As JSON would have it. A node that Shoal did not start reports no vitals."""
     wanted = dict.fromkeys(BUILT_IN, False)
-    membership.want(wanted)
-    view = membership.wait(lambda view: view.has_heard(wanted))
-    vitals = {node: known._asdict() for node, known in membership.ask("vitals").items()}
+    controller.want(wanted)
+    view = controller.wait(lambda view: view.has_heard(wanted))
+    vitals = {node: known._asdict() for node, known in controller.ask("vitals").items()}
     boards = [
         {
             "name": board.name,
             "ip": board.ip,
             "is_head": board.is_head,
-            **vitals.get(board.node, dict.fromkeys(Vitals._fields)),
+            **vitals.get(board.node, dict.fromkeys(HostStatus._fields)),
             "backends": [_backend(seat) for seat in view.seats if seat.board == board.name],
         }
         for board in sorted(view.boards, key=lambda board: (not board.is_head, board.name))

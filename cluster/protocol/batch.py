@@ -14,7 +14,7 @@ Column = Array | Sequence[Any]
 """One tensor of every item. Alike arrays are stacked, since each array costs a pickle."""
 
 
-class Order(NamedTuple):
+class StageTask(NamedTuple):
     """What one stage is to do with a batch."""
 
     program: str
@@ -26,7 +26,7 @@ class Order(NamedTuple):
 
 
 @dataclass
-class Parcel:
+class BatchData:
     count: int
     columns: dict[str, Column] = field(default_factory=dict)
     # Pickled one by one: the user's own items before preprocessing, or after postprocessing.
@@ -38,7 +38,7 @@ class Parcel:
     spans: dict[int, Span] = field(default_factory=dict)  # by stage
     hook_seconds: dict[int, float] = field(default_factory=dict)  # by stage: CPU time for each core
 
-    def absorb(self, other: "Parcel") -> None:
+    def absorb(self, other: "BatchData") -> None:
         self.columns |= other.columns
         self.pickles = self.pickles or other.pickles
         self.contexts |= other.contexts

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from shoal.backends.resources import machine_memory, usable_cores
 
 
-class Vitals(NamedTuple):
+class HostStatus(NamedTuple):
     cores: int
     memory_bytes: int
     free_memory_bytes: int
@@ -16,7 +16,7 @@ class Vitals(NamedTuple):
     load: float  # runnable processes, over the last minute
 
 
-def read_vitals(root: Path = Path("/")) -> Vitals:
+def read_host_status(root: Path = Path("/")) -> HostStatus:
     memory = machine_memory()
     available = (root / "proc/meminfo").read_text().partition("MemAvailable:")[2].split()[0]
     millidegrees = []
@@ -25,4 +25,4 @@ def read_vitals(root: Path = Path("/")) -> Vitals:
             millidegrees.append(int(zone.read_text()))
     celsius = max(millidegrees) / 1000 if millidegrees else None
     free = min(int(available) << 10, memory)
-    return Vitals(usable_cores(), memory, free, celsius, round(os.getloadavg()[0], 2))
+    return HostStatus(usable_cores(), memory, free, celsius, round(os.getloadavg()[0], 2))

@@ -25,18 +25,18 @@ SMALL_CONSTANT = 4096  # bytes; an outline keeps these, since sizes and axes are
 _registering = threading.Lock()
 
 
-class Cargo(NamedTuple):
+class SerializedGraph(NamedTuple):
     """A graph on its way. In an outline, the large constants are left behind, and read as zeros."""
 
     data: bytes
     hollow: frozenset[str] = frozenset()
 
     @classmethod
-    def whole(cls, graph: Graph) -> "Cargo":
+    def whole(cls, graph: Graph) -> "SerializedGraph":
         return cls(dumps(graph))
 
     @classmethod
-    def outline(cls, graph: Graph) -> "Cargo":
+    def outline(cls, graph: Graph) -> "SerializedGraph":
         large = {
             name: replace(tensor, value=None)
             for name, tensor in graph.tensors.items()

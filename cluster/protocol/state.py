@@ -32,7 +32,7 @@ class Board(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Settings:
+class BackendSettings:
     """A driver's wishes for the backends that it starts."""
 
     threads: int | None = None
@@ -44,27 +44,27 @@ class Settings:
 
 
 @dataclass(frozen=True)
-class Recipe:
+class ActorSpec:
     """How an actor finds and starts its backend. Drivers with equal recipes share the actors."""
 
     key: str
     source: str | Plugin = field(compare=False)  # the id of a shipped backend, or a plug-in
-    settings: Settings = field(compare=False)
+    settings: BackendSettings = field(compare=False)
     index: int = 0  # among the plug-in's backends
     device: int = 0  # among the backend's devices on a board
 
     @property
-    def first(self) -> "Recipe":
+    def first(self) -> "ActorSpec":
         return replace(self, device=0) if self.device else self
 
     @classmethod
-    def shipped(cls, backend: str, settings: Settings) -> "Recipe":
+    def shipped(cls, backend: str, settings: BackendSettings) -> "ActorSpec":
         wishes = {"threads": settings.threads} if settings.threads else {}
         wishes |= settings.of(backend)
         return cls(f"{backend} {sorted(wishes.items())}" if wishes else backend, backend, settings)
 
 
-class State(StrEnum):
+class SeatState(StrEnum):
     STARTING = "starting"
     RESTARTING = "restarting"
     READY = "ready"
@@ -78,8 +78,8 @@ class Seat:
 
     board: str
     backend: str
-    recipe: str  # changes when a plug-in is swapped
-    state: State = State.STARTING
+    spec: str  # changes when a plug-in is swapped
+    state: SeatState = SeatState.STARTING
     reason: str = ""  # why it is absent, or restarting
     plugin: str | None = None  # where it came from, if it was plugged in
     only_named: bool = False  # it runs only for those who ask for it by name
@@ -93,11 +93,11 @@ class Seat:
 
     @property
     def is_coming(self) -> bool:
-        return self.state in (State.STARTING, State.RESTARTING)
+        return self.state in (SeatState.STARTING, SeatState.RESTARTING)
 
 
 @dataclass(frozen=True)
-class View:
+class ClusterView:
     """The cluster, as one driver may use it."""
 
     version: int = -1

@@ -11,7 +11,7 @@ from shoal.cluster.auth.handshake import admitted, credentials, presenting
 from shoal.cluster.auth.token import Token
 from shoal.cluster.ray_runtime import prestart
 from shoal.cluster.ray_runtime.node import Role, attached, running_node
-from shoal.cluster.ray_runtime.resources import equipment
+from shoal.cluster.ray_runtime.resources import node_resources
 from shoal.graph.errors import ClusterError
 
 
@@ -45,14 +45,14 @@ def _connect(head: Address | None) -> ExitStack:
     with ExitStack() as held:
         if head:
             ip = held.enter_context(admitted(head, credentials()))
-            door = held.enter_context(running_node(Role.VISITOR, head, equipment(), ip)).door
+            door = held.enter_context(running_node(Role.VISITOR, head, node_resources(), ip)).door
         elif prestart.current and prestart.current.door:
             held.enter_context(presenting(prestart.current.token, LOOPBACK))
             door = prestart.current.door
         else:
             held.enter_context(presenting(Token.new(), LOOPBACK))
             anywhere = Address(LOOPBACK, 0)
-            door = held.enter_context(running_node(Role.EMBEDDED, anywhere, equipment())).door
+            door = held.enter_context(running_node(Role.EMBEDDED, anywhere, node_resources())).door
         held.enter_context(attached(*door))
         return held.pop_all()
 

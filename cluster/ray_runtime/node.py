@@ -164,13 +164,13 @@ def _deaf(*_: Any) -> None:
 def running_node(
     role: Role,
     head: Address,
-    equipment: tuple[dict[str, str], int],
+    node_resources: tuple[dict[str, str], int],
     ip: str = LOOPBACK,
     name: str | None = None,
 ) -> Iterator[QuietNode]:
     """A node at `ip` that is the head, or joins it. It leaves nothing behind."""
     is_head = role in (Role.EMBEDDED, Role.HEAD)
-    labels, store_bytes = equipment
+    labels, store_bytes = node_resources
     config = SYSTEM_CONFIG | (HEALTH_CHECKS if role is Role.HEAD else {})
     with ExitStack() as held:
         folder = held.enter_context(tempfile.TemporaryDirectory(prefix="shoal-"))

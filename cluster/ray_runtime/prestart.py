@@ -18,7 +18,7 @@ from shoal.cluster.auth.token import Token
 from shoal.cluster.ray_runtime.processes import line_to_parent, spawn
 
 
-class EarlyNode:
+class PrestartedNode:
     def __init__(self, line: Connection) -> None:
         self.token = Token.new()
         self._line = line
@@ -32,11 +32,11 @@ class EarlyNode:
         return None
 
 
-current: EarlyNode | None = None
+current: PrestartedNode | None = None
 
 
 @contextmanager
-def early_node() -> Iterator[None]:
+def prestarted_node() -> Iterator[None]:
     """Meanwhile, a runtime that would start an embedded Ray takes this one."""
     global current
     if "ray" in sys.modules:  # there is nothing to gain, and it may be running
@@ -44,11 +44,11 @@ def early_node() -> Iterator[None]:
         return
     process, line = spawn("shoal.cluster.ray_runtime.prestart", stdout=DEVNULL, stderr=DEVNULL)
     try:
-        from shoal.cluster.ray_runtime.resources import equipment
+        from shoal.cluster.ray_runtime.resources import node_resources
 
-        current = EarlyNode(line)
+        current = PrestartedNode(line)
         with suppress(ConnectionError):
-            line.send((current.token, equipment()))
+            line.send((current.token, node_resources()))
         yield
     finally:
         current = None
@@ -62,12 +62,12 @@ def _serve(parent: Connection) -> None:
     from shoal.cluster.auth.handshake import presenting
     from shoal.cluster.ray_runtime.node import Role, running_node
 
-    token, equipment = parent.recv()
+    token, node_resources = parent.recv()
     signal.signal(signal.SIGTERM, lambda *_: None)
     head = Address(LOOPBACK, 0)
     with (
         presenting(token, LOOPBACK),
-        running_node(Role.EMBEDDED, head, equipment) as node,
+        running_node(Role.EMBEDDED, head, node_resources) as node,
         suppress(ConnectionError),
     ):
         parent.send(node.door)

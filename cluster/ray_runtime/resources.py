@@ -11,7 +11,7 @@ from shoal.cluster.protocol.state import GPU_LABEL
 STORE_SHARE = 0.3  # of a board's memory. It costs nothing until it is used.
 
 
-def equipment() -> tuple[dict[str, str], int]:
+def node_resources() -> tuple[dict[str, str], int]:
     """Its labels, and the bytes of its object store."""
     # Ray would move a store that is larger than /dev/shm to the disk.
     shared = shutil.disk_usage("/dev/shm").free if platform.system() == "Linux" else 2 << 30

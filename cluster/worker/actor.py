@@ -13,12 +13,12 @@ from shoal.backends.failures import describe
 from shoal.backends.plugins import Plugin
 from shoal.backends.registry import PEERS, shipped_class, start
 from shoal.backends.resources import usable_cores
-from shoal.cluster.protocol.batch import Order, Parcel
-from shoal.cluster.protocol.payloads import Cargo
-from shoal.cluster.protocol.state import Recipe
+from shoal.cluster.protocol.batch import BatchData, StageTask
+from shoal.cluster.protocol.payloads import SerializedGraph
+from shoal.cluster.protocol.state import ActorSpec
 from shoal.cluster.ray_runtime.errors import StageLost
-from shoal.cluster.worker.batch_runner import Workbench
-from shoal.cluster.worker.watchdog import Pulse, Watchdog
+from shoal.cluster.worker.batch_runner import BatchRunner
+from shoal.cluster.worker.watchdog import Heartbeat, Watchdog
 from shoal.graph.errors import BackendError
 
 LONGEST_REHEARSAL = 0.2  # seconds for one item, or one batch of a GPU
@@ -39,13 +39,13 @@ class BackendActor:
         self._programs: dict[str, Executable | None] = {}  # None while it compiles
         self._watchdog = Watchdog()
 
-    def start(self, recipe: Recipe, board: str, named: bool) -> Started:
-        source, ids = recipe.source, tuple[str, ...]()
-        threads = recipe.settings.threads or usable_cores()
+    def start(self, spec: ActorSpec, board: str, named: bool) -> Started:
+        source, ids = spec.source, tuple[str, ...]()
+        threads = spec.settings.threads or usable_cores()
         try:
             kinds = source.load() if isinstance(source, Plugin) else [shipped_class(source)]
             ids = tuple(kind.id for kind in kinds)
-            backend, only_named = _start(kinds[recipe.index], recipe, named)
+            backend, only_named = _start(kinds[spec.index], spec, named)
         except BackendError as error:
             return Started(ids, reason=str(error))
         self._device = device = Device(backend)
@@ -54,13 +54,13 @@ class BackendActor:
             self._watchdog.limits = {"supports": run, "compile": compiling, "run": run}
             device.watch = self._watchdog.watch
         advert = advertise(device, board, threads, calibrated_speed(device, threads))
-        self._workbench = Workbench(advert, threads)
-        is_chosen = "device" in recipe.settings.of(backend.id)
+        self._workbench = BatchRunner(advert, threads)
+        is_chosen = "device" in spec.settings.of(backend.id)
         count = 1 if is_chosen else max(int(backend.device_count), 1)
         return Started(ids, advert, only_named or backend.id in PEERS, device_count=count)
 
-    def pulse(self) -> Pulse:
-        return self._watchdog.pulse()
+    def heartbeat(self) -> Heartbeat:
+        return self._watchdog.heartbeat()
 
     def echo(self, data: object = None) -> None:
         """For measuring the link."""
@@ -69,13 +69,13 @@ class BackendActor:
         """For tools that look at a device where it is, such as the profiler."""
         return function(self._device, *arguments)
 
-    def offer(self, cargo: Cargo) -> Refusals:
+    def offer(self, cargo: SerializedGraph) -> Refusals:
         return self._device.refusals(cargo.graph())
 
     def load(
         self,
         program: str,
-        cargo: Cargo,
+        cargo: SerializedGraph,
         nodes: Sequence[int] | None,
         predicted: float,
         model: ModelFile | None,
@@ -93,7 +93,7 @@ class BackendActor:
             if executable := self._programs.pop(key, None):
                 executable.close()
 
-    def run(self, call: tuple[Order, Parcel], *earlier: Parcel) -> Any:
+    def run(self, call: tuple[StageTask, BatchData], *earlier: BatchData) -> Any:
         """One stage of one batch. It gives a parcel, and after it any outputs to be kept.
 
         The order and the driver's parcel are one argument, since Ray's cost is by the argument.
@@ -143,13 +143,13 @@ def _tried(executable: Executable, advert: Advert, predicted: float) -> float | 
     return seconds
 
 
-def _start(kind: type[Backend], recipe: Recipe, named: bool) -> tuple[Backend, bool]:
+def _start(kind: type[Backend], spec: ActorSpec, named: bool) -> tuple[Backend, bool]:
     """The backend, and whether it came only because it was asked for by name."""
-    options = recipe.settings.of(kind.id)
-    offered = {"threads": recipe.settings.threads, "device": recipe.device or None}
+    options = spec.settings.of(kind.id)
+    offered = {"threads": spec.settings.threads, "device": spec.device or None}
     try:
         return start(kind, options, **offered, named=False), False
     except Unavailable:
-        if not named or isinstance(recipe.source, Plugin):
+        if not named or isinstance(spec.source, Plugin):
             raise
         return start(kind, options, **offered, named=True), True

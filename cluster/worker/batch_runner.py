@@ -17,7 +17,7 @@ from shoal.backends.device import Executable, shaped
 from shoal.backends.failures import Blame, Failure, describe
 from shoal.backends.hooks import Hooks, Prepared, spread
 from shoal.backends.resources import usable_cores
-from shoal.cluster.protocol.batch import Order, Parcel, packed
+from shoal.cluster.protocol.batch import BatchData, StageTask, packed
 from shoal.cluster.protocol.payloads import pickled, unpack_hooks
 from shoal.cluster.ray_runtime import object_store
 from shoal.graph.errors import InputError, ShoalError
@@ -31,7 +31,7 @@ class _Applied(NamedTuple):
     seconds: float  # of CPU time, for each core
 
 
-class Workbench:
+class BatchRunner:
     """Any number of batches may be here at once: one is decoded while another is computed."""
 
     def __init__(self, advert: Advert, threads: int) -> None:
@@ -43,9 +43,11 @@ class Workbench:
         self._turn = threading.Lock() if is_serial else nullcontext()
         self._last_computed = 0.0
 
-    def process(self, order: Order, executable: Executable, parcels: Sequence[Parcel]) -> Parcel:
+    def process(
+        self, order: StageTask, executable: Executable, parcels: Sequence[BatchData]
+    ) -> BatchData:
         arrived = time()
-        parcel = Parcel(parcels[0].count)
+        parcel = BatchData(parcels[0].count)
         for part in parcels:
             parcel.absorb(part)
         _fetch_buffers(parcel, executable.inputs)
@@ -69,14 +71,14 @@ class Workbench:
         parcel.spans[order.stage] = Span(self.advert.board, self.advert.backend, count, *times)
         return parcel
 
-    def _decode(self, parcel: Parcel, order: Order) -> None:
+    def _decode(self, parcel: BatchData, order: StageTask) -> None:
         names, made, seconds = self._apply(order.preprocess, _before, parcel.pickles)
         parcel.pickles, parcel.hook_seconds[order.stage] = (), seconds
         inputs = [item.inputs if isinstance(item, Prepared) else item for item in made]
         _store(parcel, names, range(parcel.count), inputs, order.stage)
         parcel.contexts = {at: made[at].context for at in parcel.live}
 
-    def _finish(self, parcel: Parcel, order: Order) -> None:
+    def _finish(self, parcel: BatchData, order: StageTask) -> None:
         live = parcel.live
         outputs = [{name: column[at] for name, column in parcel.columns.items()} for at in live]
         contexts = [parcel.contexts.get(at) for at in live]
@@ -127,7 +129,7 @@ def _after(hooks: Hooks, outputs: dict[str, Any], context: Any) -> bytes | Failu
         return Failure(Blame.HOOK, str(error))
 
 
-def _fetch_buffers(parcel: Parcel, inputs: Sequence[Tensor]) -> None:
+def _fetch_buffers(parcel: BatchData, inputs: Sequence[Tensor]) -> None:
     """An item that reads buffers travels alone. Their shapes were not known when it left."""
     for tensor in inputs if parcel.count == 1 and not parcel.failures else ():
         (value,) = parcel.columns.get(tensor.name) or [None]
@@ -138,7 +140,7 @@ def _fetch_buffers(parcel: Parcel, inputs: Sequence[Tensor]) -> None:
                 parcel.failures[0] = Failure(Blame.INPUT, str(error))
 
 
-def _compute(parcel: Parcel, executable: Executable, stage: int) -> int:
+def _compute(parcel: BatchData, executable: Executable, stage: int) -> int:
     live = parcel.live
     columns = [parcel.columns.get(tensor.name, ()) for tensor in executable.inputs]
     results = executable.run([[column[at] for column in columns] for at in live]) if live else ()
@@ -147,7 +149,7 @@ def _compute(parcel: Parcel, executable: Executable, stage: int) -> int:
 
 
 def _store(
-    parcel: Parcel, names: Sequence[str], places: Sequence[int], items: Sequence[Any], stage: int
+    parcel: BatchData, names: Sequence[str], places: Sequence[int], items: Sequence[Any], stage: int
 ) -> None:
     """Adds each item's arrays to the columns of those names, or notes its failure."""
     columns: list[list[Any]] = [[None] * parcel.count for _ in names]

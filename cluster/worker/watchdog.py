@@ -7,12 +7,12 @@ from contextlib import contextmanager
 from time import monotonic, sleep
 from typing import NamedTuple
 
-PULSE_SECONDS = 1.0
+HEARTBEAT_SECONDS = 1.0
 SILENCE_SECONDS = 15.0  # from a built-in backend, whose native code never holds the GIL
 QUIET_SECONDS = 0.3  # with no batch for so long, the drivers have heard that it is draining
 
 
-class Pulse(NamedTuple):
+class Heartbeat(NamedTuple):
     has_worked: bool = False  # whether it has had a good batch
     patience: float = SILENCE_SECONDS  # for the next pulse: a call that holds the GIL delays that
     hang: str = ""  # the call that has overrun its limit
@@ -36,12 +36,12 @@ class Watchdog:
         # Events that cannot wait for the next pulse: those so far, those sent, those received.
         self._events = self._told = self._heard = 0
 
-    def pulse(self) -> Pulse:
+    def heartbeat(self) -> Heartbeat:
         """Comes back each second, or at once when there is news."""
         with self._news:
             self._heard = self._told
             self._news.notify_all()
-            self._news.wait_for(lambda: self._events > self._told, PULSE_SECONDS)
+            self._news.wait_for(lambda: self._events > self._told, HEARTBEAT_SECONDS)
             self._told = self._events
         calls, limits = list(self._calls.values()), self.limits
         patience = max(limits.get(t, SILENCE_SECONDS) for t in ["run", *(c.task for c in calls)])
@@ -50,7 +50,7 @@ class Watchdog:
             for task, began in calls
             if monotonic() - began > limits.get(task, math.inf)
         )
-        return Pulse(self._has_worked, patience, next(hangs, ""), self.loss)
+        return Heartbeat(self._has_worked, patience, next(hangs, ""), self.loss)
 
     @contextmanager
     def watch(self, task: str) -> Iterator[None]:
@@ -99,4 +99,4 @@ class Watchdog:
         with self._news:
             self._events = event = self._events + 1
             self._news.notify_all()
-            self._news.wait_for(lambda: not wait or self._heard >= event, PULSE_SECONDS)
+            self._news.wait_for(lambda: not wait or self._heard >= event, HEARTBEAT_SECONDS)

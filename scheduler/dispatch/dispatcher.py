@@ -10,11 +10,25 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from shoal.backends.failures import Blame, Failure
-from shoal.scheduler.dispatch.policy import Capacity, Outlook, appetite, can_avoid, contenders
-from shoal.scheduler.dispatch.state import BATCH_BYTES, Batch, Flow, Network, Station, Ticket, Track
+from shoal.scheduler.dispatch.policy import (
+    Capacity,
+    Forecast,
+    can_avoid,
+    next_batch_size,
+    ranked_queues,
+)
+from shoal.scheduler.dispatch.state import (
+    BATCH_BYTES,
+    ActorState,
+    Batch,
+    ItemQueue,
+    LaneState,
+    NetworkState,
+    WorkItem,
+)
 from shoal.scheduler.plan import Lane
 
-STRIKES = 2
+MAX_ITEM_FAILURES = 2
 TICK = 0.05  # how often late batches are looked for
 
 
@@ -27,13 +41,13 @@ class Deliver(NamedTuple):
     positions: list[int]
 
 
-class Fail(NamedTuple):
-    flow: Flow
-    ticket: Ticket
+class FailItem(NamedTuple):
+    queue: ItemQueue
+    item: WorkItem
     failure: Failure
 
 
-Instruction = Send | Deliver | Fail
+Instruction = Send | Deliver | FailItem
 
 
 class Dispatcher:
@@ -43,113 +57,113 @@ class Dispatcher:
         self.lane_timeout = lane_timeout
         self.call_seconds = call_seconds
         self.in_flight: dict[Batch, None] = {}
-        self._stations: dict[str, Station] = {}
-        self._roomy: dict[Station, None] = {}  # those that may have a free slot
-        self._capacities: dict[Network, Capacity] = {}
-        self._waiting: dict[Network, None] = {}  # those with queued items
-        self._deadlines: list[tuple[float, int, Flow, Ticket]] = []
+        self._actors: dict[str, ActorState] = {}
+        self._with_room: dict[ActorState, None] = {}  # those that may have a free slot
+        self._capacities: dict[NetworkState, Capacity] = {}
+        self._waiting: dict[NetworkState, None] = {}  # those with queued items
+        self._deadlines: list[tuple[float, int, ItemQueue, WorkItem]] = []
         self._serial = itertools.count()
-        self._outbox: list[Instruction] = []
+        self._instructions: list[Instruction] = []
         self._served = 0.0  # by the network that was served last, before that batch
         self._next_tick = -math.inf
 
     def set_lanes(
-        self, network: Network, lanes: Iterable[Lane], why_not: str | None = None
+        self, network: NetworkState, lanes: Iterable[Lane], why_not: str | None = None
     ) -> None:
         """Batches on lanes that go still count. `why_not` is given if no lane is on its way."""
-        old = {(track.lane, track.lane.home): track for track in network.tracks}
-        for track in network.tracks:
-            track.station.tracks.remove(track)
-        network.tracks, network.why_stranded = [], why_not
-        for lane in lanes:
-            station = self._stations.setdefault(lane.home, Station())
-            fresh = Track(lane, network, station, seconds=lane.seconds)
-            track = old.pop((lane, lane.home), fresh)
-            track.lane, track.turn = lane, 0.0
-            network.tracks.append(track)
-            station.tracks.append(track)
-            self._roomy[station] = None
-        for track in old.values():
-            if len(track.lane.stages) > 1:
-                self._roomy[track.station] = None
-                track.vacate()
+        old = {(lane.planned, lane.planned.home): lane for lane in network.lanes}
+        for lane in network.lanes:
+            lane.actor.lanes.remove(lane)
+        network.lanes, network.no_lane_reason = [], why_not
+        for planned in lanes:
+            actor = self._actors.setdefault(planned.home, ActorState())
+            fresh = LaneState(planned, network, actor, seconds=planned.seconds)
+            lane = old.pop((planned, planned.home), fresh)
+            lane.planned, lane.turn = planned, 0.0
+            network.lanes.append(lane)
+            actor.lanes.append(lane)
+            self._with_room[actor] = None
+        for lane in old.values():
+            if len(lane.planned.stages) > 1:
+                self._with_room[lane.actor] = None
+                lane.vacate()
         self._capacities.pop(network, None)
 
-    def submit(self, flow: Flow, tickets: Sequence[Ticket]) -> None:
-        for ticket in tickets:
-            ticket.queued = True
-            if ticket.deadline != math.inf:
-                self.expect(flow, ticket)
-        flow.queue.extend(tickets)
-        self._wake(flow)
+    def submit(self, queue: ItemQueue, items: Sequence[WorkItem]) -> None:
+        for item in items:
+            item.queued = True
+            if item.deadline != math.inf:
+                self.expect(queue, item)
+        queue.items.extend(items)
+        self._wake(queue)
 
-    def expect(self, flow: Flow, ticket: Ticket) -> None:
+    def expect(self, queue: ItemQueue, item: WorkItem) -> None:
         """Holds a ticket to its deadline, even before it is submitted."""
-        heapq.heappush(self._deadlines, (ticket.deadline, next(self._serial), flow, ticket))
+        heapq.heappush(self._deadlines, (item.deadline, next(self._serial), queue, item))
 
-    def cancel(self, tickets: Iterable[Ticket]) -> None:
-        for ticket in tickets:
-            ticket.ended, ticket.payload = True, None
+    def cancel(self, items: Iterable[WorkItem]) -> None:
+        for item in items:
+            item.ended, item.payload = True, None
 
-    def abandon(self, network: Network, failure: Failure) -> None:
+    def fail_network(self, network: NetworkState, failure: Failure) -> None:
         """Fails all of a network's items."""
-        for flow in network.flows:
-            while flow.queue:
-                self._fail(flow, flow.queue.popleft(), failure)
+        for queue in network.queues:
+            while queue.items:
+                self._fail(queue, queue.items.popleft(), failure)
         for batch in self.in_flight:
-            if batch.flow.network is network:
-                for ticket in batch.tickets:
-                    self._fail(batch.flow, ticket, failure)
+            if batch.queue.network is network:
+                for item in batch.items:
+                    self._fail(batch.queue, item, failure)
 
     def returned(
         self, batch: Batch, failures: Mapping[int, Failure], now: float, transfer: float = 0.0
     ) -> None:
         """The batch is back after `transfer` seconds of travel, with results but for `failures`."""
-        track, station = batch.track, batch.track.station
-        if not track.is_measured:
-            self._capacities.pop(track.network, None)
-        if len(failures) < len(batch.tickets):
-            track.measure(now - max(batch.sent, station.last_return), len(batch.tickets), transfer)
-        self._land(batch, now)
+        lane, actor = batch.lane, batch.lane.actor
+        if not lane.is_measured:
+            self._capacities.pop(lane.network, None)
+        if len(failures) < len(batch.items):
+            lane.measure(now - max(batch.sent, actor.last_return), len(batch.items), transfer)
+        self._remove_batch(batch, now)
         self._expire(now)
         delivered = []
-        for position, ticket in enumerate(batch.tickets):
-            if ticket.ended:
+        for position, item in enumerate(batch.items):
+            if item.ended:
                 continue
             if position not in failures:
-                ticket.ended, ticket.payload = True, None
+                item.ended, item.payload = True, None
                 delivered.append(position)
-            elif failures[position].blame is Blame.ITEM and can_avoid(track.network, station):
-                self._strike(batch, ticket, failures[position])
+            elif failures[position].blame is Blame.ITEM and can_avoid(lane.network, actor):
+                self._count_failure(batch, item, failures[position])
             else:
-                self._fail(batch.flow, ticket, failures[position])
-        self._outbox.append(Deliver(batch, delivered))
-        self._requeue(batch, [ticket for ticket in batch.tickets if not ticket.copies])
+                self._fail(batch.queue, item, failures[position])
+        self._instructions.append(Deliver(batch, delivered))
+        self._requeue(batch, [item for item in batch.items if not item.copies])
 
     def lost(self, batch: Batch, now: float, crash: str | None = None) -> None:
         """The batch will not be back. `crash` says how an actor died, if an item may be why."""
-        self._land(batch, now)
+        self._remove_batch(batch, now)
         if crash is not None:
-            for ticket in batch.tickets:
-                ticket.suspect = True
-            if batch.is_solitary:
-                self._strike(batch, batch.tickets[0], Failure(Blame.ITEM, crash))
-        self._requeue(batch, batch.tickets)
+            for item in batch.items:
+                item.suspect = True
+            if batch.is_alone:
+                self._count_failure(batch, batch.items[0], Failure(Blame.ITEM, crash))
+        self._requeue(batch, batch.items)
 
     def step(self, now: float) -> list[Instruction]:
         self._expire(now)
         if now >= self._next_tick:
             self._next_tick = now + TICK
             self._reissue_late(now)
-        self._tidy(now)
+        self._drop_idle_queues(now)
         if self._waiting:
-            outlooks: dict[Network, Outlook] = {}
-            self._roomy = dict.fromkeys(filter(_has_room, self._roomy))
+            forecasts: dict[NetworkState, Forecast] = {}
+            self._with_room = dict.fromkeys(filter(_has_room, self._with_room))
             # Every lane gets its first batch before any gets its second, and new lanes go first.
-            hungry = sorted(self._roomy, key=_is_proven)
-            while hungry:
-                hungry = [station for station in hungry if self._pull(station, now, outlooks)]
-        instructions, self._outbox = self._outbox, []
+            pulling = sorted(self._with_room, key=_is_measured)
+            while pulling:
+                pulling = [actor for actor in pulling if self._pull(actor, now, forecasts)]
+        instructions, self._instructions = self._instructions, []
         return instructions
 
     @property
@@ -158,157 +172,157 @@ class Dispatcher:
         tick = self._next_tick if self.in_flight or self._waiting else math.inf
         return min(tick, self._deadlines[0][0]) if self._deadlines else tick
 
-    def window(self, network: Network, now: float) -> int:
+    def window(self, network: NetworkState, now: float) -> int:
         """How many items an ordered stream should have out."""
         return self._capacity(network, now).window
 
-    def _capacity(self, network: Network, now: float) -> Capacity:
+    def _capacity(self, network: NetworkState, now: float) -> Capacity:
         capacity = self._capacities.get(network)
         if capacity is None or now > capacity.expires:
             capacity = Capacity(network, now, self.call_seconds)
-            if network.tracks:
+            if network.lanes:
                 self._capacities[network] = capacity
         return capacity
 
-    def _pull(self, station: Station, now: float, outlooks: dict[Network, Outlook]) -> bool:
-        if not _has_room(station):
+    def _pull(self, actor: ActorState, now: float, forecasts: dict[NetworkState, Forecast]) -> bool:
+        if not _has_room(actor):
             return False
-        rivals = contenders(station)
-        for flow, track in rivals:
-            network = flow.network
-            outlook = outlooks.setdefault(network, Outlook(self._capacity(network, now), now))
-            if not (count := appetite(flow, track, outlook)):
+        ranked = ranked_queues(actor)
+        for queue, lane in ranked:
+            network = queue.network
+            forecast = forecasts.setdefault(network, Forecast(self._capacity(network, now), now))
+            if not (count := next_batch_size(queue, lane, forecast)):
                 continue
             # The most deserving keeps its claim, or a lane with more slots would always go first.
-            if len(station.batches) >= (1 if flow.queue[0].suspect else track.lane.depth):
+            if len(actor.batches) >= (1 if queue.items[0].suspect else lane.planned.depth):
                 return False
-            self._send(flow, track, _take(flow, count), now)
-            for rival in {rival for rival, _ in rivals}:
-                if rival.priority <= flow.priority:
-                    rival.passed_over = (
-                        rival.passed_over + 1 if rival.priority < flow.priority else 0
+            self._send(queue, lane, _take(queue, count), now)
+            for other in {other for other, _ in ranked}:
+                if other.priority <= queue.priority:
+                    other.passed_over = (
+                        other.passed_over + 1 if other.priority < queue.priority else 0
                     )
-            outlooks.clear()
+            forecasts.clear()
             return True
         return False
 
-    def _send(self, flow: Flow, track: Track, tickets: list[Ticket], now: float) -> None:
-        station, network = track.station, flow.network
-        seconds = len(tickets) * track.seconds
-        allowance = station.wait(now) + seconds * (track.lane.depth - 1)
-        solitary = len(tickets) == 1 and not station.batches
-        batch = Batch(track, flow, tickets, now, seconds, allowance, solitary)
-        for other in station.batches:
-            other.is_solitary = False
-        station.batches.append(batch)
-        station.predict()
+    def _send(self, queue: ItemQueue, lane: LaneState, items: list[WorkItem], now: float) -> None:
+        actor, network = lane.actor, queue.network
+        seconds = len(items) * lane.seconds
+        allowance = actor.wait(now) + seconds * (lane.planned.depth - 1)
+        is_alone = len(items) == 1 and not actor.batches
+        batch = Batch(lane, queue, items, now, seconds, allowance, is_alone)
+        for other in actor.batches:
+            other.is_alone = False
+        actor.batches.append(batch)
+        actor.predict()
         self._served = network.served
         network.served += seconds
-        track.turn += len(tickets) / (track.lane.rate or 1.0)
-        network.flows[flow] = network.flows.pop(flow)
+        lane.turn += len(items) / (lane.planned.rate or 1.0)
+        network.queues[queue] = network.queues.pop(queue)
         self.in_flight[batch] = None
-        self._outbox.append(Send(batch))
+        self._instructions.append(Send(batch))
 
-    def _land(self, batch: Batch, now: float) -> None:
+    def _remove_batch(self, batch: Batch, now: float) -> None:
         del self.in_flight[batch]
-        station = batch.track.station
-        station.batches.remove(batch)
-        self._roomy[station] = None
+        actor = batch.lane.actor
+        actor.batches.remove(batch)
+        self._with_room[actor] = None
         if batch.is_late:
             self._capacities.clear()
-        station.last_return = now
-        station.predict()
-        for ticket in batch.tickets:
-            ticket.copies -= 1
+        actor.last_return = now
+        actor.predict()
+        for item in batch.items:
+            item.copies -= 1
 
-    def _requeue(self, batch: Batch, tickets: Sequence[Ticket]) -> None:
-        if again := [ticket for ticket in tickets if not ticket.ended and not ticket.queued]:
-            for ticket in again:
-                ticket.queued = ticket.reissued = True
-            batch.flow.network.reissued += len(again)
-            batch.flow.queue.extendleft(reversed(again))
-            self._wake(batch.flow)
+    def _requeue(self, batch: Batch, items: Sequence[WorkItem]) -> None:
+        if again := [item for item in items if not item.ended and not item.queued]:
+            for item in again:
+                item.queued = item.reissued = True
+            batch.queue.network.reissued += len(again)
+            batch.queue.items.extendleft(reversed(again))
+            self._wake(batch.queue)
 
-    def _wake(self, flow: Flow) -> None:
-        network = flow.network
+    def _wake(self, queue: ItemQueue) -> None:
+        network = queue.network
         if network not in self._waiting:  # time spent idle earns no credit
             network.served = max(network.served, self._served)
-        self._waiting[network] = network.flows[flow] = None
+        self._waiting[network] = network.queues[queue] = None
 
-    def _strike(self, batch: Batch, ticket: Ticket, failure: Failure) -> None:
-        ticket.strikes += 1
-        ticket.suspect, ticket.avoid = True, batch.track.station
-        if ticket.strikes >= STRIKES:
-            self._fail(batch.flow, ticket, failure)
+    def _count_failure(self, batch: Batch, item: WorkItem, failure: Failure) -> None:
+        item.failures += 1
+        item.suspect, item.avoid = True, batch.lane.actor
+        if item.failures >= MAX_ITEM_FAILURES:
+            self._fail(batch.queue, item, failure)
 
-    def _fail(self, flow: Flow, ticket: Ticket, failure: Failure) -> None:
-        if not ticket.ended:
-            ticket.ended, ticket.payload = True, None
-            self._outbox.append(Fail(flow, ticket, failure))
+    def _fail(self, queue: ItemQueue, item: WorkItem, failure: Failure) -> None:
+        if not item.ended:
+            item.ended, item.payload = True, None
+            self._instructions.append(FailItem(queue, item, failure))
 
     def _expire(self, now: float) -> None:
         while self._deadlines and (self._deadlines[0][0] <= now or self._deadlines[0][3].ended):
-            _, _, flow, ticket = heapq.heappop(self._deadlines)
-            self._fail(flow, ticket, Failure(Blame.DEADLINE, "the deadline passed"))
+            _, _, queue, item = heapq.heappop(self._deadlines)
+            self._fail(queue, item, Failure(Blame.DEADLINE, "the deadline passed"))
 
     def _reissue_late(self, now: float) -> None:
         """A late batch's items go out again, once only: one of them may be what hangs."""
         for batch in self.in_flight:
-            age, network = now - batch.sent, batch.flow.network
+            age, network = now - batch.sent, batch.queue.network
             if batch.is_late or age <= 1.5 * batch.allowance + TICK:
                 continue
-            is_pressing = age > 3 * batch.allowance + 1.0
-            if is_pressing or any(not track.station.batches for track in network.tracks):
-                batch.is_late = can_avoid(network, batch.track.station)
+            is_overdue = age > 3 * batch.allowance + 1.0
+            if is_overdue or any(not lane.actor.batches for lane in network.lanes):
+                batch.is_late = can_avoid(network, batch.lane.actor)
                 if batch.is_late:
                     self._capacities.clear()
-                    self._requeue(batch, [t for t in batch.tickets if not t.reissued])
+                    self._requeue(batch, [t for t in batch.items if not t.reissued])
 
-    def _tidy(self, now: float) -> None:
+    def _drop_idle_queues(self, now: float) -> None:
         """Forgets empty queues, and gives up on those that have had no lane for too long."""
         for network in list(self._waiting):
-            if network.tracks or network.why_stranded is None:
-                network.stranded_since = None
-            elif network.stranded_since is None:
-                network.stranded_since = now
-            elif now - network.stranded_since >= self.lane_timeout:
-                message = f"no lane for {self.lane_timeout:g} s: {network.why_stranded}"
-                self.abandon(network, Failure(Blame.CLUSTER, message))
-            for flow in [flow for flow in network.flows if not flow.head()]:
-                flow.passed_over = 0
-                del network.flows[flow]
-            if not network.flows:
-                network.stranded_since = None
+            if network.lanes or network.no_lane_reason is None:
+                network.no_lane_since = None
+            elif network.no_lane_since is None:
+                network.no_lane_since = now
+            elif now - network.no_lane_since >= self.lane_timeout:
+                message = f"no lane for {self.lane_timeout:g} s: {network.no_lane_reason}"
+                self.fail_network(network, Failure(Blame.CLUSTER, message))
+            for queue in [queue for queue in network.queues if not queue.head()]:
+                queue.passed_over = 0
+                del network.queues[queue]
+            if not network.queues:
+                network.no_lane_since = None
                 del self._waiting[network]
 
 
-def _has_room(station: Station) -> bool:
-    batches = station.batches
-    if batches and (batches[0].is_solitary and batches[0].tickets[0].suspect):
+def _has_room(actor: ActorState) -> bool:
+    batches = actor.batches
+    if batches and (batches[0].is_alone and batches[0].items[0].suspect):
         return False
-    depth = max((track.lane.depth for track in station.tracks), default=0)
-    return len(batches) < depth and not station.is_stalled
+    depth = max((lane.planned.depth for lane in actor.lanes), default=0)
+    return len(batches) < depth and not actor.is_stalled
 
 
-def _is_proven(station: Station) -> bool:
-    return all(track.is_measured for track in station.tracks)
+def _is_measured(actor: ActorState) -> bool:
+    return all(lane.is_measured for lane in actor.lanes)
 
 
-def _take(flow: Flow, count: int) -> list[Ticket]:
+def _take(queue: ItemQueue, count: int) -> list[WorkItem]:
     """The next batch. A ticket that must go alone does."""
-    queue, room = flow.queue, BATCH_BYTES
-    tickets: list[Ticket] = []
-    while queue and len(tickets) < count:
-        ticket = queue[0]
-        alone = ticket.suspect or ticket.unbatched
-        if tickets and (alone or ticket.nbytes > room):
+    room = BATCH_BYTES
+    items: list[WorkItem] = []
+    while queue.items and len(items) < count:
+        item = queue.items[0]
+        alone = item.suspect or item.unbatched
+        if items and (alone or item.nbytes > room):
             break
-        queue.popleft()
-        if not ticket.ended:
-            ticket.queued = False
-            ticket.copies += 1
-            room -= ticket.nbytes
-            tickets.append(ticket)
+        queue.items.popleft()
+        if not item.ended:
+            item.queued = False
+            item.copies += 1
+            room -= item.nbytes
+            items.append(item)
             if alone:
                 break
-    return tickets
+    return items

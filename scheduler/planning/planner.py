@@ -12,7 +12,7 @@ from shoal.scheduler.planning.allocation import best_mix
 from shoal.scheduler.planning.cost_model import CostModel, Priced
 from shoal.scheduler.planning.cpu_contention import sparing_hosts
 from shoal.scheduler.planning.offers import Fallback, placement_error
-from shoal.scheduler.planning.search import Routes
+from shoal.scheduler.planning.search import LaneSearch
 
 SMALL_CLUSTER = 6  # up to this many actors are also planned as one group, across boards
 SMALL_GRAPH = 12  # up to this many nodes, lanes are also improved a node or two at a time
@@ -104,22 +104,22 @@ class Planner:
             return []
         if self._preference == "low_power":
             return self._most_frugal(group)
-        routes = Routes(self._costs, group)
-        options = self._first_options(routes, group)
+        search = LaneSearch(self._costs, group)
+        options = self._first_options(search, group)
         if not options:
             return []
         if self._preference == "latency":
-            return _rated([self._best(routes, options, lambda option: option.lane.latency)])
+            return _rated([self._best(search, options, lambda option: option.lane.latency)])
         if not self._order and len({candidate.resource for candidate in group}) > 1:
-            self._improve(routes, group, options)
-        while not routes.fit(lanes := _rated(options)):
+            self._improve(search, group, options)
+        while not search.fit(lanes := _rated(options)):
             weakest = min(lanes, key=lambda lane: lane.rate)
             options = [
                 option for option in options if option.lane in lanes and option.lane != weakest
             ]
         return lanes
 
-    def _first_options(self, routes: Routes, group: Group) -> list[Priced]:
+    def _first_options(self, search: LaneSearch, group: Group) -> list[Priced]:
         """A lane led by each candidate that may lead, and the one that takes least time in all."""
         everyone = range(len(group))
         able = [
@@ -130,31 +130,31 @@ class Planner:
         if self._order:
             able = [at for at in able if group[at].advert.backend == group[able[0]].advert.backend]
         options = [
-            routes.in_order([lead, *everyone[:lead], *everyone[lead + 1 :]]) for lead in able
+            search.in_order([lead, *everyone[:lead], *everyone[lead + 1 :]]) for lead in able
         ]
         if not self._order and len(group) > 1:
-            options.append(routes.cheapest({candidate.resource: 1.0 for candidate in group}))
+            options.append(search.cheapest({candidate.resource: 1.0 for candidate in group}))
         if not any(options):
-            options.append(routes.spread(everyone))
+            options.append(search.spread(everyone))
         return list({option.lane: option for option in options if option}.values())
 
-    def _improve(self, routes: Routes, group: Group, options: list[Priced]) -> None:
+    def _improve(self, search: LaneSearch, group: Group, options: list[Priced]) -> None:
         """Column generation: adds lanes that make use of what the best mix so far leaves idle."""
         for _ in range(ROUNDS):
             rates, worth = best_mix([option.loads for option in options])
             floor = 1e-6 * sum(rates)  # even an idle device is not given work for nothing
             prices = {c.resource: max(worth.get(c.resource, 0.0), floor) for c in group}
             cost = partial(_cost, prices=prices)
-            best = self._best(routes, [*options, *filter(None, [routes.cheapest(prices)])], cost)
+            best = self._best(search, [*options, *filter(None, [search.cheapest(prices)])], cost)
             if cost(best) > 1 - GAIN:
                 return
             options.append(best)
 
     def _best(
-        self, routes: Routes, options: Sequence[Priced], score: Callable[[Priced], float]
+        self, search: LaneSearch, options: Sequence[Priced], score: Callable[[Priced], float]
     ) -> Priced:
         if not self._order and len(self._costs.work) <= SMALL_GRAPH:
-            options = [routes.polished(option, score) for option in options]
+            options = [search.polished(option, score) for option in options]
         return min(options, key=score)
 
     def _most_frugal(self, group: Group) -> list[Lane]:
@@ -165,7 +165,7 @@ class Planner:
             options = [
                 option
                 for few in ([group] if self._order else combinations(group, count))
-                for option in self._first_options(Routes(self._costs, few), few)
+                for option in self._first_options(LaneSearch(self._costs, few), few)
             ]
             if options:
                 return _rated([min(options, key=lambda option: _power(option.lane, group))])

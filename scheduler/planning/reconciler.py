@@ -30,7 +30,7 @@ class Unload(NamedTuple):
     stage: Stage
 
 
-class Rollout:
+class Reconciler:
     """`lanes` are those that can take work now. Old ones serve until the whole new plan can."""
 
     def __init__(

@@ -13,7 +13,7 @@ from shoal.scheduler.planning.offers import first_takers
 BALANCING_STEPS = 12
 
 
-class Routes:
+class LaneSearch:
     """Makes lanes for one group. Each is priced, and fits the memory of its devices and boards."""
 
     def __init__(self, costs: CostModel, group: Sequence[Candidate]) -> None:

@@ -7,13 +7,13 @@ from shoal.scheduler.plan import Lane
 from shoal.scheduler.planning.partition import subgraph
 
 
-class Wire(NamedTuple):
+class StageIO(NamedTuple):
     inputs: tuple[str, ...]  # of the model, straight from the driver
     sources: tuple[int, ...]  # the earlier stages that it waits for
     exports: tuple[str, ...]
 
 
-def wiring(graph: Graph, lane: Lane, first_decodes: bool) -> list[Wire]:
+def stage_io(graph: Graph, lane: Lane, first_decodes: bool) -> list[StageIO]:
     """The last stage gathers the model's outputs, and so waits for all the others.
 
     If `first_decodes`, the model's inputs come into being at the first stage.
@@ -35,6 +35,6 @@ def wiring(graph: Graph, lane: Lane, first_decodes: bool) -> list[Wire]:
     sources[-1].update(at for at in range(len(parts) - 1) if not exports[at])
     exports[-1] = dict.fromkeys(results)
     return [
-        Wire(tuple(n for n in dict.fromkeys(names) if made_at[n] < 0), (*sorted(fed),), (*made,))
+        StageIO(tuple(n for n in dict.fromkeys(names) if made_at[n] < 0), (*sorted(fed),), (*made,))
         for names, fed, made in zip(needs, sources, exports, strict=True)
     ]

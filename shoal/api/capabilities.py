@@ -8,8 +8,8 @@ from typing import Any
 
 from shoal.backends.advert import Advert
 from shoal.backends.device import Refusals
-from shoal.cluster.driver.model_loader import Shipper
-from shoal.cluster.protocol.state import Seat, State
+from shoal.cluster.driver.model_loader import GraphUploader
+from shoal.cluster.protocol.state import Seat, SeatState
 from shoal.cluster.ray_runtime import object_store
 from shoal.graph.builder import Builder
 from shoal.graph.errors import ClusterError
@@ -42,10 +42,10 @@ class Support:
 
 def capabilities(seats: Sequence[Seat]) -> list[Capability]:
     """Backends are shown the conformance suite's nodes: a table could drift from the code."""
-    shipper = Shipper(_sampler())
+    uploader = GraphUploader(_sampler())
     return [
-        Capability(advert, {} if advert.whole_only else _operators(shipper.graph, refusals))
-        for advert, refusals in _answers(shipper, seats)
+        Capability(advert, {} if advert.whole_only else _operators(uploader.graph, refusals))
+        for advert, refusals in _answers(uploader, seats)
     ]
 
 
@@ -56,9 +56,9 @@ def supported_operations(
     graph = model.graph
     offers = [
         constraints.applied(graph, Offer(advert.backend, refusals, advert.whole_only))
-        for advert, refusals in _answers(Shipper(graph), seats)
+        for advert, refusals in _answers(GraphUploader(graph), seats)
     ]
-    absent = {seat.backend: seat.reason for seat in seats if seat.state is not State.READY}
+    absent = {seat.backend: seat.reason for seat in seats if seat.state is not SeatState.READY}
     nodes_of = defaultdict(list)
     for at, node in enumerate(graph.nodes):
         for origin in node.origins:
@@ -79,9 +79,11 @@ def supported_operations(
     return [support(*entry) for entry in enumerate(model.operators)]
 
 
-def _answers(shipper: Shipper, seats: Sequence[Seat]) -> list[tuple[Advert, Refusals]]:
-    asked = [(s.advert, shipper.offer(s)) for s in seats if s.advert and s.state is State.READY]
-    return [(advert, _refusals(answer, shipper.graph)) for advert, answer in asked]
+def _answers(uploader: GraphUploader, seats: Sequence[Seat]) -> list[tuple[Advert, Refusals]]:
+    asked = [
+        (s.advert, uploader.offer(s)) for s in seats if s.advert and s.state is SeatState.READY
+    ]
+    return [(advert, _refusals(answer, uploader.graph)) for advert, answer in asked]
 
 
 def _refusals(answer: Any, graph: Graph) -> Refusals:

@@ -30,7 +30,7 @@ from shoal.scheduler.planning.offers import (
     settled,
 )
 from shoal.scheduler.planning.partition import Part, subgraph
-from shoal.scheduler.stats import BackendStats, Route, Span, Stats, Tally, Trip
+from shoal.scheduler.stats import BackendStats, Route, Span, Stats, StatsCollector, Trip
 
 log = logging.getLogger(__name__)
 
@@ -73,7 +73,7 @@ class CompiledNetwork:
         self._observers: list[Callable[[Trip], None]] = []
         self._check = ItemChecker(model.inputs)
         self._names = [tensor.name for tensor in model.outputs]
-        self._tally = Tally()
+        self._tally = StatsCollector()
         self._board = socket.gethostname()
         self._compiled: dict[Part[str], _Stage] = {}
         self._direct: tuple[Program, AbstractContextManager[object], BackendStats] | None = None

@@ -8,8 +8,8 @@ from typing import Any
 
 from shoal.api.chunks import Chunk, Take, read_chunk
 from shoal.backends.failures import Failure
-from shoal.cluster.driver.batch_call import Stream
-from shoal.scheduler.dispatch.state import BATCH_BYTES, Ticket
+from shoal.cluster.driver.batch_call import ItemStream
+from shoal.scheduler.dispatch.state import BATCH_BYTES, WorkItem
 from shoal.scheduler.stats import Trip
 
 LANE_BYTES = 4 * BATCH_BYTES  # of inputs that may be out, for each lane
@@ -19,29 +19,29 @@ _PENDING = object()
 
 
 @dataclass(eq=False, slots=True)
-class Slot(Ticket):
+class MapItem(WorkItem):
     result: Any = _PENDING
 
 
 @dataclass(eq=False, kw_only=True)
-class OrderedStream(Stream):
+class MapStream(ItemStream):
     """The source is read on the caller's thread, as an ordinary loop would read it."""
 
-    _slots: deque[Slot] = field(default_factory=deque)
+    _slots: deque[MapItem] = field(default_factory=deque)
     _nbytes: int = 0
     _news: threading.Event = field(default_factory=threading.Event)
 
-    def settle(self, tickets: Sequence[Slot], results: Sequence[Any], trip: Trip | None) -> None:
+    def settle(self, tickets: Sequence[MapItem], results: Sequence[Any], trip: Trip | None) -> None:
         for slot, result in zip(tickets, results, strict=True):
             slot.result = result
         self._news.set()
 
     @property
-    def unfinished(self) -> list[Slot]:
+    def unfinished(self) -> list[MapItem]:
         return list(self._slots)
 
     def results(
-        self, source: Iterator[Any], take: Take, submit: Callable[[Stream, list[Slot]], None]
+        self, source: Iterator[Any], take: Take, submit: Callable[[ItemStream, list[MapItem]], None]
     ) -> Iterator[Any]:
         slots, chunk = self._slots, Chunk()
         while slots or not chunk.is_last:
@@ -62,12 +62,12 @@ class OrderedStream(Stream):
         chunk.finish()
 
     def _room(self, window: int) -> int:
-        limit = min(LANE_BYTES * max(len(self.network.tracks), 1), MOST_BYTES)
+        limit = min(LANE_BYTES * max(len(self.network.lanes), 1), MOST_BYTES)
         is_heavy = self._nbytes >= limit and len(self._slots) > 1
         return 0 if is_heavy else window - len(self._slots)
 
-    def _enter(self, chunk: Chunk) -> list[Slot]:
-        slots = list(map(Slot, chunk.items, chunk.sizes))
+    def _enter(self, chunk: Chunk) -> list[MapItem]:
+        slots = list(map(MapItem, chunk.items, chunk.sizes))
         self._slots.extend(slots)
         self._nbytes += sum(chunk.sizes)
         for slot in slots:

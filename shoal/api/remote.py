@@ -15,19 +15,19 @@ from shoal.api.arguments import PathLike
 from shoal.api.buffers import Buffer, Contents, targets
 from shoal.api.chunks import Take, size_of, take_inputs
 from shoal.api.items import ItemChecker, Outputs, check_map_arguments, conform, delivered
-from shoal.api.map_stream import OrderedStream
-from shoal.api.request_stream import Claim, Request, RequestStream, dump_arrays
+from shoal.api.map_stream import MapStream
+from shoal.api.request_stream import Request, RequestItem, RequestStream, dump_arrays
 from shoal.backends.hooks import Hooks
 from shoal.backends.identity import BackendId
-from shoal.cluster.driver.batch_call import Stream
+from shoal.cluster.driver.batch_call import ItemStream
 from shoal.cluster.driver.deployment import Deployment
-from shoal.cluster.driver.dispatch_thread import Shell
+from shoal.cluster.driver.dispatch_thread import DispatchThread
 from shoal.cluster.driver.examination import examine
 from shoal.cluster.protocol.payloads import pack_hooks, pickled
 from shoal.graph.errors import ClusterError, InputError
 from shoal.graph.ir import Array, Tensor
 from shoal.graph.model import Model
-from shoal.scheduler.dispatch.state import PRIORITIES, Ticket
+from shoal.scheduler.dispatch.state import PRIORITIES, WorkItem
 from shoal.scheduler.plan import Plan, Stage
 from shoal.scheduler.planning.offers import Fallback
 from shoal.scheduler.stats import Stats, Trip
@@ -39,26 +39,31 @@ class PreparedNetwork:
     """What `Runtime.prepare` returns. Any number of threads may use it at once."""
 
     def __init__(
-        self, model: Model, shell: Shell, deployment: Deployment, priority: int, courier: Executor
+        self,
+        model: Model,
+        shell: DispatchThread,
+        deployment: Deployment,
+        priority: int,
+        courier: Executor,
     ) -> None:
         self.model = model
         self.inputs, self.outputs = model.inputs, model.outputs
         self._shell, self._deployment, self._courier = shell, deployment, courier
         self._priority = priority
         self._check = ItemChecker(model.inputs)
-        self._streams: dict[tuple[int, tuple[str, ...]], Stream] = {}
+        self._streams: dict[tuple[int, tuple[str, ...]], ItemStream] = {}
         closed = ClusterError("the network is closed")
         self._close = weakref.finalize(self, shell.loop.post, shell.remove, deployment, closed)
 
     @property
     def plan(self) -> Plan:
         """The lanes in force. It changes when members or speeds do."""
-        return self._deployment.rollout.plan
+        return self._deployment.reconciler.plan
 
     @property
     def loading(self) -> list[Stage]:
         """The plan's stages that cannot take work yet."""
-        return list(self._deployment.rollout.loading)
+        return list(self._deployment.reconciler.loading)
 
     @property
     def placement(self) -> list[tuple[str, BackendId]]:
@@ -102,7 +107,7 @@ class PreparedNetwork:
         buffers = targets(into, self.outputs)
         stream = self._stream(self._level(priority), tuple(buffers))
         values = list(map(_taken, self._check.values(item), self.inputs))
-        claim = Claim(values, size_of(values), due, dump=None if dump is None else Path(dump))
+        claim = RequestItem(values, size_of(values), due, dump=None if dump is None else Path(dump))
         claim.unbatched = bool(buffers) or any(isinstance(value, Future) for value in values)
         if claim.dump:
             dump_arrays(claim.dump, "input", values)
@@ -131,7 +136,7 @@ class PreparedNetwork:
         if preprocess or postprocess:
             names = [tensor.name for tensor in self.inputs]
             hooks = pack_hooks(names, Hooks(self._check, preprocess, postprocess))
-        stream = OrderedStream(
+        stream = MapStream(
             self._deployment.network,
             self._level(priority),
             deployment=self._deployment,
@@ -163,21 +168,21 @@ class PreparedNetwork:
         self.close()
 
     def _mapped(
-        self, stream: OrderedStream, source: Iterator[Any], take: Take, errors: str
+        self, stream: MapStream, source: Iterator[Any], take: Take, errors: str
     ) -> Iterator[Any]:
         try:
             yield from delivered(stream.results(source, take, self._submit), errors)
         finally:
             self._shell.loop.post(self._shell.dispatcher.cancel, stream.unfinished)
 
-    def _stream(self, priority: int, kept: tuple[str, ...]) -> Stream:
+    def _stream(self, priority: int, kept: tuple[str, ...]) -> ItemStream:
         if (priority, kept) not in self._streams:
             deployment = self._deployment
             stream = RequestStream(deployment.network, priority, deployment=deployment, kept=kept)
             self._streams.setdefault((priority, kept), stream)
         return self._streams[priority, kept]
 
-    def _enter(self, stream: Stream, claim: Claim) -> None:
+    def _enter(self, stream: ItemStream, claim: RequestItem) -> None:
         """On the shell's thread: submits the claim once the buffers that it reads are filled."""
         for at, contents in enumerate(claim.payload or ()):
             if not isinstance(contents, Future):
@@ -190,18 +195,18 @@ class PreparedNetwork:
             claim.payload[at] = contents.result()
         return None if claim.ended else self._shell.submit(stream, [claim])
 
-    def _post(self, stream: Stream, claim: Claim) -> None:
+    def _post(self, stream: ItemStream, claim: RequestItem) -> None:
         if not self._shell.loop.offer(self._enter, stream, claim):
             claim.fail(ClusterError("the runtime is closed"))
 
-    def _cancel(self, claim: Claim) -> None:
+    def _cancel(self, claim: RequestItem) -> None:
         self._shell.loop.post(self._drop, claim, CancelledError("it was cancelled"))
 
-    def _drop(self, claim: Claim, error: BaseException) -> None:
+    def _drop(self, claim: RequestItem, error: BaseException) -> None:
         self._shell.dispatcher.cancel([claim])
         claim.fail(error)
 
-    def _submit(self, stream: Stream, tickets: Sequence[Ticket]) -> None:
+    def _submit(self, stream: ItemStream, tickets: Sequence[WorkItem]) -> None:
         self._check_open()
         if not self._shell.loop.offer(self._shell.submit, stream, tickets):
             raise ClusterError("the runtime is closed")
@@ -209,7 +214,7 @@ class PreparedNetwork:
     def _check_open(self) -> None:
         if not self._close.alive:
             raise InputError("the network is closed")
-        if error := self._shell.membership.error:
+        if error := self._shell.controller.error:
             raise ClusterError(str(error))
 
     def _level(self, priority: Priority | None) -> int:

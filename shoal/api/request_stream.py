@@ -13,9 +13,9 @@ import numpy as np
 from shoal.api.buffers import Buffer, Contents
 from shoal.api.items import error_for
 from shoal.backends.failures import Failure
-from shoal.cluster.driver.batch_call import Stream
+from shoal.cluster.driver.batch_call import ItemStream
 from shoal.graph.errors import InputError
-from shoal.scheduler.dispatch.state import Ticket
+from shoal.scheduler.dispatch.state import WorkItem
 from shoal.scheduler.stats import Timing, Trip
 
 
@@ -52,7 +52,7 @@ class Request(Future[dict[str, Any]]):
 
 
 @dataclass(eq=False, slots=True)
-class Claim(Ticket):
+class RequestItem(WorkItem):
     """The ticket of a request."""
 
     request: Any = None
@@ -92,8 +92,10 @@ class Claim(Ticket):
 
 
 @dataclass(eq=False, kw_only=True)
-class RequestStream(Stream):
-    def settle(self, tickets: Sequence[Claim], results: Sequence[Any], trip: Trip | None) -> None:
+class RequestStream(ItemStream):
+    def settle(
+        self, tickets: Sequence[RequestItem], results: Sequence[Any], trip: Trip | None
+    ) -> None:
         for claim, result in zip(tickets, results, strict=True):
             if trip is None or isinstance(result, Failure):
                 claim.fail(error_for(result))

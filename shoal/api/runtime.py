@@ -33,17 +33,23 @@ from shoal.backends.device import Artifact
 from shoal.backends.identity import BackendId
 from shoal.backends.plugins import Plugin
 from shoal.backends.registry import BUILT_IN, SHIPPED
-from shoal.cluster.driver.controller_client import Membership
-from shoal.cluster.driver.deployment import Deployment, Wishes
+from shoal.cluster.driver.controller_client import ControllerClient
+from shoal.cluster.driver.deployment import Deployment, PlacementOptions
 from shoal.cluster.driver.device_spec import LiveDeviceSpec
-from shoal.cluster.driver.dispatch_thread import Shell
-from shoal.cluster.driver.model_loader import Loader
+from shoal.cluster.driver.dispatch_thread import DispatchThread
+from shoal.cluster.driver.model_loader import ModelLoader
 from shoal.cluster.driver.plugin_watcher import PluginFolders
-from shoal.cluster.protocol.state import START_SECONDS, Seat, Settings, State, View
+from shoal.cluster.protocol.state import (
+    START_SECONDS,
+    BackendSettings,
+    ClusterView,
+    Seat,
+    SeatState,
+)
 from shoal.cluster.ray_runtime.connection import connected
 from shoal.graph.errors import ClusterError, DeadlineExceeded, InputError
 from shoal.graph.ir import Dim, Tensor
-from shoal.scheduler.dispatch.state import Network
+from shoal.scheduler.dispatch.state import NetworkState
 from shoal.scheduler.plan import Preference
 from shoal.scheduler.planning.cost_model import BATCH_SECONDS
 from shoal.scheduler.planning.offers import Constraints
@@ -78,11 +84,11 @@ class Runtime:
             resources.enter_context(connected(address))
             self._courier = ThreadPoolExecutor(1, "shoal-callbacks")
             resources.callback(self._courier.shutdown, wait=False)
-            self._membership = Membership(Settings(threads, options))
-            resources.callback(self._membership.close)
-            self._shell = Shell(self._membership, lane_timeout)
+            self._controller = ControllerClient(BackendSettings(threads, options))
+            resources.callback(self._controller.close)
+            self._shell = DispatchThread(self._controller, lane_timeout)
             resources.callback(self._shell.close)
-            resources.enter_context(folders.followed(self._membership))
+            resources.enter_context(folders.followed(self._controller))
             resolved_keys(backend_options, self._known() if backend_options else ())
             self._resources = resources.pop_all()
         atexit.register(self.close)
@@ -94,25 +100,25 @@ class Runtime:
     @property
     def extensions(self) -> list[str]:
         """The backends that are plugged in."""
-        seats = self._membership.current().seats
-        return sorted({s.backend for s in seats if s.plugin and s.state is State.READY})
+        seats = self._controller.current().seats
+        return sorted({s.backend for s in seats if s.plugin and s.state is SeatState.READY})
 
     @property
     def boards(self) -> list[str]:
         """The names of the boards that are alive."""
-        return sorted(board.name for board in self._membership.current().boards)
+        return sorted(board.name for board in self._controller.current().boards)
 
     @property
     def backends(self) -> list[Seat]:
         """Each backend on each board, with its state, its advert, or the reason for its absence."""
         self.wait()
-        return sorted(self._membership.current().seats, key=lambda seat: seat.board)
+        return sorted(self._controller.current().seats, key=lambda seat: seat.board)
 
     @property
     def device_spec(self) -> LiveDeviceSpec:
         """The backends that some board offers. It follows the cluster."""
         self.wait()
-        return LiveDeviceSpec(self._membership)
+        return LiveDeviceSpec(self._controller)
 
     def wait(self, timeout: float | None = None) -> None:
         """Starts the built-in backends, and returns when every backend is ready or absent."""
@@ -147,16 +153,16 @@ class Runtime:
         constraints = Constraints(resolved_values(pin, known), several(unsupported))
         constraints.check(model.graph)
         order, boards = _order(backends, known), self._chosen(boards)
-        wishes = Wishes(order, preference, constraints, boards, wait_for_gpus)
-        prefix = f"{self._membership.lease}/{next(self._serials)}/"
+        wishes = PlacementOptions(order, preference, constraints, boards, wait_for_gpus)
+        prefix = f"{self._controller.lease}/{next(self._serials)}/"
         files = read_artifacts(resolved_keys(artifacts, known))
         if cache_token is not None:
             CacheEntry(cache_token).write(model, files)
         deployment = Deployment(
             self._shell,
-            Loader(model.graph, prefix, model_file(model), files),
+            ModelLoader(model.graph, prefix, model_file(model), files),
             wishes,
-            Network(0.0 if preference == "latency" else BATCH_SECONDS, batch_size),
+            NetworkState(0.0 if preference == "latency" else BATCH_SECONDS, batch_size),
         )
         with ExitStack() as unless_ready:
             network = PreparedNetwork(model, self._shell, deployment, level, self._courier)
@@ -189,7 +195,7 @@ class Runtime:
         """One answer for each operator of the model's file, in the file's order."""
         model, constraints = as_model(model), Constraints(unsupported=several(unsupported))
         constraints.check(model.graph)
-        wishes = Wishes(_order(backends, self._known()))
+        wishes = PlacementOptions(_order(backends, self._known()))
         seats = filter(wishes.admits, self._settled(wishes.shipped(with_reserve=True)).seats)
         return supported_operations(model, list(seats), constraints)
 
@@ -210,11 +216,11 @@ class Runtime:
 
         A board that takes over `timeout` seconds to import and construct it sets it aside.
         """
-        return self._membership.plug(Plugin.read(path), replace, seconds(timeout, "a timeout"))
+        return self._controller.plug(Plugin.read(path), replace, seconds(timeout, "a timeout"))
 
     def unplug(self, backend: str) -> None:
         """Lets the plug-in that has this backend finish its batches, and removes it."""
-        self._membership.unplug(str(backend))  # None would mean all of them
+        self._controller.unplug(str(backend))  # None would mean all of them
 
     def close(self) -> None:
         """Frees this runtime's networks and plug-ins, and stops a Ray that was started for it."""
@@ -227,16 +233,16 @@ class Runtime:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _settled(self, wanted: Mapping[str, bool], timeout: float = math.inf) -> View:
-        self._membership.want(wanted)
-        return self._membership.wait(
+    def _settled(self, wanted: Mapping[str, bool], timeout: float = math.inf) -> ClusterView:
+        self._controller.want(wanted)
+        return self._controller.wait(
             lambda view: view.has_heard(wanted) and not any(s.is_coming for s in view.seats),
             timeout,
         )
 
     def _known(self) -> list[str]:
         return list(
-            dict.fromkeys([*SHIPPED, *(seat.backend for seat in self._membership.current().seats)])
+            dict.fromkeys([*SHIPPED, *(seat.backend for seat in self._controller.current().seats)])
         )
 
     def _chosen(self, boards: Collection[str] | None) -> Collection[str] | None:

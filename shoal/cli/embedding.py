@@ -9,6 +9,6 @@ import click
 def start_ray_early(flags: Mapping[str, Any]) -> None:
     """Call it before the command's own imports, which it then overlaps."""
     if not (flags["address"] or flags["in_process"]):
-        from shoal.cluster.ray_runtime.prestart import early_node
+        from shoal.cluster.ray_runtime.prestart import prestarted_node
 
-        click.get_current_context().with_resource(early_node())
+        click.get_current_context().with_resource(prestarted_node())

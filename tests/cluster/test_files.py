@@ -11,8 +11,8 @@ from shoal import ClusterError, InputError
 from shoal.backends.plugins import Plugin
 from shoal.cluster.auth.address import Address
 from shoal.cluster.auth.token import Token
-from shoal.cluster.controller.plugin_store import read_lasting, write_lasting
-from shoal.cluster.protocol.host_status import read_vitals
+from shoal.cluster.controller.plugin_store import read_plugins, write_plugins
+from shoal.cluster.protocol.host_status import read_host_status
 
 from support.needs import tool
 
@@ -49,24 +49,24 @@ def test_no_address_opens_more_than_was_asked():
 
 def test_the_record_of_plugins_keeps_its_format(tmp_path, caplog):
     path, plugins = tmp_path / "plugged", [(Plugin("a.py", b"x"), 30)]
-    assert read_lasting(path) == []
-    write_lasting(path, plugins)
+    assert read_plugins(path) == []
+    write_plugins(path, plugins)
     assert path.read_bytes() == b"\x82\xa7version\x01\xa7plugins\x91\x93\xa4a.py\xc4\x01x\x1e"
-    assert read_lasting(path) == plugins
+    assert read_plugins(path) == plugins
     path.write_bytes(path.read_bytes()[:-3])
-    assert read_lasting(path) == []
+    assert read_plugins(path) == []
     assert "left out" in caplog.text
 
 
 def test_vitals_give_the_hottest_zone_that_answers(tmp_path):
     (tmp_path / "proc").mkdir()
     (tmp_path / "proc/meminfo").write_text("MemFree:  1 kB\nMemAvailable:   2048 kB\n")
-    assert read_vitals(tmp_path).celsius is None
+    assert read_host_status(tmp_path).celsius is None
     for number, reading in enumerate(["48312\n", "", "61500\n"]):
         zone = tmp_path / f"sys/class/thermal/thermal_zone{number}"
         zone.mkdir(parents=True)
         (zone / "temp").write_text(reading)
-    vitals = read_vitals(tmp_path)
+    vitals = read_host_status(tmp_path)
     assert (vitals.celsius, vitals.free_memory_bytes) == (61.5, 2 << 20)
 
 

@@ -9,7 +9,7 @@ import pytest
 import shoal
 from shoal import demo
 from shoal.backends.plugins import Plugin
-from shoal.cluster.protocol.state import State
+from shoal.cluster.protocol.state import SeatState
 from shoal.testing import cases, check_backend
 
 from support.cluster import assert_same, chain, eventually, numbered, plugin
@@ -20,7 +20,7 @@ HANG_WITH_THE_GIL = "import ctypes; ctypes.PyDLL(None).sleep(999)"
 
 
 def seats(runtime, backend):
-    return [seat for seat in runtime._membership.current().seats if seat.backend == backend]
+    return [seat for seat in runtime._controller.current().seats if seat.backend == backend]
 
 
 def expected(count):
@@ -122,7 +122,7 @@ def __init__(self):
     assert {backend for _, backend in net.placement} == {"Hung"}
     assert len(lives.read_text().split()) == 2
     assert_same(list(net.map(numbered(3))), expected(3))
-    while seats(runtime, "Hung")[0].state is not State.ABSENT:
+    while seats(runtime, "Hung")[0].state is not SeatState.ABSENT:
         with runtime.prepare(chain(), ["Hung", "CpuRef"]) as net:
             assert_same(list(net.map(numbered(3))), expected(3))
     assert seats(runtime, "Hung")[0].reason == "set aside: it hung for over 1 s"

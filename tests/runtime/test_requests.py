@@ -173,7 +173,7 @@ def test_high_priority_overtakes_the_queue(gate):
     net = gate.blocked_network()
     lows = [net.submit(item(1), "low") for _ in range(300)]
     eventually(lambda: len(gate.runtime._shell.dispatcher.in_flight) == 2)
-    in_flight = sum(len(batch.tickets) for batch in gate.runtime._shell.dispatcher.in_flight)
+    in_flight = sum(len(batch.items) for batch in gate.runtime._shell.dispatcher.in_flight)
     high = net.submit(item(2), "high")
     gate.let_go()
     concurrent.futures.wait([*lows, high])

@@ -10,8 +10,8 @@ import pytest
 import shoal
 from shoal import demo
 from shoal.api.remote import PreparedNetwork
-from shoal.cluster.driver.dispatch_thread import Shell
-from shoal.cluster.protocol.state import State
+from shoal.cluster.driver.dispatch_thread import DispatchThread
+from shoal.cluster.protocol.state import SeatState
 from shoal.scheduler.plan import Stage
 
 from support.cluster import assert_same, chain, eventually, numbered, plugin
@@ -57,13 +57,13 @@ def test_prepare_waits(runtime, tmp_path, device_type, options):
 
 
 def test_a_gpu_that_is_still_starting_holds_up_only_those_who_ask_for_it(runtime, monkeypatch):
-    def as_it_serves(shell, seat, real=Shell._as_it_serves):
+    def as_it_serves(shell, seat, real=DispatchThread._as_it_serves):
         if seat.backend != "GpuAcc":
             return real(shell, seat)
         # As a real GPU would be, even if an earlier test has started PoCL by name on this Ray.
-        return replace(seat, state=State.STARTING, only_named=False)
+        return replace(seat, state=SeatState.STARTING, only_named=False)
 
-    monkeypatch.setattr(Shell, "_as_it_serves", as_it_serves)
+    monkeypatch.setattr(DispatchThread, "_as_it_serves", as_it_serves)
     net = runtime.prepare(MODEL, wait_for_gpus=False)
     assert len(list(net.map(ITEMS))) == net.stats().items_by_backend["CpuAcc"] == len(ITEMS)
     for options in {}, {"wait_for_gpus": False, "backends": ["GpuAcc", "CpuAcc"]}:

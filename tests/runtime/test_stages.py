@@ -42,8 +42,10 @@ def test_a_cut_changes_no_result(split):
 
 
 def test_tensors_between_stages_never_reach_the_driver(split, monkeypatch):
-    fetched, future = [], batch_call.Flight.land
-    monkeypatch.setattr(batch_call.Flight, "land", lambda s, p: (fetched.append(p), future(s, p)))
+    fetched, future = [], batch_call.BatchCall.land
+    monkeypatch.setattr(
+        batch_call.BatchCall, "land", lambda s, p: (fetched.append(p), future(s, p))
+    )
     gets = []
     monkeypatch.setattr(ray, "get", lambda *a, **k: gets.append(a))
     net = split.prepare(chain(2, rows=8192), ["Picky", "CpuRef"])

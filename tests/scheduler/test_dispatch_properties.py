@@ -8,8 +8,14 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
 from shoal.backends.failures import Blame, Failure
-from shoal.scheduler.dispatch.dispatcher import STRIKES, Deliver, Dispatcher, Fail, Send
-from shoal.scheduler.dispatch.state import BATCH_BYTES, Flow, Network, Ticket
+from shoal.scheduler.dispatch.dispatcher import (
+    MAX_ITEM_FAILURES,
+    Deliver,
+    Dispatcher,
+    FailItem,
+    Send,
+)
+from shoal.scheduler.dispatch.state import BATCH_BYTES, ItemQueue, NetworkState, WorkItem
 from shoal.scheduler.plan import Lane, Stage
 from shoal.scheduler.planning.cost_model import LARGEST_BATCH
 
@@ -32,10 +38,12 @@ class Dispatching(RuleBasedStateMachine):
         super().__init__()
         self.dispatcher = Dispatcher(LANE_TIMEOUT)
         self.now = 0.0
-        self.networks = [Network(), Network()]
-        self.flows = [[Flow(network, level) for level in range(3)] for network in self.networks]
+        self.networks = [NetworkState(), NetworkState()]
+        self.flows = [
+            [ItemQueue(network, level) for level in range(3)] for network in self.networks
+        ]
         self.lanes = [{}, {}]
-        self.out, self.tickets = [], []
+        self.out, self.items = [], []
         self.endings, self.lone_kills = Counter(), Counter()
         self.has_result, self.has_suffered = set(), set()
         for network in range(2):
@@ -48,10 +56,10 @@ class Dispatching(RuleBasedStateMachine):
                     self.check_sendable(batch)
                     self.out.append(batch)
                 case Deliver(batch, positions):
-                    for ticket in (batch.tickets[at] for at in positions):
+                    for ticket in (batch.items[at] for at in positions):
                         assert ticket in self.has_result and ticket.deadline > self.now
                         self.endings[ticket] += 1
-                case Fail(_, ticket, failure):
+                case FailItem(_, ticket, failure):
                     assert {
                         Blame.DEADLINE: ticket.deadline <= self.now,
                         Blame.CLUSTER: self.now >= LANE_TIMEOUT,
@@ -59,12 +67,12 @@ class Dispatching(RuleBasedStateMachine):
                     self.endings[ticket] += 1
 
     def check_sendable(self, batch):
-        assert 1 <= len(batch.tickets) <= LARGEST_BATCH
-        assert len(batch.tickets) == 1 or sum(t.nbytes for t in batch.tickets) <= BATCH_BYTES
-        assert batch.track.lane in self.lanes[self.networks.index(batch.flow.network)]
-        for ticket in batch.tickets:
+        assert 1 <= len(batch.items) <= LARGEST_BATCH
+        assert len(batch.items) == 1 or sum(t.nbytes for t in batch.items) <= BATCH_BYTES
+        assert batch.lane.planned in self.lanes[self.networks.index(batch.queue.network)]
+        for ticket in batch.items:
             assert not self.endings[ticket] and ticket.deadline > self.now
-            assert self.lone_kills[ticket] < STRIKES
+            assert self.lone_kills[ticket] < MAX_ITEM_FAILURES
 
     def publish(self, network):
         lanes = self.lanes[network]
@@ -81,11 +89,11 @@ class Dispatching(RuleBasedStateMachine):
         for network, lanes in enumerate(self.lanes):
             self.lanes[network] = {one: None for one in lanes if actor not in one.actors}
             self.publish(network)
-        for batch in [b for b in self.out if actor in b.track.lane.actors and how != "drains"]:
+        for batch in [b for b in self.out if actor in b.lane.planned.actors and how != "drains"]:
             self.out.remove(batch)
-            if how == "crashes" and batch.is_solitary:
-                self.lone_kills.update(batch.tickets)
-                self.has_suffered.update(batch.tickets)
+            if how == "crashes" and batch.is_alone:
+                self.lone_kills.update(batch.items)
+                self.has_suffered.update(batch.items)
             self.dispatcher.lost(batch, self.now, "it crashed" if how == "crashes" else None)
         self.step()
 
@@ -97,8 +105,8 @@ class Dispatching(RuleBasedStateMachine):
         patience=st.sampled_from([math.inf, math.inf, 0.0, 0.05, 2.0]),
     )
     def submit(self, network, level, count, nbytes, patience):
-        tickets = [Ticket("item", nbytes, self.now + patience) for _ in range(count)]
-        self.tickets += tickets
+        tickets = [WorkItem("item", nbytes, self.now + patience) for _ in range(count)]
+        self.items += tickets
         self.dispatcher.submit(self.flows[network][level], tickets)
         self.step()
 
@@ -106,8 +114,8 @@ class Dispatching(RuleBasedStateMachine):
     @rule(index=indices, blames=st.dictionaries(indices, st.sampled_from([Blame.ITEM, Blame.HOOK])))
     def come_back(self, index, blames):
         batch = self.out.pop(index % len(self.out))
-        failures = {at % len(batch.tickets): Failure(blame, "bad") for at, blame in blames.items()}
-        for at, ticket in enumerate(batch.tickets):
+        failures = {at % len(batch.items): Failure(blame, "bad") for at, blame in blames.items()}
+        for at, ticket in enumerate(batch.items):
             (self.has_suffered if at in failures else self.has_result).add(ticket)
         self.now += 0.001
         self.dispatcher.returned(batch, failures, self.now)
@@ -119,10 +127,10 @@ class Dispatching(RuleBasedStateMachine):
         while self.out and (count := count - 1) >= 0:
             self.come_back(0, {})
 
-    @precondition(lambda self: self.tickets)
+    @precondition(lambda self: self.items)
     @rule(index=indices)
     def cancel(self, index):
-        ticket = self.tickets[index % len(self.tickets)]
+        ticket = self.items[index % len(self.items)]
         self.endings[ticket] += not self.endings[ticket]
         self.dispatcher.cancel([ticket])
         self.step()
@@ -139,12 +147,12 @@ class Dispatching(RuleBasedStateMachine):
     @invariant()
     def work_in_flight_is_bounded(self):
         assert set(self.out) == set(self.dispatcher.in_flight)
-        assert max(Counter(b.track.station for b in self.out).values(), default=0) <= DEPTH
-        assert max(Counter(t for b in self.out for t in b.tickets).values(), default=0) <= 2
+        assert max(Counter(b.lane.actor for b in self.out).values(), default=0) <= DEPTH
+        assert max(Counter(t for b in self.out for t in b.items).values(), default=0) <= 2
 
     @invariant()
     def expired_items_have_ended(self):
-        assert all(self.endings[ticket] for ticket in self.tickets if ticket.deadline <= self.now)
+        assert all(self.endings[ticket] for ticket in self.items if ticket.deadline <= self.now)
 
     def teardown(self):
         """Given one sound lane, every item ends, and the core holds on to nothing."""
@@ -152,7 +160,7 @@ class Dispatching(RuleBasedStateMachine):
             self.join(network, "a", "a")
         while self.out:
             self.come_back(0, {})
-        assert all(self.endings[ticket] == 1 and ticket.payload is None for ticket in self.tickets)
+        assert all(self.endings[ticket] == 1 and ticket.payload is None for ticket in self.items)
         self.step()
         assert self.dispatcher.next_step == math.inf
 

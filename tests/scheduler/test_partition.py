@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from shoal.graph.interpreter import Interpreter
 from shoal.scheduler.plan import Lane, Stage
 from shoal.scheduler.planning.partition import Partitioner, subgraph
-from shoal.scheduler.planning.stage_io import wiring
+from shoal.scheduler.planning.stage_io import stage_io
 
 from support.cluster import chain, fork
 from support.random_graphs import random_graph
@@ -37,7 +37,7 @@ def test_wired_stages_compute_what_the_whole_graph_does(case, first_decodes):
     lane = Lane(tuple(Stage(*part) for part in parts), "A", 1.0)
     x = np.arange(4, dtype=np.float32)[None]
     parcels, waited_for = [], set()
-    for at, wire in enumerate(wiring(graph, lane, first_decodes)):
+    for at, wire in enumerate(stage_io(graph, lane, first_decodes)):
         values = {"x": x} if wire.inputs or (first_decodes and at == 0) else {}
         for source in wire.sources:
             values |= parcels[source]
@@ -61,7 +61,7 @@ def test_a_branch_waits_rather_than_cut_its_owner_in_two():
 
 def test_branches_do_not_wait_for_each_other():
     lane = Lane((Stage("A", (0,)), Stage("B", (1,)), Stage("C", (2,))), "A", 1.0)
-    wires = wiring(fork().graph, lane, first_decodes=False)
+    wires = stage_io(fork().graph, lane, first_decodes=False)
     assert [(wire.inputs, wire.sources) for wire in wires] == [
         (("x",), ()),
         (("x",), ()),

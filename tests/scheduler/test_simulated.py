@@ -189,7 +189,7 @@ def test_a_high_priority_item_waits_only_for_what_is_in_flight(shares_network):
     simulation.submit(bulk, 10_000, "low")
     for _ in range(20):
         simulation.run(0.33)
-        in_flight = {item for batch in simulation.dispatcher.in_flight for item in batch.tickets}
+        in_flight = {item for batch in simulation.dispatcher.in_flight for item in batch.items}
         (urgent,) = simulation.submit(network, priority="high")
         ended = simulation.run(0.2)
         assert set(ended[: ended.index(urgent)]) == in_flight

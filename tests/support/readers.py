@@ -18,7 +18,7 @@ from shoal.api.model_cache import HASH_BYTES, CacheEntry
 from shoal.backends.cache import DiskCache, _checksum
 from shoal.backends.gpu_acc import cl_context, files, tuner
 from shoal.bench.baseline import Baseline
-from shoal.cluster.controller.plugin_store import read_lasting
+from shoal.cluster.controller.plugin_store import read_plugins
 from shoal.graph.model import Model
 from shoal.graph.serialization import dumps, loads
 from shoal.jobs.record import Record
@@ -106,7 +106,7 @@ def baseline(data):
 
 
 def plugins(data):
-    return read_lasting(_stored(data))
+    return read_plugins(_stored(data))
 
 
 def _stored(data, path=Path("stored")):

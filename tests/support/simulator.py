@@ -13,10 +13,10 @@ from dataclasses import dataclass, field
 
 from shoal.backends.advert import POWER_CLASSES, Advert
 from shoal.graph.work import work
-from shoal.scheduler.dispatch.dispatcher import Deliver, Dispatcher, Fail, Send
-from shoal.scheduler.dispatch.state import PRIORITIES, Flow, Network, Ticket
+from shoal.scheduler.dispatch.dispatcher import Deliver, Dispatcher, FailItem, Send
+from shoal.scheduler.dispatch.state import PRIORITIES, ItemQueue, NetworkState, WorkItem
 from shoal.scheduler.planning.cost_model import CostModel, Link
-from shoal.scheduler.planning.reconciler import Load, Rollout
+from shoal.scheduler.planning.reconciler import Load, Reconciler
 
 
 @dataclass(eq=False)
@@ -43,7 +43,7 @@ class Device:
 
 
 @dataclass(eq=False, slots=True)
-class Item(Ticket):
+class Item(WorkItem):
     ended_at: float | None = None
     failure: object = None
     home: str | None = None
@@ -66,49 +66,51 @@ class Simulation:
         self.dispatcher = Dispatcher(lane_timeout, self.driver.call_seconds)
         self.finished = []
         self._work = [work(node) for node in graph.nodes]
-        self._links, self._rollouts, self._feeders = {}, {}, []
+        self._links, self._reconcilers, self._feeders = {}, {}, []
         self._events, self._serials = [], itertools.count()
         self._driver_free = self._link_free = 0.0
         for device in devices:
             self.join(device)
 
     def prepare(self, order=None, preference="throughput"):
-        network = Network()
-        self._rollouts[network] = Rollout(CostModel(self.graph, self._links), order, preference)
+        network = NetworkState()
+        self._reconcilers[network] = Reconciler(
+            CostModel(self.graph, self._links), order, preference
+        )
         for device in self.devices.values():
-            self._introduce(device, self._rollouts[network])
+            self._introduce(device, self._reconcilers[network])
         self._step()
         return network
 
     def is_ready(self, network):
         """As a job would have it."""
-        return self._rollouts[network].is_complete_but_for_gpus
+        return self._reconcilers[network].is_complete_but_for_gpus
 
     def plan(self, network):
-        return self._rollouts[network].plan
+        return self._reconcilers[network].plan
 
     def join(self, device):
         self.devices[device.name] = device
         self._links[device.board] = Link(self.driver.call_seconds, self.driver.bandwidth)
-        for rollout in self._rollouts.values():
-            self._introduce(device, rollout)
+        for reconciler in self._reconcilers.values():
+            self._introduce(device, reconciler)
 
     def leave(self, device):
         del self.devices[device.name]
-        for rollout in self._rollouts.values():
-            rollout.left(device.name)
+        for reconciler in self._reconcilers.values():
+            reconciler.left(device.name)
         for batch in list(self.dispatcher.in_flight):
-            if device.name in batch.track.lane.actors:
+            if device.name in batch.lane.planned.actors:
                 self.dispatcher.lost(batch, self.now)
 
     def submit(self, network, count=1, priority="medium", deadline=math.inf):
         items = [Item(deadline=self.now + deadline) for _ in range(count)]
-        self.dispatcher.submit(Flow(network, PRIORITIES[priority]), items)
+        self.dispatcher.submit(ItemQueue(network, PRIORITIES[priority]), items)
         return items
 
     def map(self, network, count=math.inf, priority="medium"):
         """Keeps a window of items out, as an ordered stream does. Gives the list of them."""
-        flow, out, items = Flow(network, PRIORITIES[priority]), deque(), []
+        flow, out, items = ItemQueue(network, PRIORITIES[priority]), deque(), []
 
         def feed():
             while out and out[0].ended_at is not None:
@@ -138,7 +140,7 @@ class Simulation:
     def rate(self, seconds):
         return len(self.run(seconds)) / seconds
 
-    def _introduce(self, device, rollout):
+    def _introduce(self, device, reconciler):
         is_built_in = device.backend.endswith(("Acc", "Ref"))
         advert = Advert(
             device.backend,
@@ -150,31 +152,31 @@ class Simulation:
             speed=sum(self._work) / (device.calibrated or device.seconds) if is_built_in else None,
         )
         refusals = [None if device.takes(node) else "not taken" for node in self.graph.nodes]
-        rollout.joined(device.name, advert, refusals)
+        reconciler.joined(device.name, advert, refusals)
 
     def _at(self, time, action):
         heapq.heappush(self._events, (time, next(self._serials), action))
 
     def _step(self):
-        for network, rollout in self._rollouts.items():
-            while rollout.is_due(self.now):
-                for instruction in rollout.step(self.now):
+        for network, reconciler in self._reconcilers.items():
+            while reconciler.is_due(self.now):
+                for instruction in reconciler.step(self.now):
                     if isinstance(instruction, Load):
-                        self._load(rollout, instruction.stage)
-                why_not = rollout.error and str(rollout.error)
-                self.dispatcher.set_lanes(network, rollout.lanes, why_not)
+                        self._load(reconciler, instruction.stage)
+                why_not = reconciler.error and str(reconciler.error)
+                self.dispatcher.set_lanes(network, reconciler.lanes, why_not)
         self._obey()
         for feed in self._feeders:
             feed()
         self._obey()
 
-    def _load(self, rollout, stage):
+    def _load(self, reconciler, stage):
         device = self.devices[stage.actor]
         tried = device.calibrated and self._share(stage) * device.seconds
         if device.load_seconds:
-            self._at(self.now + device.load_seconds, lambda: rollout.loaded(stage, tried))
+            self._at(self.now + device.load_seconds, lambda: reconciler.loaded(stage, tried))
         else:
-            rollout.loaded(stage, tried)
+            reconciler.loaded(stage, tried)
 
     def _share(self, stage):
         return sum(self._work[node] for node in stage.nodes) / sum(self._work)
@@ -199,8 +201,8 @@ class Simulation:
                     self._send(batch)
                 case Deliver(batch, positions):
                     for at in positions:
-                        self._end(batch.tickets[at], None, batch.track.lane.home)
-                case Fail(_, item, failure):
+                        self._end(batch.items[at], None, batch.lane.planned.home)
+                case FailItem(_, item, failure):
                     self._end(item, failure, None)
 
     def _end(self, item, failure, home):
@@ -209,7 +211,7 @@ class Simulation:
         self.finished.append(item)
 
     def _send(self, batch):
-        driver, stages, count = self.driver, batch.track.lane.stages, len(batch.tickets)
+        driver, stages, count = self.driver, batch.lane.planned.stages, len(batch.items)
         busy = len(stages) * driver.call_seconds + count * driver.item_seconds
         self._driver_free = max(self._driver_free, self.now) + busy
         on_the_wire = count * driver.item_bytes / driver.bandwidth
@@ -223,7 +225,7 @@ class Simulation:
                 seconds = count * self._item_seconds(device, stages[at])
                 done = max(device.free_at[0], self.now) + seconds
                 heapq.heapreplace(device.free_at, done)
-                device.computed.update(batch.tickets)
+                device.computed.update(batch.items)
                 # A GPU's launches need the cores too. An NPU's own time is unmoved by them.
                 if device.decoding and device.device_type == "accelerator":
                     seconds = count * self._share(stages[at]) * device.seconds
@@ -239,7 +241,7 @@ class Simulation:
             if len(spent) == len(stages) and batch in self.dispatcher.in_flight:
                 for at, stage in enumerate(stages):
                     hooks = count * decoding[at]
-                    self._rollouts[batch.flow.network].measured(stage, spent[at], count, hooks)
+                    self._reconcilers[batch.queue.network].measured(stage, spent[at], count, hooks)
                 self.dispatcher.returned(batch, {}, self.now, start - batch.sent)
 
         for at, stage in enumerate(stages):

@@ -11,7 +11,7 @@ import click
 from shoal.cli import options
 
 if TYPE_CHECKING:
-    from shoal.cluster.daemon.service import Post
+    from shoal.cluster.daemon.service import BoardConfig
 
 
 def _name(ctx: click.Context, parameter: click.Parameter, name: str) -> str:
@@ -49,7 +49,7 @@ def up(
     """Start a head, which is a board too, and print the line to run on each other board."""
     from shoal.cluster.auth.address import LOOPBACK, Address
     from shoal.cluster.auth.token import Token
-    from shoal.cluster.daemon.service import Post
+    from shoal.cluster.daemon.service import BoardConfig
 
     head, token = Address.parse(address), Token.stored()
     if token is None or tls not in (None, token.is_for_tls):
@@ -67,7 +67,7 @@ def up(
             click.echo("On each board, run:")
             click.echo(f"  {fetch} | shoal cluster join {head} --token-file -")
 
-    _keep(Post(name, head, True, token, _absolute(plugin_dirs)), foreground, announce)
+    _keep(BoardConfig(name, head, True, token, _absolute(plugin_dirs)), foreground, announce)
 
 
 @command.command()
@@ -90,13 +90,13 @@ def join(
     """Join a cluster as a board, and again whenever the link or the head comes back."""
     from shoal.cluster.auth.address import Address
     from shoal.cluster.auth.token import Token
-    from shoal.cluster.daemon.service import Post
+    from shoal.cluster.daemon.service import BoardConfig
 
     head = Address.parse(address)
     token = Token.parse(token_file.read(1024), "--token-file") if token_file else Token.stored()
     if token is None:
         raise click.UsageError(f"there is no {Token.path()}: give the head's with --token-file")
-    post = Post(name, head, False, token, _absolute(plugin_dirs))
+    post = BoardConfig(name, head, False, token, _absolute(plugin_dirs))
     _keep(post, foreground, lambda: click.echo(f"{name} has joined the cluster at {head}."))
 
 
@@ -109,8 +109,8 @@ def status(address: str, as_json: bool) -> None:
     from shoal.cluster.auth.token import Token
     from shoal.cluster.driver.status import cluster_status, visiting
 
-    with visiting(address) as membership:
-        report = cluster_status(membership)
+    with visiting(address) as controller:
+        report = cluster_status(controller)
     if as_json:
         return click.echo(json.dumps(report, indent=2))
     say(f"head: {report['address']}")
@@ -146,7 +146,7 @@ def _absolute(folders: Sequence[Path]) -> tuple[Path, ...]:
     return tuple(folder.absolute() for folder in folders)
 
 
-def _keep(post: "Post", foreground: bool, announce: Callable[[], None]) -> None:
+def _keep(post: "BoardConfig", foreground: bool, announce: Callable[[], None]) -> None:
     from shoal.cluster.daemon.service import keep, keep_in_background
 
     if foreground:

@@ -23,7 +23,7 @@ def command(file: Path, replace: bool, timeout: float | None, address: str) -> N
     from shoal.cluster.protocol.state import START_SECONDS
 
     plugin = Plugin.read(file)
-    with visiting(address) as membership:
-        seats = membership.plug(plugin, replace, timeout or START_SECONDS, lasting=True)
+    with visiting(address) as controller:
+        seats = controller.plug(plugin, replace, timeout or START_SECONDS, lasting=True)
     rows = [(seat.board, seat.backend, seat.state, seat.reason) for seat in seats]
     print_table(("board", "backend", "state", "reason"), sorted(rows))

@@ -14,6 +14,6 @@ def command(backend: str, address: str) -> None:
     from shoal.cli.display import remark
     from shoal.cluster.driver.status import visiting
 
-    with visiting(address) as membership:
-        membership.unplug(backend)
+    with visiting(address) as controller:
+        controller.unplug(backend)
     remark(f"{backend} is unplugged")
