@@ -24,13 +24,14 @@ class Advert:
     fp16: bool = False
     # Work each second, as `graph.work` counts it. None until the backend has run something.
     speed: float | None = None
-    built_in: bool = False
+    last_resort: bool = False
+    host_driven: bool = False
     whole_only: bool = False
     takes_models: bool = False
     reads_files: bool = False
 
 
-def advertise(device: Device, board: str, threads: int, speed: float | None) -> Advert:
+def advertise(device: Device, board: str, speed: float | None) -> Advert:
     backend = device.backend
     try:
         description = str(backend.describe())
@@ -41,14 +42,15 @@ def advertise(device: Device, board: str, threads: int, speed: float | None) -> 
         board=board,
         device_type=backend.device_type,
         description=description,
-        threads=threads if device.id.is_cpu_acc else 1,
+        threads=max(1, backend.batch_width),
         concurrency=1 if device.is_built_in else max(1, backend.concurrency),
         memory=backend.memory,
         board_memory=board_memory(),
         power_class=backend.power_class or POWER_CLASSES.get(backend.device_type, 1),
         fp16=backend.fp16,
         speed=speed,
-        built_in=device.is_built_in,
+        last_resort=backend.last_resort,
+        host_driven=backend.host_driven,
         whole_only=not device.takes_parts,
         takes_models=device.takes_models,
         reads_files=device.reads_files,

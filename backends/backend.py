@@ -61,8 +61,14 @@ class Backend:
     device_type: ClassVar[str] = "accelerator"  # or "cpu", "gpu"
     # Whether `compile` takes dynamic graphs. If not, it is called again for each new input shape.
     dynamic_shapes: ClassVar[bool] = False
+    # Whether it is only for nodes that no other backend on the same device takes.
+    last_resort: ClassVar[bool] = False
+    # Whether the board's cores must keep launching its kernels, so that a busy CPU slows it.
+    host_driven: ClassVar[bool] = False
     # How many calls of its programs may run at once.
     concurrency: int = 1
+    # How many items of one batch it computes side by side. Batches are multiples of this.
+    batch_width: int = 1
     # Bytes that its networks' weights may take, if the device has a limit below the board's.
     memory: int | None = None
     # 1 (an NPU) to 3 (a GPU). `preference="low_power"` picks the lowest. None goes by device type.

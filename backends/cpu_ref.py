@@ -10,6 +10,7 @@ class CpuRef(Backend):
     id = "CpuRef"
     device_type = "cpu"
     dynamic_shapes = True
+    last_resort = True
 
     def supports(self, node: Node) -> bool | Unsupported:
         unknown = dict.fromkeys(op.refusal for op in unknown_operators(node.op))

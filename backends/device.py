@@ -1,24 +1,28 @@
 """A backend in use: Shoal's side of the contract, which trusts the backend with nothing."""
 
-import tempfile
 import threading
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import replace
-from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeGuard
 
 import numpy as np
 
 from shoal.backends.backend import Backend, DeviceLost, ModelFile, Program, Unsupported
 from shoal.backends.failures import Blame, Failure, describe
+from shoal.backends.files import scratch_folder
 from shoal.backends.identity import BackendId
+from shoal.backends.lru import LruCache
 from shoal.backends.rationing import Rationed
 from shoal.backends.registry import BUILT_IN
 from shoal.backends.specialization import Specialized, close_program, needs_binding, run_batch
+from shoal.graph.binding import binding_key
 from shoal.graph.errors import BackendError, InputError
 from shoal.graph.ir import Array, Graph, Known, Node, Tensor
 from shoal.graph.sizes import is_shape_arithmetic
+
+REFUSED_SHAPES = 4096  # that are remembered
 
 Refusals = Sequence[str | None]
 """For each node of a graph, why a backend does not take it, or None if it does."""
@@ -75,8 +79,7 @@ class Device:
     def compile_model(self, model: ModelFile, artifact: Artifact | None) -> "Executable":
         with self.gate, ExitStack() as files:
             if artifact:
-                folder = files.enter_context(tempfile.TemporaryDirectory(prefix="shoal-"))
-                path = Path(folder) / artifact.name
+                path = files.enter_context(scratch_folder()) / artifact.name
                 path.write_bytes(artifact.data)
                 model = replace(model, artifact=path)
             program = self._compiled(lambda: self.backend.compile_model(model))
@@ -124,40 +127,60 @@ class Executable:
         self.program = program
         self.takes_batches = hasattr(program, "batch")
         self.resources = ExitStack()
+        self._graph = graph
+        self._refused = LruCache[Failure](REFUSED_SHAPES)
 
     def run(self, items: Sequence[Sequence[Array]]) -> Sequence[Sequence[Array] | Failure]:
         """Each item's outputs, or why it has none. The caller holds the device's gate."""
-        try:
-            return self._attempt(items)
-        except _CompileError as error:
-            return [Failure(Blame.BACKEND, str(error))] * len(items)
-        except DeviceLost:
-            raise
-        except (Exception, SystemExit) as error:
-            if isinstance(error, InputError) and len(items) == 1:
-                return [Failure(Blame.INPUT, describe(error))]
-            results = [self._alone(arrays) for arrays in items]
-        faults = [r for r in results if isinstance(r, Failure) and r.blame is Blame.ITEM]
-        # A backend that fails on these items, and on one of zeros too, is itself at fault.
-        if len(faults) == len(items):
-            blank = self._alone([np.zeros_like(array) for array in items[0]])
-            if isinstance(blank, Failure) and blank.blame is Blame.ITEM:
-                return [replace(fault, blame=Blame.BACKEND) for fault in faults]
-        return results
+        if not self._refused:
+            return self._run(items)
+        refusals = [self._refused.find(binding_key(self._graph, arrays)) for arrays in items]
+        others = [arrays for arrays, refusal in zip(items, refusals, strict=True) if not refusal]
+        results = iter(self._run(others))
+        return [refusal or next(results) for refusal in refusals]
 
     def close(self) -> None:
         with self.resources, self.device.gate:
             close_program(self.program)
+
+    def _run(self, items: Sequence[Sequence[Array]]) -> Sequence[Sequence[Array] | Failure]:
+        try:
+            return self._attempt(items)
+        except DeviceLost:
+            raise
+        except (Exception, SystemExit) as error:
+            if len(items) == 1 and isinstance(error, InputError | _CompileError):
+                return [self._failure(error, items[0])]
+        results = [self._alone(arrays) for arrays in items]
+        # An item is not the cause if one of zeros, of the same shapes, fails too.
+        kind = Blame.SHAPE if needs_binding(self._graph) else Blame.BACKEND
+        groups: dict[Hashable, list[int]] = defaultdict(list)
+        for at, arrays in enumerate(items):
+            groups[tuple(array.shape for array in arrays)].append(at)
+        for group in groups.values():
+            faults = [r for at in group if _is_item_fault(r := results[at])]
+            if len(faults) == len(group) and _is_item_fault(
+                self._alone([np.zeros_like(array) for array in items[group[0]]])
+            ):
+                for at, fault in zip(group, faults, strict=True):
+                    results[at] = replace(fault, blame=kind)
+        return results
 
     def _alone(self, arrays: Sequence[Array]) -> Sequence[Array] | Failure:
         try:
             return self._attempt([arrays])[0]
         except DeviceLost:
             raise
-        except InputError as error:
-            return Failure(Blame.INPUT, describe(error))
         except (Exception, SystemExit) as error:
-            return Failure(Blame.ITEM, f"{self.device.id} failed: {describe(error)}")
+            return self._failure(error, arrays)
+
+    def _failure(self, error: BaseException, arrays: Sequence[Array]) -> Failure:
+        if isinstance(error, InputError):
+            return Failure(Blame.INPUT, describe(error))
+        if isinstance(error, _CompileError):  # it is remembered, since compiling is slow
+            key = binding_key(self._graph, arrays)
+            return self._refused.get(key, lambda: Failure(Blame.SHAPE, str(error)))
+        return Failure(Blame.ITEM, f"{self.device.id} failed: {describe(error)}")
 
     def _attempt(self, items: Sequence[Sequence[Array]]) -> list[Sequence[Array]]:
         if self.takes_batches and len(items) > 1:
@@ -189,6 +212,10 @@ class Executable:
 
 class _CompileError(BackendError):
     """Tells a failure to compile for a new shape from a failure to run."""
+
+
+def _is_item_fault(result: object) -> TypeGuard[Failure]:
+    return isinstance(result, Failure) and result.blame is Blame.ITEM
 
 
 def fits(shape: tuple[int, ...], tensor: Tensor) -> bool:

@@ -11,7 +11,9 @@ class Blame(Enum):
     HOOK = auto()  # the user's preprocessing or postprocessing raised
     ITEM = auto()  # the backend failed on it, but not on others
     BACKEND = auto()  # the backend cannot run this subgraph at all
+    SHAPE = auto()  # the backend cannot run this subgraph at the item's shapes
     DEADLINE = auto()
+    CANCELLED = auto()
     CLUSTER = auto()  # nothing was left to run it on
 
 

@@ -1,7 +1,6 @@
 """The user's code that runs beside a backend: decoding before it, post-processing after it."""
 
 from collections.abc import Callable, Sequence
-from concurrent.futures import Executor
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -43,18 +42,3 @@ class Hooks:
             return self.postprocess(outputs, context)
         except (Exception, SystemExit) as error:
             return Failure(Blame.HOOK, describe(error))
-
-
-def spread(
-    pool: Executor, threads: int, function: Callable[..., Any], *columns: Sequence[Any]
-) -> list[Any]:
-    """`map` over a pool's threads, in a few slices, since a task costs more than a small item."""
-    count = len(columns[0])
-    if threads == 1 or count == 1:
-        return list(map(function, *columns))
-    step = -(-count // (2 * threads))
-
-    def run(start: int) -> list[Any]:
-        return list(map(function, *(column[start : start + step] for column in columns)))
-
-    return [result for results in pool.map(run, range(0, count, step)) for result in results]

@@ -15,7 +15,8 @@ from typing import NamedTuple
 from shoal.backends.backend import Program
 from shoal.backends.cache import DiskCache
 from shoal.backends.cpu_ref import CpuRef
-from shoal.backends.specialization import KEPT_SHAPES, Bound, Recent, run_batch
+from shoal.backends.lru import LruCache
+from shoal.backends.specialization import KEPT_SHAPES, Bound, run_batch
 from shoal.graph.binding import bind, binding_key
 from shoal.graph.errors import BackendError, ModelError
 from shoal.graph.ir import Array, Graph, Known
@@ -47,7 +48,7 @@ class Rationed:
         name = f"{name} {fingerprint(graph)}"
         self._exact = _Programs(compile_fixed, f"{name} exact", KEPT_SHAPES, free=1)
         self._padded = _Programs(compile_fixed, f"{name} padded", KEPT_CAPACITIES, KEPT_CAPACITIES)
-        self._paddings = Recent[Padding | None](KEPT_CAPACITIES)
+        self._paddings = LruCache[Padding | None](KEPT_CAPACITIES)
         self._refused: set[Hashable] = set()  # capacities that could not be compiled
         self._interpreted = CpuRef().compile(graph)
         self._lock = threading.Lock()
@@ -90,7 +91,7 @@ class Rationed:
             except BackendError:
                 if all(array.size for array in arrays):
                     raise
-                program = None  # an empty item must not move all later ones to another backend
+                program = None  # kernels take no empty tensors, and there is nothing to compute
             if program and not (self._first or self._takes_sizes):
                 self._first = [array.shape for array in arrays], program
             return _Call(program or self._interpreted, arrays)
@@ -127,9 +128,9 @@ class _Programs:
     def __init__(
         self, compile_fixed: Callable[[Graph], Program], name: str, limit: int, free: int
     ) -> None:
-        self.kept = Recent[Bound](limit)
+        self.kept = LruCache[Bound](limit)
         self._compile_fixed, self._name, self._free = compile_fixed, name, free
-        self._waits = Recent[Iterator[bool]](WATCHED_SHAPES)
+        self._waits = LruCache[Iterator[bool]](WATCHED_SHAPES)
         self._earned = DiskCache("shapes")
 
     def get(self, key: Hashable, fixed: Callable[[], Graph]) -> Bound | None:

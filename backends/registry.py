@@ -3,21 +3,30 @@
 import inspect
 import pkgutil
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from shoal.backends.backend import Backend
 from shoal.backends.failures import describe
 from shoal.graph.errors import BackendError
 
+
+class Shipped(NamedTuple):
+    """What is known of a backend that comes with Shoal before its class is imported."""
+
+    path: str
+    device_type: str = "cpu"
+    last_resort: bool = False
+
+
 BUILT_IN = {
-    "CpuAcc": "shoal.backends.cpu_acc:CpuAcc",
-    "GpuAcc": "shoal.backends.gpu_acc:GpuAcc",
-    "CpuRef": "shoal.backends.cpu_ref:CpuRef",
+    "CpuAcc": Shipped("shoal.backends.cpu_acc:CpuAcc"),
+    "GpuAcc": Shipped("shoal.backends.gpu_acc:GpuAcc", "gpu"),
+    "CpuRef": Shipped("shoal.backends.cpu_ref:CpuRef", last_resort=True),
 }
 # Other runtimes behind the plug-in interface. They run only when they are named.
 PEERS = {
-    "LiteRt": "shoal.backends.peers.litert:LiteRt",
-    "OnnxRuntime": "shoal.backends.peers.onnx_runtime:OnnxRuntime",
+    "LiteRt": Shipped("shoal.backends.peers.litert:LiteRt"),
+    "OnnxRuntime": Shipped("shoal.backends.peers.onnx_runtime:OnnxRuntime"),
 }
 SHIPPED = BUILT_IN | PEERS
 
@@ -26,7 +35,7 @@ Options = Mapping[str, Any]
 
 def shipped_class(backend: str) -> type[Backend]:
     try:
-        found: type[Backend] = pkgutil.resolve_name(SHIPPED[backend])
+        found: type[Backend] = pkgutil.resolve_name(SHIPPED[backend].path)
     except Exception as error:
         raise BackendError(f"{backend} cannot be loaded: {describe(error)}") from error
     return found

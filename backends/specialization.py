@@ -1,21 +1,18 @@
 """Lets a backend that needs fixed shapes run a dynamic graph."""
 
 import threading
-from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from itertools import groupby
-from typing import Generic, TypeVar
 from weakref import finalize
 
 from shoal.backends.backend import Program
+from shoal.backends.lru import LruCache
 from shoal.graph.binding import bind, binding_key
 from shoal.graph.ir import Array, Graph, Known
 from shoal.graph.ops.layout import Identity
 
 KEPT_SHAPES = 32
-
-Value = TypeVar("Value")
 
 
 def needs_binding(graph: Graph) -> bool:
@@ -34,35 +31,13 @@ def close_program(program: Program) -> None:
         close()
 
 
-class Recent(Generic[Value]):
-    """Keeps the values that were used last."""
-
-    def __init__(self, limit: int) -> None:
-        self._limit = limit
-        self._values: OrderedDict[Hashable, Value] = OrderedDict()
-
-    def __contains__(self, key: Hashable) -> bool:
-        return key in self._values
-
-    def get(self, key: Hashable, make: Callable[[], Value]) -> Value:
-        if key not in self._values:
-            self._values[key] = make()
-            if len(self._values) > self._limit:
-                self._values.popitem(last=False)
-        self._values.move_to_end(key)
-        return self._values[key]
-
-    def clear(self) -> None:
-        self._values.clear()
-
-
 class Specialized:
     """A program that compiles its graph for each input shape, and keeps those used last."""
 
     def __init__(self, graph: Graph, compile_fixed: Callable[[Graph], Program]) -> None:
         self._graph = graph
         self._compile_fixed = compile_fixed
-        self._programs = Recent[Bound](KEPT_SHAPES)
+        self._programs = LruCache[Bound](KEPT_SHAPES)
         self._lock = threading.Lock()
 
     def __call__(self, *arrays: Array) -> Sequence[Array]:

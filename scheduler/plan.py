@@ -30,6 +30,7 @@ class Stage:
     nodes: tuple[int, ...] = field(repr=False)  # positions in the graph
     backend: str = field(default="", compare=False)
     board: str = field(default="", compare=False)
+    device_type: str = field(default="", compare=False)
     feeds: tuple[int, ...] = field(default=(), compare=False)  # the earlier stages that it reads
     received: int = field(default=0, compare=False)  # bytes from those, for each item
     weights: int = field(default=0, compare=False)  # bytes

@@ -1,9 +1,15 @@
-"""Who did the work, and where its time went."""
+"""Which backends did a network's work, and where its time went."""
 
+import logging
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple, TypeVar
+
+from shoal.backends.host.batch import Span
+from shoal.scheduler.plan import Stage
+
+log = logging.getLogger(__name__)
 
 Key = TypeVar("Key")
 
@@ -16,33 +22,8 @@ class Timing(NamedTuple):
     compute: float = 0.0
 
 
-class Span(NamedTuple):
-    """One batch's stay at one stage. Times are seconds since the epoch, on the board's clock."""
-
-    board: str
-    backend: str
-    items: int  # that it computed
-    arrived: float
-    decoded: float  # from here it waits for the device
-    began: float
-    computed: float
-    left: float  # after postprocessing
-
-    @property
-    def compute(self) -> float:
-        return self.computed - self.began
-
-    @property
-    def queue(self) -> float:
-        return self.began - self.decoded
-
-    @property
-    def hooks(self) -> float:
-        return self.decoded - self.arrived + self.left - self.computed
-
-
 class Trip(NamedTuple):
-    """One batch, there and back. `sent` and `returned` are since the epoch, on the driver."""
+    """One batch's times. `sent` and `returned` are since the epoch, on the driver's clock."""
 
     items: int
     sent: float
@@ -97,13 +78,14 @@ Route = tuple[tuple[str, str], ...]  # the board and the backend of each stage
 
 
 class StatsCollector:
-    """Adds batches up."""
+    """Adds up a network's batches, and reports each to the observers."""
 
     def __init__(self) -> None:
         self.items: Counter[Route] = Counter()
         self.nodes: dict[tuple[str, str], set[int]] = defaultdict(set)  # by board and backend
         self.failed = 0
         self.reissued = 0
+        self.observers: list[Callable[[Trip], None]] = []
         self._backends: dict[tuple[str, str], BackendStats] = {}
 
     def of(self, board: str, backend: str) -> BackendStats:
@@ -111,7 +93,9 @@ class StatsCollector:
             self._backends[board, backend] = BackendStats(board, backend)
         return self._backends[board, backend]
 
-    def add(self, trip: Trip, delivered: int) -> None:
+    def add(self, trip: Trip, stages: Sequence[Stage], delivered: int) -> None:
+        for stage in stages:
+            self.nodes[stage.board, stage.backend].update(stage.nodes)
         self.items[tuple((span.board, span.backend) for span in trip.spans)] += delivered
         for span in trip.spans:
             stats = self.of(span.board, span.backend)
@@ -120,9 +104,14 @@ class StatsCollector:
             stats.transfer += trip.transfer / len(trip.spans)
             stats.compute += span.compute
             stats.hooks += span.hooks
+        for observer in self.observers:
+            try:
+                observer(trip._replace(items=delivered))
+            except Exception:
+                log.exception("an observer of the network's batches failed")
 
     def snapshot(self) -> Stats:
-        routes = dict(self.items)
+        routes = dict(+self.items)
         by_device = _count(routes, lambda route: route)
         backends = (
             replace(self.of(*at), items=by_device.get(at, 0), nodes=tuple(sorted(self.nodes[at])))

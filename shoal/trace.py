@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from shoal.api.network import Network
 from shoal.scheduler.stats import Trip
 
 MOST_BATCHES = 50_000  # a longer timeline is more than the viewers can open
@@ -25,7 +26,7 @@ class Slice(NamedTuple):
 
 
 @contextmanager
-def tracing(network: Any, path: str | os.PathLike[str] | None) -> Iterator[None]:
+def tracing(network: Network, path: str | os.PathLike[str] | None) -> Iterator[None]:
     """Writes the timeline of the batches that come back meanwhile, however the work ends."""
     if path is None:
         yield

@@ -43,6 +43,10 @@ def shown(value: object) -> str:
     return f"{value:g}" if isinstance(value, float) else str(value)
 
 
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
 def words(name: str) -> str:
     return name.replace("_", " ")
 

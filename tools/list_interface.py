@@ -43,12 +43,12 @@ KEYWORDS = {
 }
 
 # Users are given these, and do not make them. Only the members named here are public.
-NETWORK = "model inputs outputs placement fallbacks run map stats observe close"
+NETWORK = "model inputs outputs placement fallbacks plan run submit map stats observe close"
 GIVEN = {
     "shoal.Buffer": "shape dtype read write",
     "shoal.CompiledNetwork": NETWORK,
     "shoal.Model": "name format inputs outputs operators metadata signatures signature sha256",
-    "shoal.PreparedNetwork": f"{NETWORK} plan submit run_async",
+    "shoal.PreparedNetwork": f"{NETWORK} run_async",
     "shoal.backends.ModelFile": "name format sha256 data inputs outputs artifact signature",
     "shoal.backends.advert.Advert": "board backend device_type threads memory power_class fp16 "
     "speed",

@@ -37,7 +37,7 @@ class CpuAcc(Backend):
         if target is not None and target not in targets:
             raise Unavailable(f"this CPU has no target {target!r}; it has {', '.join(targets)}")
         self.target = targets[target or list(targets)[-1]]
-        self.threads = threads or usable_cores()
+        self.threads = self.batch_width = threads or usable_cores()
         self.fp16 = fp16 and "fullfp16" in self.target.features
         self._store = Store(self.target)
         self._team: Team | None = None

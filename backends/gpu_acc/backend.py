@@ -22,6 +22,7 @@ class GpuAcc(Backend):
 
     id = "GpuAcc"
     device_type = "gpu"
+    host_driven = True
     concurrency = 2  # one batch is transferred while another is computed
 
     def __init__(

@@ -3,13 +3,12 @@
 import os
 import socket
 import ssl
-import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from pathlib import Path
 
 from ray.exceptions import AuthenticationError, RayError
 
+from shoal.backends.files import scratch_folder
 from shoal.cluster.auth.address import Address
 from shoal.cluster.auth.token import Token
 from shoal.cluster.ray_runtime.node import (
@@ -35,8 +34,7 @@ def presenting(token: Token, ip: str) -> Iterator[None]:
         if token.is_for_tls:
             from shoal.cluster.auth.tls import issue
 
-            folder = held.enter_context(tempfile.TemporaryDirectory(prefix="shoal-"))
-            settings |= issue(token, ip, Path(folder))
+            settings |= issue(token, ip, held.enter_context(scratch_folder()))
             # With TLS, gRPC would complain at each exit that Ray has not shut it down.
             settings["GRPC_VERBOSITY"] = os.environ.get("GRPC_VERBOSITY", "NONE")
         held.enter_context(configured(settings))

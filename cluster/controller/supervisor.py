@@ -73,7 +73,7 @@ class Supervisor:
         self.stop()
 
     async def _keep(self) -> None:
-        if self.spec.source == "GpuAcc" and not (self.named or self.board.may_have_gpu):
+        if self.seat.device_type == "gpu" and not (self.named or self.board.may_have_gpu):
             return self._update(state=SeatState.ABSENT, reason="this board has no GPU")
         while True:
             here = NodeAffinitySchedulingStrategy(self.board.node, soft=False)

@@ -24,6 +24,7 @@ from shoal.cluster.protocol.state import (
     Seat,
 )
 from shoal.cluster.ray_runtime.errors import root_of
+from shoal.cluster.ray_runtime.fork import check_not_forked
 from shoal.cluster.ray_runtime.node import this_job
 from shoal.graph.errors import ClusterError, DeadlineExceeded, ShoalError
 
@@ -49,18 +50,20 @@ class ControllerClient:
         self.changed: Callable[[], None] = lambda: None
         self._settings = settings
         self._head = ray.get_runtime_context().gcs_address
+        self.node: str = ray.get_runtime_context().get_node_id()
         self._news = threading.Condition()
         self._actor: Any = None
         self._wanted: dict[str, bool] = {}
         threading.Thread(target=self._follow, name="shoal-roster", daemon=True).start()
 
     def want(self, backends: Mapping[str, bool]) -> None:
-        """Asks for shipped backends, each by name or not. A later view `has_heard`."""
+        """Asks for shipped backends, each by name or not. A later view `includes` them."""
+        check_not_forked()
         with self._news:
             self._wanted |= {
                 b: named or self._wanted.get(b, False) for b, named in backends.items()
             }
-            if self.view.version >= 0 and not self.view.has_heard(self._wanted):
+            if self.view.version >= 0 and not self.view.includes(self._wanted):
                 self.send("want", self.lease, self._wanted)
 
     def current(self) -> ClusterView:
@@ -71,6 +74,7 @@ class ControllerClient:
         self, condition: Callable[[ClusterView], bool], timeout: float = math.inf
     ) -> ClusterView:
         """The first view that meets the condition."""
+        check_not_forked()
         longest = min(timeout, threading.TIMEOUT_MAX)
         with self._news:
             if not self._news.wait_for(lambda: self.error or condition(self.view), longest):
@@ -113,14 +117,14 @@ class ControllerClient:
 
     def send(self, method: str, *arguments: Any) -> Future[Any]:
         with self._news:
-            if self._is_connected():
+            if self.is_connected():
                 sent: Future[Any] = getattr(self._actor, method).remote(*arguments).future()
                 return sent
         return Future()
 
     def close(self) -> None:
         with self._news:
-            is_open = self._actor is not None and self._is_connected()
+            is_open = self._actor is not None and self.is_connected()
             closing = [self.send("close", self.lease)] if is_open else []
             self._end(ClusterError("the runtime is closed"))
         wait(closing, CLOSE_SECONDS)
@@ -146,7 +150,7 @@ class ControllerClient:
     def _open_once(self) -> ClusterView:
         options = {"name": "roster", "namespace": "shoal", "lifetime": "detached"}
         with self._news:
-            if not self._is_connected():
+            if not self.is_connected():
                 return self.view
             try:
                 self._actor = _Controller.options(get_if_exists=True, **options).remote()
@@ -173,7 +177,7 @@ class ControllerClient:
     def _lost(self) -> ClusterError:
         return ClusterError(f"lost the cluster's head at {self._head}")
 
-    def _is_connected(self) -> bool:
+    def is_connected(self) -> bool:
         """The program may shut Ray down itself, with this runtime still open."""
         if not self.error and not ray.is_initialized():
             self._end(ClusterError("Ray was shut down"))

@@ -1,177 +1,237 @@
 """One network on the cluster: it asks actors for offers, and has them load the plan's stages."""
 
 import logging
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from shoal.backends.device import Refusals
+from shoal.backends.failures import Blame, Failure, describe
 from shoal.backends.registry import BUILT_IN, SHIPPED
+from shoal.cluster.driver.actor_pool import ActorPool
 from shoal.cluster.driver.model_loader import ModelLoader
-from shoal.cluster.protocol.state import ClusterView, Seat, SeatState
-from shoal.cluster.ray_runtime.errors import cause_of, culprit, is_crash
-from shoal.graph.errors import BackendError, PlacementError, ShoalError
+from shoal.cluster.protocol.state import Seat, SeatState
+from shoal.cluster.ray_runtime.errors import cause_of, failed_actor, is_crash
+from shoal.graph.errors import BackendError, ClusterError, PlacementError, ShoalError
+from shoal.scheduler.dispatch.dispatcher import Dispatcher
 from shoal.scheduler.dispatch.state import NetworkState
-from shoal.scheduler.plan import Lane, Preference, Stage
-from shoal.scheduler.planning.cost_model import CostModel
+from shoal.scheduler.plan import Preference, Stage
+from shoal.scheduler.planning.cost_model import BATCH_SECONDS, CostModel
 from shoal.scheduler.planning.offers import Constraints
 from shoal.scheduler.planning.reconciler import Load, Reconciler
 from shoal.scheduler.stats import StatsCollector, Trip
-
-if TYPE_CHECKING:
-    from shoal.cluster.driver.dispatch_thread import DispatchThread
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class PlacementOptions:
-    """What the user asks of a network's placement."""
-
     backends: Sequence[str] | None = None
     preference: Preference = "throughput"
     constraints: Constraints = field(default_factory=Constraints)
     boards: Collection[str] | None = None
     wait_for_gpus: bool = True
+    batch_size: int | None = None
 
-    def admits(self, seat: Seat) -> bool:
+    def allows(self, seat: Seat) -> bool:
         if self.boards is not None and seat.board not in self.boards:
             return False
         return seat.backend in self.backends if self.backends else not seat.only_named
 
-    def shipped(self, with_reserve: bool) -> dict[str, bool]:
-        """The backends to ask the roster for. CpuRef, if it comes last, is kept in reserve."""
+    def shipped(self, with_last_resort: bool) -> dict[str, bool]:
+        """The shipped backends to ask the controller for, and whether the user named them."""
         names = list(self.backends or BUILT_IN)
-        if names[1:] and names[-1] == "CpuRef" and not with_reserve:
+        last = SHIPPED.get(names[-1])
+        if names[1:] and last and last.last_resort and not with_last_resort:
             names.pop()
         return {name: bool(self.backends) for name in names if name in SHIPPED}
 
 
 class Deployment:
-    """All its methods run on the shell's thread. `ready` is done when the first plan is loaded."""
+    """Its methods run on the dispatch thread. `ready` is done when the first plan is loaded."""
 
     def __init__(
         self,
-        shell: "DispatchThread",
         loader: ModelLoader,
-        wishes: PlacementOptions,
-        network: NetworkState,
+        options: PlacementOptions,
+        actors: ActorPool,
+        dispatcher: Dispatcher,
+        stats: StatsCollector,
     ) -> None:
-        self.loader, self.wishes, self.network = loader, wishes, network
-        costs = CostModel(loader.graph, shell.links)
-        self.reconciler = Reconciler(costs, wishes.backends, wishes.preference, wishes.constraints)
+        self.loader, self.stats = loader, stats
+        batch_seconds = 0.0 if options.preference == "latency" else BATCH_SECONDS
+        self.network = NetworkState(batch_seconds, options.batch_size)
+        costs = CostModel(loader.graph, actors.links)
+        self.reconciler = Reconciler(
+            costs, options.backends, options.preference, options.constraints
+        )
         self.ready: Future[None] = Future()
-        self.tally = StatsCollector()
-        self.observers: list[Callable[[Trip], None]] = []
-        self.window = 1  # items that a `map` should have out
-        self.seats: dict[str, Seat] = {}  # the live ones that it uses
-        self._shell = shell
-        self._view = ClusterView()
+        self.closed_by: ClusterError | None = None
+        self.has_no_plan = False  # and no backend is starting that could change that
+        self.window = 1  # items that a `map` should have in flight
+        self.seats: dict[str, Seat] = {}  # the ready ones that it may use, by name
+        self._options, self._actors, self._dispatcher = options, actors, dispatcher
+        self._fallbacks: dict[tuple[str, tuple[int, ...]], Deployment] = {}
         self._asking: set[str] = set()
         self._specs: dict[str, str] = {}
         self._wanted: dict[str, bool] = {}
-        self._with_reserve = self._has_planned = self._is_stirred = False
+        self._with_last_resort = self._has_planned = self._is_dirty = False
 
-    def follow(self, view: ClusterView) -> None:
-        self._view, self._is_stirred = view, True
-        ready = {
-            s.name: s for s in view.seats if s.state is SeatState.READY and self.wishes.admits(s)
-        }
+    def view_changed(self) -> None:
+        if not self.closed_by:
+            with self._closing_on_error():
+                self._update_seats()
+        for fallback in self._fallbacks.values():
+            fallback.view_changed()
+
+    def step(self, now: float) -> None:
+        if not self.closed_by and (self._is_dirty or self.reconciler.is_due(now)):
+            with self._closing_on_error():
+                self._reconcile(now)
+        for fallback in self._fallbacks.values():
+            fallback.step(now)
+
+    def without(self, stage: Stage, reason: str) -> "Deployment":
+        """The deployment for the items whose shapes this stage refuses."""
+        key = stage.backend, stage.nodes
+        if key not in self._fallbacks:
+            loader = self.loader.nested(f"fallback {len(self._fallbacks)}")
+            constraints = self.reconciler.refused_shape(stage, reason)
+            options = replace(self._options, constraints=constraints)
+            fallback = Deployment(loader, options, self._actors, self._dispatcher, self.stats)
+            self._fallbacks[key] = fallback
+            fallback.view_changed()
+        return self._fallbacks[key]
+
+    def delivered(self, trip: Trip, stages: Sequence[Stage], count: int) -> None:
+        self.stats.reissued += self.network.reissued
+        self.network.reissued = 0
+        self._resize_window()
+        self.stats.add(trip, stages, count)
+
+    def crashed(self, stage: Stage, cause: str) -> bool:
+        """Its actor died on a batch. Returns whether the backend, not an item, is the cause."""
+        has_choice = len(self._options.backends or BUILT_IN) > 1
+        return self.reconciler.died(stage) and has_choice and self.reconciler.avoid(stage, cause)
+
+    def close(self, error: ClusterError) -> None:
+        """Fails its unfinished items, and frees it on the boards."""
+        if self.closed_by:
+            return
+        self.closed_by = error
+        self.fail_if_closed()
+        self._dispatcher.set_lanes(self.network, ())
+        if not self.ready.done():
+            self.ready.set_exception(error)
+        for fallback in self._fallbacks.values():
+            fallback.close(error)
+        while self.seats:
+            self.loader.unload(self.seats.popitem()[1])
+
+    def fail_if_closed(self) -> None:
+        if self.closed_by:
+            failure = Failure(Blame.CLUSTER, str(self.closed_by))
+            self._dispatcher.fail_network(self.network, failure)
+
+    @contextmanager
+    def _closing_on_error(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            controller = self._actors.controller
+            if controller.is_connected():
+                log.error("a network failed on the driver", exc_info=error)
+            self.close(controller.error or ClusterError(f"the network failed: {describe(error)}"))
+
+    def _update_seats(self) -> None:
+        self._is_dirty = True
+        ready = {seat.name: seat for seat in self._seats_in(SeatState.READY)}
         for name, seat in list(self.seats.items()):
             if name not in ready or ready[name].actor != seat.actor:
                 del self.seats[name]
                 self._asking.discard(name)
                 self.reconciler.left(name)
-        for name in ready.keys() - self.seats.keys():
+        for name in sorted(ready.keys() - self.seats.keys()):
             self.seats[name] = seat = ready[name]
             if self._specs.setdefault(name, seat.spec) != seat.spec:
                 self._specs[name] = seat.spec
                 self.reconciler.forget(name)
-            self._ask(seat)
+            self._ask_for_offer(seat)
 
-    def step(self, now: float) -> None:
-        reconciler = self.reconciler
-        if not (self._is_stirred or reconciler.is_due(now)):
-            return
-        self._is_stirred = False
-        is_hopeful = self._awaits_backends()
-        if not self._has_planned and self._is_gathering():
+    def _reconcile(self, now: float) -> None:
+        self._is_dirty = False
+        expects_actors = self._request_backends()
+        if not self._has_planned and self._must_wait_to_plan():
             return
         self._has_planned = True
-        in_use = {s for batch in self._shell.flights(self) for s in batch.lane.planned.stages}
-        for instruction in reconciler.step(now, in_use, hopeful=is_hopeful):
-            stage, seat = instruction.stage, self.seats[instruction.stage.actor]
+        batches = (b for b in self._dispatcher.in_flight if b.queue.network is self.network)
+        in_use = {stage for batch in batches for stage in batch.lane.planned.stages}
+        for instruction in self.reconciler.step(now, in_use, expects_actors):
             if isinstance(instruction, Load):
-                self._shell.loop.when(self.loader.load(seat, stage), self._loaded, seat, stage)
+                self._load(instruction.stage)
             else:
-                self.loader.unload(seat, stage)
-        self._publish(reconciler.lanes, self._error(), is_hopeful or self._awaits_backends())
+                self.loader.unload(self.seats[instruction.stage.actor], instruction.stage)
+        self._publish(expects_actors or self._request_backends())
 
-    def crashed(self, stage: Stage, cause: str) -> bool:
-        """Its actor died on a batch. Says whether the backend, and no item, looks to blame."""
-        has_choice = len(self.wishes.backends or BUILT_IN) > 1
-        return self.reconciler.died(stage) and has_choice and self.reconciler.doubt(stage, cause)
-
-    def close(self) -> None:
-        while self.seats:
-            self.loader.unload(self.seats.popitem()[1])
-
-    def _publish(self, lanes: Sequence[Lane], error: ShoalError | None, hopeful: bool) -> None:
-        self._shell.dispatcher.set_lanes(self.network, lanes, str(error) if error else None)
-        self._shell.resize_window(self)
+    def _publish(self, expects_actors: bool) -> None:
+        error, reconciler = self._placement_error(), self.reconciler
+        self._dispatcher.set_lanes(self.network, reconciler.lanes, str(error) if error else None)
+        self._resize_window()
+        self.has_no_plan = error is not None and not expects_actors
         if self.ready.done():
             return
-        if error and not hopeful:
+        waits_for_gpus = self._options.wait_for_gpus
+        if error and self.has_no_plan:
             self.ready.set_exception(error)
-        elif self._is_loaded():
+        elif reconciler.is_complete if waits_for_gpus else reconciler.is_complete_but_for_gpus:
             self.ready.set_result(None)
 
-    def _is_gathering(self) -> bool:
+    def _resize_window(self) -> None:
+        self.window = self._dispatcher.window(self.network, self._actors.loop.now())
+
+    def _must_wait_to_plan(self) -> bool:
         """Whether a backend is starting that the first plan must know of."""
+        options = self._options
         seats = [*self._seats_in(SeatState.STARTING), *(self.seats[name] for name in self._asking)]
-        if not self.wishes.wait_for_gpus and not self.wishes.backends:  # an order would be broken
-            seats = [seat for seat in seats if seat.backend != "GpuAcc"]
-        return bool(seats) or not self._view.has_heard(self._wanted)
+        if not options.wait_for_gpus and not options.backends:  # the user's order must hold
+            seats = [seat for seat in seats if seat.device_type != "gpu"]
+        return bool(seats) or not self._actors.view.includes(self._wanted)
 
-    def _is_loaded(self) -> bool:
-        if self.wishes.wait_for_gpus:
-            return self.reconciler.is_complete
-        return self.reconciler.is_complete_but_for_gpus
-
-    def _awaits_backends(self) -> bool:
-        """Whether any is on its way. It asks for the reserve on boards where none is."""
+    def _request_backends(self) -> bool:
+        """Asks for the last resort too if a board needs it. Returns whether any is starting."""
+        view, options = self._actors.view, self._options
         awaited = {seat.board for seat in self._seats_in(SeatState.RESTARTING, SeatState.STARTING)}
         awaited.update(self.seats[name].board for name in self._asking)
-        boards = {board.name for board in self._view.boards}
-        boards.intersection_update(boards if self.wishes.boards is None else self.wishes.boards)
-        if self._view.version >= 0 and self._view.has_heard(self.wishes.shipped(False)):
+        boards = {board.name for board in view.boards}
+        boards.intersection_update(boards if options.boards is None else options.boards)
+        if view.version >= 0 and view.includes(options.shipped(with_last_resort=False)):
             uncovered = boards - awaited - self.reconciler.covered_boards()
-            self._with_reserve |= bool(uncovered or (self.reconciler.error and not awaited))
-        wanted = self.wishes.shipped(self._with_reserve)
+            self._with_last_resort |= bool(uncovered or (self.reconciler.error and not awaited))
+        wanted = options.shipped(self._with_last_resort)
         if wanted != self._wanted:
             self._wanted = wanted
-            self._shell.controller.want(wanted)
-        return bool(awaited) or not self._view.has_heard(wanted)
+            self._actors.controller.want(wanted)
+        return bool(awaited) or not view.includes(wanted)
 
     def _seats_in(self, *states: SeatState) -> list[Seat]:
-        seats = self._view.seats
-        return [s for state in states for s in seats if s.state is state and self.wishes.admits(s)]
+        seats = list(filter(self._options.allows, self._actors.view.seats))
+        return [seat for state in states for seat in seats if seat.state is state]
 
-    def _error(self) -> ShoalError | None:
-        if self.reconciler.error is None:
+    def _placement_error(self) -> ShoalError | None:
+        if (error := self.reconciler.error) is None:
             return None
         gone = self._seats_in(SeatState.ABSENT, SeatState.RESTARTING)
         reasons = "; ".join(dict.fromkeys(f"{seat.backend}: {seat.reason}" for seat in gone))
         if not self.seats:
-            names = ", ".join(self.wishes.backends or ["any backend"])
+            names = ", ".join(self._options.backends or ["any backend"])
             return BackendError(f"no board has {names}" + (f" ({reasons})" if reasons else ""))
-        message = f"{self.reconciler.error}" + (f"; {reasons}" if reasons else "")
-        return PlacementError(message, self.reconciler.error.operators)
+        return PlacementError(f"{error}" + (f"; {reasons}" if reasons else ""), error.operators)
 
-    def _ask(self, seat: Seat) -> None:
-        """One that has failed on the whole graph is not shown it again: it may have died of it."""
-        everything = Stage(seat.name, tuple(range(len(self.loader.graph.nodes))))
+    def _ask_for_offer(self, seat: Seat) -> None:
+        """An actor that has failed on the whole graph is not shown it again: it may crash."""
+        whole = Stage(seat.name, tuple(range(len(self.loader.graph.nodes))))
 
         def join(refusals: Refusals) -> None:
             if self.seats.get(seat.name) is seat and seat.advert:
@@ -179,29 +239,36 @@ class Deployment:
                 self.reconciler.joined(seat.name, seat.advert, refusals)
 
         def offered(answer: Future[Any]) -> None:
-            if self._is_good(seat, everything, answer):
+            if self._succeeded(seat, whole, answer):
                 join(answer.result())
-            elif self.reconciler.has_refused(everything):
-                join([None] * len(everything.nodes))
+            elif self.reconciler.has_refused(whole):
+                join([None] * len(whole.nodes))
 
-        if self.reconciler.has_refused(everything):
-            join([None] * len(everything.nodes))
+        if self.reconciler.has_refused(whole):
+            join([None] * len(whole.nodes))
         else:
             self._asking.add(seat.name)
-            self._shell.loop.when(self.loader.offer(seat), offered)
+            self._when(self.loader.offer(seat), offered)
 
-    def _loaded(self, seat: Seat, stage: Stage, answer: Future[Any]) -> None:
-        if self._is_good(seat, stage, answer):
-            self.reconciler.loaded(stage, answer.result())
+    def _load(self, stage: Stage) -> None:
+        seat = self.seats[stage.actor]
 
-    def _is_good(self, seat: Seat, stage: Stage, answer: Future[Any]) -> bool:
-        """Deals with a failure. The actor gets another go, unless the task looks to be why."""
+        def loaded(answer: Future[Any]) -> None:
+            if self._succeeded(seat, stage, answer):
+                self.reconciler.loaded(stage, answer.result())
+
+        self._when(self.loader.load(seat, stage), loaded)
+
+    def _when(self, reference: Any, function: Callable[[Future[Any]], None]) -> None:
+        self._actors.loop.when(reference.future(), self._closing_on_error()(function))
+
+    def _succeeded(self, seat: Seat, stage: Stage, answer: Future[Any]) -> bool:
+        """After a failure the call is retried, unless the stage seems to be the cause."""
         error = answer.exception()
         if error is None:
             return self.seats.get(seat.name) is seat
-        if culprit(error):
-            self._shell.bench(seat)
-        if not culprit(error) or (is_crash(error) and self.reconciler.died(stage)):
-            log.warning("%s gives up %d node(s): %s", seat.name, len(stage.nodes), cause_of(error))
+        if failed_actor(error):
+            self._actors.suspend(seat)
+        if not failed_actor(error) or (is_crash(error) and self.reconciler.died(stage)):
             self.reconciler.refuse(stage, cause_of(error))
         return False

@@ -1,195 +1,175 @@
-"""The dispatch shell: it tells the pure scheduler what happens on Ray, and does what that says."""
+"""Tells the scheduler what happens on Ray, and carries out its instructions.
+
+An exception here fails the smallest thing that it can: an item, a batch or a network.
+"""
 
 import logging
-from collections.abc import Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import replace
-from time import monotonic, thread_time
+from collections.abc import Sequence
+from concurrent.futures import Future
+from time import thread_time
 from typing import Any, cast
 
-import ray
-
 from shoal.backends.failures import Blame, Failure, describe
-from shoal.cluster.driver.batch_call import BatchCall, ItemStream
+from shoal.cluster.driver.actor_pool import ActorPool
+from shoal.cluster.driver.batch_call import BatchCall
 from shoal.cluster.driver.controller_client import ControllerClient
 from shoal.cluster.driver.deployment import Deployment
 from shoal.cluster.driver.event_loop import EventLoop
-from shoal.cluster.driver.link_probe import measured_link
-from shoal.cluster.protocol.state import Seat, SeatState
-from shoal.cluster.ray_runtime.errors import cause_of, culprit, is_crash, is_loss
+from shoal.cluster.driver.item_stream import ItemStream
+from shoal.cluster.ray_runtime.errors import actor_id, cause_of, failed_actor, is_crash, is_loss
 from shoal.graph.errors import ClusterError
-from shoal.scheduler.dispatch.dispatcher import Deliver, Dispatcher, FailItem, Send
+from shoal.scheduler.dispatch.dispatcher import (
+    Deliver,
+    Dispatcher,
+    FailItem,
+    Instruction,
+    Reroute,
+    Send,
+)
 from shoal.scheduler.dispatch.state import Batch, WorkItem
-from shoal.scheduler.planning.cost_model import Link
 
 log = logging.getLogger(__name__)
 
-BENCH_SECONDS = 1.0  # an actor that fails a call is left alone, until the roster has caught up
 SENDING_SHARE = 1 / 3  # of what a call costs the driver: the rest is mostly on Ray's threads
-GRACE_SECONDS = 2.0  # for Ray to say how a batch ended, once one of its actors is gone
+GRACE_SECONDS = 2.0  # for Ray to report how a batch ended, once one of its actors is gone
 
 
 class DispatchThread:
-    """Only `close` may be called from outside. All else is posted to `loop`."""
+    """Other threads call only `close`. All else is posted to `loop`."""
 
-    def __init__(self, controller: ControllerClient, lane_timeout: float) -> None:
-        self.controller = controller
+    def __init__(self, controller: ControllerClient, lane_timeout: float, loop: EventLoop) -> None:
+        self.controller, self.loop = controller, loop
         self.dispatcher = Dispatcher(lane_timeout)
-        self.links: dict[str, Link] = {}
-        self._view = controller.view
-        self._node = ray.get_runtime_context().get_node_id()
-        self._deployments: dict[Deployment, None] = {}
-        self._flights: dict[Batch, BatchCall] = {}
-        self._benched: set[Any] = set()
-        self._probed: set[str] = set()
-        self._prober = ThreadPoolExecutor(1)
-        self._error: ClusterError | None = None
-        self.loop = EventLoop(self._step, self._break)
-        controller.changed = lambda: self.loop.post(self._follow)
-        controller.changed()
+        self.actors = ActorPool(controller, loop, self._view_changed)
+        self._deployments: list[Deployment] = []
+        self._calls: dict[Batch, BatchCall] = {}
+        self._error: ClusterError | None = None  # why it takes no more networks
+        loop.start(self._step, self._recover)
 
     def add(self, deployment: Deployment) -> None:
-        self._deployments[deployment] = None
+        self._deployments.append(deployment)
         if self._error:
-            self.remove(deployment, self._error)
+            deployment.close(self._error)
         else:
-            deployment.follow(self._view)
+            deployment.view_changed()
 
-    def remove(self, deployment: Deployment, error: ClusterError) -> None:
-        """Fails what it has not finished, and frees it on the boards."""
-        if deployment in self._deployments:
-            del self._deployments[deployment]
-            self.dispatcher.fail_network(deployment.network, Failure(Blame.CLUSTER, str(error)))
-            self.dispatcher.set_lanes(deployment.network, ())
-            deployment.close()
-            if not deployment.ready.done():
-                deployment.ready.set_exception(error)
-
-    def submit(self, stream: ItemStream, tickets: Sequence[WorkItem]) -> None:
-        """Tickets that have ended already are those whose items could not be read."""
-        live = [ticket for ticket in tickets if not ticket.ended]
-        stream.deployment.tally.failed += len(tickets) - len(live)
-        if stream.deployment in self._deployments:
-            self.dispatcher.submit(stream, live)
-        else:
-            failure = Failure(Blame.CLUSTER, str(self._error or "the network is closed"))
-            stream.settle(live, [failure] * len(live), None)
-
-    def flights(self, deployment: Deployment) -> Iterator[Batch]:
-        return (batch for batch in self._flights if batch.queue.network is deployment.network)
-
-    def resize_window(self, deployment: Deployment) -> None:
-        deployment.window = self.dispatcher.window(deployment.network, monotonic())
-
-    def bench(self, seat: Seat) -> None:
-        def recall() -> None:
-            self._benched.discard(seat.actor)
-            self._follow()
-
-        if seat.actor not in self._benched:
-            self._benched.add(seat.actor)
-            self.loop.later(BENCH_SECONDS, recall)
-            self._follow()
+    def submit(self, stream: ItemStream, items: Sequence[WorkItem]) -> None:
+        """Items that have ended already are those that could not be read."""
+        live = [item for item in items if not item.ended]
+        stream.deployment.stats.failed += len(items) - len(live)
+        self.dispatcher.submit(stream, live)
+        stream.deployment.fail_if_closed()
 
     def close(self) -> None:
-        self.loop.post(self._end, ClusterError("the runtime is closed"))
+        self.loop.post(self._close_all, ClusterError("the runtime is closed"))
         self.loop.stop()
-        self._prober.shutdown(cancel_futures=True)
+        self.actors.close()
 
-    def _follow(self) -> None:
+    def _view_changed(self) -> None:
         if self.controller.error:
-            return self._end(self.controller.error)
-        view = self.controller.view
-        self.links.update((b.name, Link()) for b in view.boards if b.node == self._node)
-        self._view = replace(view, seats=tuple(map(self._as_it_serves, view.seats)))
+            self._close_all(self.controller.error)
         for deployment in self._deployments:
-            deployment.follow(self._view)
-        alive = {seat.actor for seat in view.seats}
-        stranded = [
-            b for b, f in self._flights.items() if any(s.actor not in alive for s in f.seats)
-        ]
-        return self.loop.later(GRACE_SECONDS, lambda: self._give_up(stranded)) if stranded else None
-
-    def _as_it_serves(self, seat: Seat) -> Seat:
-        if seat.state is not SeatState.READY:
-            return seat
-        if seat.actor in self._benched:
-            return replace(seat, state=SeatState.RESTARTING, reason="it does not answer")
-        if seat.board not in self.links and seat.board not in self._probed:
-            self._probed.add(seat.board)
-            self._prober.submit(self._probe, seat)
-        return seat if seat.board in self.links else replace(seat, state=SeatState.STARTING)
-
-    def _probe(self, seat: Seat) -> None:
-        self.loop.post(self.links.setdefault, seat.board, measured_link(seat))
-        self.loop.post(self._follow)
+            deployment.view_changed()
+        alive = {seat.actor for seat in self.controller.view.seats}
+        calls = self._calls.items()
+        if orphans := [b for b, call in calls if any(s.actor not in alive for s in call.seats)]:
+            self.loop.later(GRACE_SECONDS, lambda: self._give_up(orphans))
 
     def _step(self, now: float) -> float:
         for deployment in self._deployments:
             deployment.step(now)
-        for instruction in self.dispatcher.step(now):
+        self._deployments = [d for d in self._deployments if not d.closed_by]
+        self._execute(self.dispatcher.step(now))
+        return self.dispatcher.next_step
+
+    def _execute(self, instructions: Sequence[Instruction]) -> None:
+        for instruction in instructions:
             match instruction:
                 case Send(batch):
                     self._send(batch)
                 case Deliver(batch, positions):
-                    self._deliver(batch, self._flights.pop(batch), positions)
-                case FailItem(ItemStream() as stream, ticket, failure):
-                    stream.deployment.tally.failed += 1
-                    stream.settle([ticket], [failure], None)
-        return self.dispatcher.next_step
+                    self._deliver(batch, positions)
+                case Reroute():
+                    self.loop.post(self._reroute, instruction)
+                case FailItem(ItemStream() as stream, item, failure):
+                    stream.deployment.stats.failed += failure.blame is not Blame.CANCELLED
+                    stream.options.receiver([item], [failure], None)
 
     def _send(self, batch: Batch) -> None:
         start = thread_time()
-        self._flights[batch] = flight = BatchCall(batch, cast(ItemStream, batch.queue))
-        self.loop.when(flight.reference, self._landed, batch)
+        try:
+            self._calls[batch] = call = BatchCall(batch, cast(ItemStream, batch.queue))
+            self.loop.when(call.reference.future(), self._returned, batch)
+        except Exception as error:
+            self._abort(batch, error)
+            return
         if len(batch.items) == 1:
-            cost = (thread_time() - start) / SENDING_SHARE / len(flight.stages)
+            cost = (thread_time() - start) / SENDING_SHARE / len(call.stages)
             self.dispatcher.call_seconds += 0.1 * (cost - self.dispatcher.call_seconds)
 
-    def _landed(self, batch: Batch, answer: Future[Any]) -> None:
+    def _returned(self, batch: Batch, answer: Future[Any]) -> None:
         if batch not in self.dispatcher.in_flight:
             return
-        flight = self._flights[batch]
-        if error := answer.exception():
-            self._mishap(batch, flight, error)
-            return
-        flight.land(answer.result())
-        reconciler, failures = flight.stream.deployment.reconciler, flight.parcel.failures
-        fault = next((f for f in failures.values() if f.blame is Blame.BACKEND), None)
-        if fault and reconciler.doubt(flight.stages[fault.stage], fault.message):
+        try:
+            if error := answer.exception():
+                self._lose(batch, self._crash_reason(batch, error))
+            else:
+                self._accept(batch, self._calls[batch], answer)
+        except Exception as error:
+            self._abort(batch, error)
+
+    def _accept(self, batch: Batch, call: BatchCall, answer: Future[Any]) -> None:
+        call.returned(answer.result())
+        reconciler, data = call.stream.deployment.reconciler, call.data
+        if reconciler.should_retry(call.stages, data.failures):
             self._lose(batch)
             return
-        for at, (stage, span) in enumerate(zip(flight.stages, flight.trip.spans, strict=True)):
-            if span.items and not failures:
-                hooks = flight.parcel.hook_seconds.get(at, 0.0)
-                reconciler.measured(stage, span.compute, span.items, hooks)
-        self.dispatcher.returned(batch, failures, monotonic(), flight.trip.transfer)
+        if not data.failures:
+            for at, (stage, span) in enumerate(zip(call.stages, call.trip.spans, strict=True)):
+                reconciler.measured(stage, span.compute, span.items, data.hook_seconds.get(at, 0.0))
+        self.dispatcher.returned(batch, data.failures, self.loop.now(), call.trip.transfer)
 
-    def _deliver(self, batch: Batch, flight: BatchCall, positions: Sequence[int]) -> None:
-        deployment = flight.stream.deployment
-        deployment.tally.add(flight.trip, len(positions))
-        for stage in flight.stages:
-            deployment.tally.nodes[stage.board, stage.backend].update(stage.nodes)
-        deployment.tally.reissued = deployment.network.reissued
-        self.resize_window(deployment)
-        for observer in deployment.observers:
-            observer(flight.trip._replace(items=len(positions)))  # a copy may have won the rest
-        tickets = [batch.items[at] for at in positions]
-        flight.stream.settle(tickets, flight.results(positions), flight.trip)
+    def _crash_reason(self, batch: Batch, error: BaseException) -> str | None:
+        """Suspends the actor that failed. Returns how it did, if an item may be the cause."""
+        call, failed = self._calls[batch], failed_actor(error)
+        if not failed:
+            return None if is_loss(error) else cause_of(error)
+        for stage, seat in zip(call.stages, call.seats, strict=True):
+            if failed == actor_id(seat.actor):
+                self.actors.suspend(seat)
+                if not is_crash(error):
+                    return None
+                if batch.is_alone and call.stream.deployment.crashed(stage, cause_of(error)):
+                    return None
+                return f"{seat.backend} crashed on it"
+        return None
 
-    def _mishap(self, batch: Batch, flight: BatchCall, error: BaseException) -> None:
-        actor_id, crash = culprit(error), None
-        for stage, seat in zip(flight.stages, flight.seats, strict=True):
-            if actor_id == seat.actor._actor_id.hex():
-                self.bench(seat)
-                if is_crash(error):
-                    crash = f"{seat.backend} crashed on it"
-                    if batch.is_alone and flight.stream.deployment.crashed(stage, cause_of(error)):
-                        crash = None
-                break
-        if not actor_id and not is_loss(error):
-            crash = cause_of(error)
-        self._lose(batch, crash)
+    def _deliver(self, batch: Batch, positions: Sequence[int]) -> None:
+        call, items = self._calls.pop(batch), [batch.items[at] for at in positions]
+        deployment = call.stream.deployment
+        try:
+            results = call.results(positions)
+            deployment.delivered(call.trip, call.stages, len(items))
+        except BaseException as error:  # an observer may even raise SystemExit
+            results = [self._failure(error)] * len(items)
+        call.stream.options.receiver(items, results, call.trip)
+
+    def _reroute(self, instruction: Reroute, _: object = None) -> None:
+        """Hands an item whose shape a stage refused to a plan without that stage."""
+        stream, (_, item, stage, failure) = cast(ItemStream, instruction.queue), instruction
+        if item.ended:
+            return
+        try:
+            fallback = stream.deployment.without(stage, failure.message)
+        except Exception as error:
+            self.dispatcher.fail(stream, item, self._failure(error))
+            return
+        if not fallback.ready.done():
+            self.loop.when(fallback.ready, self._reroute, instruction)
+        elif fallback.has_no_plan:
+            self.dispatcher.fail(stream, item, failure)
+        else:
+            self.submit(stream.on(fallback), [item])
 
     def _give_up(self, batches: Sequence[Batch]) -> None:
         for batch in batches:
@@ -197,20 +177,31 @@ class DispatchThread:
                 self._lose(batch)
 
     def _lose(self, batch: Batch, crash: str | None = None) -> None:
-        del self._flights[batch]
-        self.dispatcher.lost(batch, monotonic(), crash)
+        self._calls.pop(batch, None)
+        self.dispatcher.lost(batch, self.loop.now(), crash)
 
-    def _break(self, error: Exception) -> None:
-        """Better that all work fails, than that any waits for ever."""
-        if self._error:
-            return
-        if ray.is_initialized():
-            log.error("the dispatch thread failed", exc_info=error)
-            self.loop.post(self._end, ClusterError(f"dispatch failed: {describe(error)}"))
-        else:
-            self.loop.post(self._end, ClusterError("Ray was shut down"))
+    def _abort(self, batch: Batch, error: BaseException) -> None:
+        failure = self._failure(error)
+        for item in batch.items:
+            self.dispatcher.fail(batch.queue, item, failure)
+        if batch in self.dispatcher.in_flight:
+            self._lose(batch)
 
-    def _end(self, error: ClusterError) -> None:
+    def _failure(self, error: BaseException) -> Failure:
+        if not self.controller.is_connected():
+            return Failure(Blame.CLUSTER, str(self.controller.error))
+        log.error("a batch failed on the driver", exc_info=error)
+        return Failure(Blame.ITEM, f"its batch failed on the driver: {describe(error)}")
+
+    def _recover(self, error: BaseException) -> None:
+        """The scheduler's own state may be damaged. All networks fail, and later ones work."""
+        log.error("the dispatch thread failed", exc_info=error)
+        for deployment in self._deployments:
+            deployment.close(ClusterError(f"dispatch failed: {describe(error)}"))
+        self._execute([i for i in self.dispatcher.reset() if not isinstance(i, Send)])
+        self._calls.clear()
+
+    def _close_all(self, error: ClusterError) -> None:
         self._error = self._error or error
-        for deployment in list(self._deployments):
-            self.remove(deployment, self._error)
+        for deployment in self._deployments:
+            deployment.close(self._error)

@@ -1,10 +1,13 @@
 """Brings one network's graph, or its file, to the actors that need it."""
 
 from collections.abc import Mapping
+from contextlib import suppress
+from copy import copy
 from functools import cache, cached_property
-from typing import Any
+from typing import Any, Self
 
 import ray
+from ray.exceptions import RayError
 
 from shoal.backends.backend import ModelFile
 from shoal.backends.device import Artifact
@@ -58,6 +61,12 @@ class ModelLoader(GraphUploader):
             lambda nodes: object_store.put(SerializedGraph.whole(subgraph(graph, nodes)))
         )
 
+    def nested(self, name: str) -> Self:
+        """A loader with keys of its own, which shares the objects that this one has put."""
+        loader = copy(self)
+        loader._prefix, loader._keys = f"{self._prefix}{name}/", {}
+        return loader
+
     def key(self, stage: Stage) -> str:
         return self._keys.setdefault(stage.nodes, f"{self._prefix}{len(self._keys)}/")
 
@@ -73,4 +82,5 @@ class ModelLoader(GraphUploader):
     def unload(self, seat: Seat, stage: Stage | None = None) -> None:
         """With no stage, all of the network."""
         if ray.is_initialized():  # else the program has shut it down, and that freed everything
-            seat.actor.release.remote(self.key(stage) if stage else self._prefix)
+            with suppress(RayError):
+                seat.actor.release.remote(self.key(stage) if stage else self._prefix)

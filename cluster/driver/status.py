@@ -25,7 +25,7 @@ def cluster_status(controller: ControllerClient) -> dict[str, Any]:
     """As JSON would have it. A node that Shoal did not start reports no vitals."""
     wanted = dict.fromkeys(BUILT_IN, False)
     controller.want(wanted)
-    view = controller.wait(lambda view: view.has_heard(wanted))
+    view = controller.wait(lambda view: view.includes(wanted))
     vitals = {node: known._asdict() for node, known in controller.ask("vitals").items()}
     boards = [
         {

@@ -1,4 +1,4 @@
-"""What a driver ships to boards once, through the object store: graphs and hooks."""
+"""What a driver sends to actors besides tensors: graphs, hooks, and the user's own objects."""
 
 import pickle
 import sys
@@ -6,15 +6,16 @@ import sysconfig
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from types import ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
 from ray import cloudpickle
 
-from shoal.backends.failures import describe
-from shoal.backends.hooks import Hooks
+from shoal.backends.failures import Blame, Failure, describe
+from shoal.backends.hooks import Hooks, Prepared
+from shoal.backends.host.batch import StageTask
 from shoal.cluster.ray_runtime import object_store
 from shoal.graph.errors import InputError
 from shoal.graph.ir import Graph, Tensor
@@ -26,10 +27,10 @@ _registering = threading.Lock()
 
 
 class SerializedGraph(NamedTuple):
-    """A graph on its way. In an outline, the large constants are left behind, and read as zeros."""
+    """In an outline, the large constants are left out, and read as zeros."""
 
     data: bytes
-    hollow: frozenset[str] = frozenset()
+    omitted: frozenset[str] = frozenset()
 
     @classmethod
     def whole(cls, graph: Graph) -> "SerializedGraph":
@@ -46,11 +47,11 @@ class SerializedGraph(NamedTuple):
 
     def graph(self, nodes: Sequence[int] | None = None) -> Graph:
         graph = loads(self.data)
-        if self.hollow:
+        if self.omitted:
             zeros = {
                 t.name: replace(t, value=np.broadcast_to(np.zeros((), t.dtype), t.dims))
                 for t in graph.inputs
-                if t.name in self.hollow
+                if t.name in self.omitted
             }
             graph = _with(graph, zeros, tuple(t for t in graph.inputs if t.name not in zeros))
         return graph if nodes is None else subgraph(graph, nodes)
@@ -72,23 +73,56 @@ def pickled(value: object, what: str) -> bytes:
         raise InputError(f"{what} cannot be pickled: {describe(error)}") from error
 
 
-def pack_hooks(inputs: Sequence[str], hooks: Hooks) -> Any:
+def put_hooks(hooks: Hooks) -> Any:
     """A reference to them. Boards lack the user's own modules, so those go by value."""
     with _registering:
         modules = {_own_module(hooks.preprocess), _own_module(hooks.postprocess)} - {None}
         for module in modules:
             cloudpickle.register_pickle_by_value(module)
         try:
-            return object_store.put(pickled((inputs, hooks), "the hooks"))
+            return object_store.put(pickled(hooks, "the hooks"))
         finally:
             for module in modules:
                 cloudpickle.unregister_pickle_by_value(module)
 
 
+def with_loaded_hooks(task: StageTask, board: str) -> StageTask:
+    """Replaces its references by hooks that take pickled items, and return pickled results."""
+    if not (reference := task.preprocess or task.postprocess):
+        return task
+    before: Callable[..., Any]
+    after: Callable[..., Any]
+    try:
+        hooks = _get_hooks(reference)
+        before, after = partial(_before, hooks), partial(_after, hooks)
+    except (Exception, SystemExit) as error:
+        failure = Failure(Blame.HOOK, f"the hooks cannot be loaded on {board}: {describe(error)}")
+        before = after = lambda *_: failure
+    return task._replace(
+        preprocess=task.preprocess and before, postprocess=task.postprocess and after
+    )
+
+
 @lru_cache(maxsize=8)
-def unpack_hooks(reference: Any) -> tuple[Sequence[str], Hooks]:
-    inputs, hooks = pickle.loads(object_store.get(reference))
-    return inputs, hooks
+def _get_hooks(reference: Any) -> Hooks:
+    hooks: Hooks = pickle.loads(object_store.get(reference))
+    return hooks
+
+
+def _before(hooks: Hooks, data: bytes) -> Prepared | Failure:
+    try:
+        item = pickle.loads(data)
+    except (Exception, SystemExit) as error:
+        return Failure(Blame.INPUT, f"the item cannot be unpickled: {describe(error)}")
+    return hooks.before(item)
+
+
+def _after(hooks: Hooks, outputs: dict[str, Any], context: Any) -> bytes | Failure:
+    result = hooks.after(outputs, context)
+    try:
+        return result if isinstance(result, Failure) else pickled(result, "the result")
+    except InputError as error:
+        return Failure(Blame.HOOK, str(error))
 
 
 def _own_module(function: Callable[..., Any] | None) -> ModuleType | None:

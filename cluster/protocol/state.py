@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from shoal.backends.advert import Advert
 from shoal.backends.plugins import Plugin
+from shoal.backends.registry import SHIPPED
 
 GPU_LABEL = "shoal-gpu"  # "no" spares a board the start of an actor that would find nothing
 HEAD_RESOURCE = "node:__internal_head__"
@@ -92,6 +93,12 @@ class Seat:
         return f"{self.board}/{self.backend}" + (f"#{self.device}" if self.device else "")
 
     @property
+    def device_type(self) -> str | None:
+        """None for a plug-in that has not started yet."""
+        known = self.advert or SHIPPED.get(self.backend)
+        return known.device_type if known else None
+
+    @property
     def is_coming(self) -> bool:
         return self.state in (SeatState.STARTING, SeatState.RESTARTING)
 
@@ -106,5 +113,5 @@ class ClusterView:
     # The shipped backends that this driver has asked for, and whether it did so by name.
     wanted: Mapping[str, bool] = field(default_factory=dict)
 
-    def has_heard(self, wanted: Mapping[str, bool]) -> bool:
+    def includes(self, wanted: Mapping[str, bool]) -> bool:
         return all(self.wanted.get(backend, -1) >= named for backend, named in wanted.items())

@@ -10,6 +10,7 @@ from shoal.cluster.auth.address import LOOPBACK, Address
 from shoal.cluster.auth.handshake import admitted, credentials, presenting
 from shoal.cluster.auth.token import Token
 from shoal.cluster.ray_runtime import prestart
+from shoal.cluster.ray_runtime.fork import check_not_forked, is_forked, leak
 from shoal.cluster.ray_runtime.node import Role, attached, running_node
 from shoal.cluster.ray_runtime.resources import node_resources
 from shoal.graph.errors import ClusterError
@@ -20,10 +21,12 @@ class _Connection:
         self._lock = threading.Lock()
         self._users = 0
         self._resources = ExitStack()
+        leak(self)  # or a forked child would stop its parent's node as it exits
 
     @contextmanager
     def use(self, address: str | None) -> Iterator[None]:
         """Joins `address`, or starts an embedded Ray. One that was here before stays on."""
+        check_not_forked()
         head = Address.parse(address).resolved() if address else None
         with self._lock:
             if not ray.is_initialized():
@@ -34,10 +37,14 @@ class _Connection:
         try:
             yield
         finally:
-            with self._lock:
-                self._users -= 1
-                if not self._users:
-                    self._resources.close()
+            if not is_forked():
+                self._release()
+
+    def _release(self) -> None:
+        with self._lock:
+            self._users -= 1
+            if not self._users:
+                self._resources.close()
 
 
 def _connect(head: Address | None) -> ExitStack:

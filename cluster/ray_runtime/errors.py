@@ -1,5 +1,7 @@
 """What Ray's errors mean for the work that met them."""
 
+from typing import Any
+
 from ray.exceptions import (
     ActorDiedError,
     ObjectLostError,
@@ -26,7 +28,11 @@ def root_of(error: BaseException) -> BaseException:
     return error
 
 
-def culprit(error: BaseException) -> str | None:
+def actor_id(handle: Any) -> str:
+    return str(handle._actor_id.hex())
+
+
+def failed_actor(error: BaseException) -> str | None:
     """Ray's id of the actor that failed, if the error names one."""
     root = root_of(error)
     return root.actor_id if isinstance(root, RayActorError | StageLost) else None
@@ -39,7 +45,7 @@ def is_crash(error: BaseException) -> bool:
 
 
 def is_loss(error: BaseException) -> bool:
-    """Whether a parcel went missing on its way."""
+    """Whether a batch's data were lost between stages."""
     return isinstance(root_of(error), ObjectLostError | ObjectStoreFullError)
 
 

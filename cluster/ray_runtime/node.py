@@ -6,7 +6,6 @@ import os
 import platform
 import socket
 import subprocess
-import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -26,6 +25,7 @@ from ray._private.parameter import RayParams
 from ray.exceptions import RayError
 from ray.thirdparty_files import psutil
 
+from shoal.backends.files import scratch_folder
 from shoal.cluster.auth.address import DIAL_SECONDS, LOOPBACK, Address
 
 # Ray starts this many workers ahead of need: one for the roster and one for the first backend.
@@ -173,7 +173,7 @@ def running_node(
     labels, store_bytes = node_resources
     config = SYSTEM_CONFIG | (HEALTH_CHECKS if role is Role.HEAD else {})
     with ExitStack() as held:
-        folder = held.enter_context(tempfile.TemporaryDirectory(prefix="shoal-"))
+        folder = str(held.enter_context(scratch_folder()))
         parameters = RayParams(
             node_ip_address=ip,
             node_name=name or socket.gethostname(),

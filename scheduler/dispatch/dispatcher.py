@@ -1,4 +1,4 @@
-"""The dispatch core: events go in through its methods, and `step` says what to do about them.
+"""The dispatcher: events go in through its methods, and `step` returns the instructions.
 
 Work runs at least once, and every item ends exactly once: delivered, failed or cancelled.
 """
@@ -26,7 +26,7 @@ from shoal.scheduler.dispatch.state import (
     NetworkState,
     WorkItem,
 )
-from shoal.scheduler.plan import Lane
+from shoal.scheduler.plan import Lane, Stage
 
 MAX_ITEM_FAILURES = 2
 TICK = 0.05  # how often late batches are looked for
@@ -47,7 +47,16 @@ class FailItem(NamedTuple):
     failure: Failure
 
 
-Instruction = Send | Deliver | FailItem
+class Reroute(NamedTuple):
+    """The stage refuses the item's shape. The item is held until it is submitted again or fails."""
+
+    queue: ItemQueue
+    item: WorkItem
+    stage: Stage
+    failure: Failure
+
+
+Instruction = Send | Deliver | FailItem | Reroute
 
 
 class Dispatcher:
@@ -56,11 +65,15 @@ class Dispatcher:
     def __init__(self, lane_timeout: float = 60.0, call_seconds: float = 1e-3) -> None:
         self.lane_timeout = lane_timeout
         self.call_seconds = call_seconds
+        self._clear()
+
+    def _clear(self) -> None:
         self.in_flight: dict[Batch, None] = {}
         self._actors: dict[str, ActorState] = {}
         self._with_room: dict[ActorState, None] = {}  # those that may have a free slot
         self._capacities: dict[NetworkState, Capacity] = {}
         self._waiting: dict[NetworkState, None] = {}  # those with queued items
+        self._held: dict[WorkItem, ItemQueue] = {}
         self._deadlines: list[tuple[float, int, ItemQueue, WorkItem]] = []
         self._serial = itertools.count()
         self._instructions: list[Instruction] = []
@@ -68,13 +81,13 @@ class Dispatcher:
         self._next_tick = -math.inf
 
     def set_lanes(
-        self, network: NetworkState, lanes: Iterable[Lane], why_not: str | None = None
+        self, network: NetworkState, lanes: Iterable[Lane], reason: str | None = None
     ) -> None:
-        """Batches on lanes that go still count. `why_not` is given if no lane is on its way."""
+        """Batches on removed lanes still count. `reason` says why there is no plan, if so."""
         old = {(lane.planned, lane.planned.home): lane for lane in network.lanes}
         for lane in network.lanes:
             lane.actor.lanes.remove(lane)
-        network.lanes, network.no_lane_reason = [], why_not
+        network.lanes, network.no_lane_reason = [], reason
         for planned in lanes:
             actor = self._actors.setdefault(planned.home, ActorState())
             fresh = LaneState(planned, network, actor, seconds=planned.seconds)
@@ -92,28 +105,46 @@ class Dispatcher:
     def submit(self, queue: ItemQueue, items: Sequence[WorkItem]) -> None:
         for item in items:
             item.queued = True
+            if self._held:
+                self._held.pop(item, None)
             if item.deadline != math.inf:
-                self.expect(queue, item)
+                self._watch_deadline(queue, item)
         queue.items.extend(items)
         self._wake(queue)
 
-    def expect(self, queue: ItemQueue, item: WorkItem) -> None:
-        """Holds a ticket to its deadline, even before it is submitted."""
-        heapq.heappush(self._deadlines, (item.deadline, next(self._serial), queue, item))
+    def hold(self, queue: ItemQueue, item: WorkItem) -> None:
+        """Keeps an item that cannot be queued yet. It still expires, and fails with its network."""
+        self._held[item] = queue
+        if item.deadline != math.inf:
+            self._watch_deadline(queue, item)
 
-    def cancel(self, items: Iterable[WorkItem]) -> None:
+    def fail(self, queue: ItemQueue, item: WorkItem, failure: Failure) -> None:
+        """Does nothing if the item has ended."""
+        if not item.ended:
+            self.discard([item])
+            self._instructions.append(FailItem(queue, item, failure))
+
+    def discard(self, items: Iterable[WorkItem]) -> None:
+        """Ends items that nobody waits for, with no instruction."""
         for item in items:
             item.ended, item.payload = True, None
+            self._held.pop(item, None)
 
     def fail_network(self, network: NetworkState, failure: Failure) -> None:
         """Fails all of a network's items."""
         for queue in network.queues:
             while queue.items:
-                self._fail(queue, queue.items.popleft(), failure)
-        for batch in self.in_flight:
-            if batch.queue.network is network:
-                for item in batch.items:
-                    self._fail(batch.queue, item, failure)
+                self.fail(queue, queue.items.popleft(), failure)
+        sent = ((item, batch.queue) for batch in self.in_flight for item in batch.items)
+        for item, queue in [*sent, *self._held.items()]:
+            if queue.network is network:
+                self.fail(queue, item, failure)
+
+    def reset(self) -> list[Instruction]:
+        """Forgets all networks, and returns the instructions that were pending."""
+        instructions = self._instructions
+        self._clear()
+        return instructions
 
     def returned(
         self, batch: Batch, failures: Mapping[int, Failure], now: float, transfer: float = 0.0
@@ -122,23 +153,21 @@ class Dispatcher:
         lane, actor = batch.lane, batch.lane.actor
         if not lane.is_measured:
             self._capacities.pop(lane.network, None)
-        if len(failures) < len(batch.items):
+        # A lane that only refuses shapes must get full batches too, or the fallback would starve.
+        if sum(f.blame is not Blame.SHAPE for f in failures.values()) < len(batch.items):
             lane.measure(now - max(batch.sent, actor.last_return), len(batch.items), transfer)
         self._remove_batch(batch, now)
         self._expire(now)
         delivered = []
         for position, item in enumerate(batch.items):
-            if item.ended:
-                continue
-            if position not in failures:
+            if position in failures:
+                self._item_failed(batch, item, failures[position])
+            elif not item.ended:
                 item.ended, item.payload = True, None
                 delivered.append(position)
-            elif failures[position].blame is Blame.ITEM and can_avoid(lane.network, actor):
-                self._count_failure(batch, item, failures[position])
-            else:
-                self._fail(batch.queue, item, failures[position])
         self._instructions.append(Deliver(batch, delivered))
-        self._requeue(batch, [item for item in batch.items if not item.copies])
+        if failures:
+            self._requeue(batch, [i for i in batch.items if not (i.copies or i in self._held)])
 
     def lost(self, batch: Batch, now: float, crash: str | None = None) -> None:
         """The batch will not be back. `crash` says how an actor died, if an item may be why."""
@@ -169,11 +198,13 @@ class Dispatcher:
     @property
     def next_step(self) -> float:
         """When `step` must be called even if nothing happens."""
+        if self._instructions:
+            return -math.inf
         tick = self._next_tick if self.in_flight or self._waiting else math.inf
         return min(tick, self._deadlines[0][0]) if self._deadlines else tick
 
     def window(self, network: NetworkState, now: float) -> int:
-        """How many items an ordered stream should have out."""
+        """How many items a `map` should have in flight."""
         return self._capacity(network, now).window
 
     def _capacity(self, network: NetworkState, now: float) -> Capacity:
@@ -193,7 +224,7 @@ class Dispatcher:
             forecast = forecasts.setdefault(network, Forecast(self._capacity(network, now), now))
             if not (count := next_batch_size(queue, lane, forecast)):
                 continue
-            # The most deserving keeps its claim, or a lane with more slots would always go first.
+            # The first queue keeps its turn, or a lane with more slots would always go first.
             if len(actor.batches) >= (1 if queue.items[0].suspect else lane.planned.depth):
                 return False
             self._send(queue, lane, _take(queue, count), now)
@@ -249,24 +280,34 @@ class Dispatcher:
             network.served = max(network.served, self._served)
         self._waiting[network] = network.queues[queue] = None
 
+    def _item_failed(self, batch: Batch, item: WorkItem, failure: Failure) -> None:
+        lane = batch.lane
+        if failure.blame is Blame.SHAPE:
+            if not (item.ended or item.queued or item.copies):  # or another copy will decide
+                self.hold(batch.queue, item)
+                stage = lane.planned.stages[failure.stage]
+                self._instructions.append(Reroute(batch.queue, item, stage, failure))
+        elif failure.blame is Blame.ITEM and can_avoid(lane.network, lane.actor):
+            self._count_failure(batch, item, failure)
+        else:
+            self.fail(batch.queue, item, failure)
+
     def _count_failure(self, batch: Batch, item: WorkItem, failure: Failure) -> None:
         item.failures += 1
         item.suspect, item.avoid = True, batch.lane.actor
         if item.failures >= MAX_ITEM_FAILURES:
-            self._fail(batch.queue, item, failure)
+            self.fail(batch.queue, item, failure)
 
-    def _fail(self, queue: ItemQueue, item: WorkItem, failure: Failure) -> None:
-        if not item.ended:
-            item.ended, item.payload = True, None
-            self._instructions.append(FailItem(queue, item, failure))
+    def _watch_deadline(self, queue: ItemQueue, item: WorkItem) -> None:
+        heapq.heappush(self._deadlines, (item.deadline, next(self._serial), queue, item))
 
     def _expire(self, now: float) -> None:
         while self._deadlines and (self._deadlines[0][0] <= now or self._deadlines[0][3].ended):
             _, _, queue, item = heapq.heappop(self._deadlines)
-            self._fail(queue, item, Failure(Blame.DEADLINE, "the deadline passed"))
+            self.fail(queue, item, Failure(Blame.DEADLINE, "the deadline passed"))
 
     def _reissue_late(self, now: float) -> None:
-        """A late batch's items go out again, once only: one of them may be what hangs."""
+        """A late batch's items are sent again, once only: one of them may be what hangs."""
         for batch in self.in_flight:
             age, network = now - batch.sent, batch.queue.network
             if batch.is_late or age <= 1.5 * batch.allowance + TICK:
@@ -309,7 +350,7 @@ def _is_measured(actor: ActorState) -> bool:
 
 
 def _take(queue: ItemQueue, count: int) -> list[WorkItem]:
-    """The next batch. A ticket that must go alone does."""
+    """The next batch. A suspect or unbatched item is a batch of its own."""
     room = BATCH_BYTES
     items: list[WorkItem] = []
     while queue.items and len(items) < count:

@@ -1,4 +1,4 @@
-"""Decides what a station with a free slot takes next, and how much of it."""
+"""Decides which queue an actor with a free slot takes from next, and how many items."""
 
 import heapq
 import math
@@ -15,7 +15,7 @@ DRIVER_SHARE = 0.3  # of its time, at most, goes to making calls
 
 
 class Capacity:
-    """What a network's lanes can do together. With many lanes it is reckoned less often."""
+    """What a network's lanes can do together. With many lanes it is computed less often."""
 
     def __init__(self, network: NetworkState, now: float, call_seconds: float) -> None:
         count = len(network.lanes)
@@ -27,7 +27,7 @@ class Capacity:
         # With many lanes, batches grow so that the driver can keep up with their calls.
         calls = sum(len(lane.planned.stages) for lane in network.lanes)
         self.batch_seconds = max(network.batch_seconds, calls * call_seconds / DRIVER_SHARE)
-        # An ordered stream must have this many items out, so that no lane waits for another.
+        # A `map` must have this many items in flight, so that no lane waits for another.
         cycles = (t.planned.depth * t.batch_size(self.batch_seconds) * t.seconds for t in tried)
         ahead = round(2 * self.rate * max(cycles, default=0.0))
         self.window = max(min(ahead, 8 * LARGEST_BATCH * count), 4 * count, 4)
@@ -63,7 +63,7 @@ class Forecast:
 
 
 def ranked_queues(actor: ActorState) -> list[tuple[ItemQueue, LaneState]]:
-    """What the station could take, most deserving first."""
+    """The queues that the actor could take from, in the order in which they get its slot."""
     pairs = [(queue, lane) for lane in actor.lanes for queue in lane.network.queues]
     return sorted(pairs, key=_priority_key) if len(pairs) > 1 else pairs
 
@@ -75,7 +75,7 @@ def _priority_key(pair: tuple[ItemQueue, LaneState]) -> tuple[int, int, float, f
 
 
 def next_batch_size(queue: ItemQueue, lane: LaneState, forecast: Forecast) -> int:
-    """How many of the flow's items should go down this lane, if there is a slot."""
+    """How many of the queue's items should go down this lane, if there is a slot."""
     head = queue.head()
     if head is None:
         return 0

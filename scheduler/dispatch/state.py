@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from shoal.scheduler.plan import Lane
-from shoal.scheduler.planning.cost_model import BATCH_SECONDS, LARGEST_BATCH, Average
+from shoal.scheduler.planning.cost_model import BATCH_SECONDS, Average, batch_size
 
 PRIORITIES = {"low": 0, "medium": 1, "high": 2}
 BATCH_BYTES = 16 << 20
-PROBES = 2  # single items that a new lane runs before its pace is believed
+PROBES = 2  # single items that a new lane runs before its measured pace is used
 ROUND_TRIP_FACTOR = (
     2.0  # a batch outlasts a round trip by this factor, so that the next is there in time
 )
@@ -28,7 +28,7 @@ class WorkItem:
     queued: bool = False
     copies: int = 0  # in flight
     reissued: bool = False
-    # It was there when something went wrong, so it runs with its station to itself.
+    # It was in a batch that failed, so it runs alone on its actor.
     suspect: bool = False
     failures: int = 0
     avoid: "ActorState | None" = None
@@ -93,7 +93,7 @@ class LaneState:
     pace: Average = field(default_factory=Average)
     seconds: float = 0.0  # between items
     latency: float = 0.0  # of a round trip with next to nothing in it
-    turn: float = 0.0  # by which lanes of one network share a station as planned
+    turn: float = 0.0  # by which lanes of one network share an actor as planned
 
     @property
     def is_measured(self) -> bool:
@@ -105,7 +105,7 @@ class LaneState:
         self.seconds = self.pace.each
 
     def vacate(self) -> None:
-        """Frees its station's slots: what it has out may be stuck at some other stage."""
+        """Frees its actor's slots: its batches may be stuck at some other stage."""
         actor, self.actor = self.actor, ActorState(last_return=self.actor.last_return)
         self.actor.batches = [batch for batch in actor.batches if batch.lane is self]
         actor.batches = [batch for batch in actor.batches if batch.lane is not self]
@@ -114,9 +114,8 @@ class LaneState:
     def batch_size(self, target_seconds: float) -> int:
         if self.network.batch_size:
             return self.network.batch_size
-        width = self.planned.width
         seconds = max(target_seconds, ROUND_TRIP_FACTOR * self.latency)
-        return min(max(round(seconds / self.seconds / width), 1) * width, LARGEST_BATCH)
+        return batch_size(seconds, self.seconds, self.planned.width)
 
 
 @dataclass(eq=False)
@@ -125,7 +124,7 @@ class Batch:
     queue: ItemQueue
     items: list[WorkItem]
     sent: float
-    seconds: float  # that it should keep its station busy
+    seconds: float  # that it should keep its actor busy
     allowance: float  # the seconds in which it should be back
-    is_alone: bool  # one item, with nothing else on its station
+    is_alone: bool  # one item, with nothing else on its actor
     is_late: bool = False

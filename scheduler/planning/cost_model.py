@@ -17,14 +17,19 @@ LARGEST_BATCH = 1024
 # A backend that has run nothing yet is taken to be this much faster than the best, so it is tried.
 OPTIMISM = 4.0
 DEFAULT_SPEED = 1e10
-# Whatever was measured, CpuRef is taken to be this much slower than CpuAcc on the same cores. Once
-# out of the plan, CpuAcc would never be measured again.
-REFERENCE_SLOWNESS = 4.0
+# Whatever was measured, a last resort is taken to be this much slower than the best other backend
+# on the same device. Once out of the plan, that one would never be measured again.
+LAST_RESORT_SLOWNESS = 4.0
 SURPRISE = 4.0
 MEMORY = 0.7  # the weight that past batches keep when a new one is measured
 
 Owners = tuple[tuple[int, ...], ...]
 """For each node, the candidates that may have it, by their position in a group."""
+
+
+def batch_size(target_seconds: float, item_seconds: float, width: int) -> int:
+    """The multiple of `width` that takes about the target time."""
+    return min(max(round(target_seconds / item_seconds / width), 1) * width, LARGEST_BATCH)
 
 
 @dataclass
@@ -101,7 +106,7 @@ class CostModel:
         self._measured: dict[str, dict[tuple[int, ...], Average]] = {}  # by actor, then nodes
         self._learnt: dict[str, float] = {}
         self._hooks: dict[str, Average] = {}  # by actor
-        self._ceilings: dict[tuple[str, str], float] = {}  # speeds, by board and backend
+        self._ceilings: dict[str, float] = {}  # of a last resort's speed, by resource
         self._fallback_speed = DEFAULT_SPEED
         self._calls_per_item = 1.0
 
@@ -133,10 +138,9 @@ class CostModel:
                 self._learnt[actor] = max(done, 1) / sum(meter.each for _, meter in meters)
         known = [s for c in candidates if (s := self._learnt.get(c.actor) or c.advert.speed)]
         self._fallback_speed = OPTIMISM * max(known, default=DEFAULT_SPEED)
+        others = [c for c in candidates if not c.advert.last_resort and None in c.offer.refusals]
         self._ceilings = {
-            (c.advert.board, "CpuRef"): self.speed(c) / REFERENCE_SLOWNESS
-            for c in candidates
-            if c.advert.backend == "CpuAcc" and None in c.offer.refusals
+            c.resource: self.speed(c) / LAST_RESORT_SLOWNESS for c in sorted(others, key=self.speed)
         }
         item_seconds = self._total_work / max(known, default=DEFAULT_SPEED)
         share = min(max(item_seconds / BATCH_SECONDS, 1 / LARGEST_BATCH), 1.0)
@@ -171,7 +175,7 @@ class CostModel:
         loads: dict[str, float] = {}
         for (owner, nodes, _, weights, reads), taken in zip(pieces, seconds, strict=True):
             actor, advert, _ = candidate = group[owner]
-            place = advert.backend, advert.board
+            place = advert.backend, advert.board, advert.device_type
             stages.append(
                 Stage(actor, nodes, *place, (*reads,), sum(reads.values()), weights, taken)
             )
@@ -197,7 +201,8 @@ class CostModel:
         return max(computing, piece.work / self._ceiling(candidate)) + self.call_seconds(candidate)
 
     def _ceiling(self, candidate: Candidate) -> float:
-        return self._ceilings.get((candidate.advert.board, candidate.advert.backend), math.inf)
+        ceiling = self._ceilings.get(candidate.resource, math.inf)
+        return ceiling if candidate.advert.last_resort else math.inf
 
     def _cut(self, owners: Owners) -> list[_Piece]:
         if len(set(owners)) <= 1:

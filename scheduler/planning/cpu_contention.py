@@ -11,17 +11,18 @@ FAIR_SHARE = 0.5  # of the cores: what the kernel leaves to decoding, beside a C
 LOSS = 0.02  # the least that is worth giving up a lane for
 
 
-def sparing_hosts(
+def without_contention(
     lanes: Sequence[Lane], candidates: Sequence[Candidate], costs: CostModel
 ) -> list[Lane]:
     """Without the CPU lanes that would take more from their own board's devices than they add."""
     on_cpu = {c.actor for c in candidates if c.advert.device_type == "cpu"}
+    host_driven = {c.actor for c in candidates if c.advert.host_driven}
     gpu_rate: dict[str, float] = defaultdict(float)  # these three by board
     fed_rate: dict[str, float] = defaultdict(float)
     feeding: dict[str, float] = defaultdict(float)  # the share of the cores that `fed_rate` needs
     for lane in lanes:
         is_off_cpu = not lane.actors & on_cpu
-        for board, stage in {s.board: s for s in lane.stages if s.backend == "GpuAcc"}.items():
+        for board, stage in {s.board: s for s in lane.stages if s.actor in host_driven}.items():
             # At its best: a CPU lane slows the GPU's, and so would seem to earn its place.
             gpu_rate[board] += lane.rate * (costs.meter(stage).slowdown if is_off_cpu else 1)
         if is_off_cpu:

@@ -5,12 +5,12 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+from shoal.backends.advert import Advert
 from shoal.backends.device import Refusals
 from shoal.graph.errors import InputError, PlacementError
 from shoal.graph.ir import Graph
 from shoal.graph.ops.custom import unknown_operators
 from shoal.graph.sizes import is_shape_arithmetic
-from shoal.scheduler.planning.partition import Part, Partitioner
 
 PEER_FOR = {"tflite": "LiteRt", "onnx": "OnnxRuntime"}
 
@@ -23,11 +23,17 @@ class Offer:
     refusals: Refusals
     whole_only: bool = False  # it takes all of the model or none
     or_whole: bool = False  # it would run the whole model, whatever it says of single nodes
+    last_resort: bool = False
+
+    @classmethod
+    def of(cls, advert: Advert, refusals: Refusals) -> "Offer":
+        or_whole = advert.reads_files and advert.takes_models
+        return cls(advert.backend, refusals, advert.whole_only, or_whole, advert.last_resort)
 
     def refusing(self, nodes: Iterable[int], reason: str) -> "Offer":
         reasons = dict.fromkeys(nodes, reason)
         if self.or_whole and len(reasons) == len(self.refusals):
-            return Offer(self.backend, [reason] * len(reasons))
+            return replace(self, refusals=[reason] * len(reasons), or_whole=False)
         if reasons and self.whole_only:
             reasons = dict.fromkeys(range(len(self.refusals)), reason)
         refusals = [old or reasons.get(at) for at, old in enumerate(self.refusals)]
@@ -39,7 +45,9 @@ class Constraints:
     """What the user demands of single nodes. A node is given by name, or by index in the file."""
 
     pins: Mapping[str | int, str] = field(default_factory=dict)
-    unsupported: Collection[str | int] = ()  # these are left to the last resort, CpuRef
+    unsupported: Collection[str | int] = ()  # these are left to a last resort, such as CpuRef
+    # By backend and nodes, why it does not get them. These hold for a fallback plan.
+    excluded: Mapping[tuple[str, tuple[int, ...]], str] = field(default_factory=dict)
 
     def check(self, graph: Graph) -> None:
         for node in (*self.pins, *self.unsupported):
@@ -51,9 +59,12 @@ class Constraints:
         for node, backend in self.pins.items():
             if backend != offer.backend:
                 offer = offer.refusing(_positions(graph, node), f"pinned to {backend}")
-        if self.unsupported and offer.backend != "CpuRef":
+        if self.unsupported and not offer.last_resort:
             forced = [at for node in self.unsupported for at in _positions(graph, node)]
             offer = offer.refusing(forced, "forced to count as unsupported")
+        for (backend, nodes), reason in self.excluded.items():
+            if backend == offer.backend:
+                offer = offer.refusing(nodes, reason)
         return offer
 
 
@@ -78,13 +89,6 @@ def settled(offers: Sequence[Offer], first: str | None) -> list[Offer]:
     ]
 
 
-def place_in_order(graph: Graph, offers: Sequence[Offer]) -> list[Part[str]]:
-    """Each node goes to the first backend that takes it."""
-    if error := placement_error(graph, offers):
-        raise error
-    return Partitioner(graph).parts(first_takers(graph, offers))
-
-
 def first_takers(graph: Graph, offers: Sequence[Offer]) -> list[list[str]]:
     """Who may have each node. Shape arithmetic may go wherever it cuts nothing."""
     usable = [offer for offer in offers if not (offer.whole_only and any(offer.refusals))]
@@ -102,17 +106,6 @@ def first_takers(graph: Graph, offers: Sequence[Offer]) -> list[list[str]]:
     return [
         names if is_shape_arithmetic(node) else names[:1]
         for node, names in zip(graph.nodes, takers, strict=True)
-    ]
-
-
-def fallbacks(graph: Graph, offers: Sequence[Offer], parts: Iterable[Part[str]]) -> list[Fallback]:
-    """The refusals of the backends that come before each node's owner."""
-    ranks = {offer.backend: rank for rank, offer in enumerate(offers)}
-    return [
-        Fallback(graph.nodes[at].name, graph.nodes[at].op.kind, offer.backend, reason)
-        for at, owner in sorted((at, part.owner) for part in parts for at in part.nodes)
-        for offer in offers[: ranks[owner]]
-        if (reason := offer.refusals[at])
     ]
 
 

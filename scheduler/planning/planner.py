@@ -10,7 +10,7 @@ from shoal.graph.errors import PlacementError
 from shoal.scheduler.plan import Candidate, Lane, Plan, Preference
 from shoal.scheduler.planning.allocation import best_mix
 from shoal.scheduler.planning.cost_model import CostModel, Priced
-from shoal.scheduler.planning.cpu_contention import sparing_hosts
+from shoal.scheduler.planning.cpu_contention import without_contention
 from shoal.scheduler.planning.offers import Fallback, placement_error
 from shoal.scheduler.planning.search import LaneSearch
 
@@ -53,7 +53,7 @@ class Planner:
             self._speeds, found = speeds, self._search(ranked)
             if not lanes or self._merit(found, ranked) > self._to_beat(lanes, ranked):
                 lanes = found
-        lanes = sorted(sparing_hosts(lanes, ranked, self._costs), key=lambda lane: -lane.rate)
+        lanes = sorted(without_contention(lanes, ranked, self._costs), key=lambda lane: -lane.rate)
         fallbacks = tuple(dict.fromkeys(self._fallbacks(lanes, ranked)))
         return Plan(tuple(lanes), self._preference, fallbacks, self._unused(lanes, ranked))
 
@@ -196,7 +196,8 @@ class Planner:
         for lane in lanes:
             for stage in lane.stages:
                 for actor, advert, offer in above[stage.actor]:
-                    if self._order or actor in lane.actors or advert.backend == "CpuAcc":
+                    is_main_cpu = advert.device_type == "cpu" and not advert.last_resort
+                    if self._order or actor in lane.actors or is_main_cpu:
                         for at in stage.nodes:
                             reason = offer.refusals[at] or "moving it there would not pay"
                             yield Fallback(

@@ -1,24 +1,29 @@
 """Keeps one network's plan in step with its actors, and says which stages to load and unload."""
 
+import logging
 import math
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from shoal.backends.advert import Advert
 from shoal.backends.device import Refusals
+from shoal.backends.failures import Blame, Failure
 from shoal.graph.errors import PlacementError
 from shoal.scheduler.plan import Candidate, Lane, Plan, Preference, Stage
 from shoal.scheduler.planning.cost_model import CostModel
-from shoal.scheduler.planning.offers import Constraints, Offer, settled
+from shoal.scheduler.planning.offers import Constraints, Fallback, Offer, settled
 from shoal.scheduler.planning.planner import Planner
 
-REVIEW_SECONDS = 1.0
-# A review looks at every node on every candidate. Large ones are made rarer.
-REVIEW_SECONDS_EACH = 5e-4
-DEATHS = 2  # on one task, before the task is taken to be the cause
+log = logging.getLogger(__name__)
 
-Objections = dict[str, dict[tuple[int, ...], str]]
+REPLAN_SECONDS = 1.0
+# Planning looks at every node on every candidate, so a large plan is made less often.
+REPLAN_SECONDS_EACH = 5e-4
+MAX_CRASHES = 2  # on one task, before the task is taken to be the cause
+
+Exclusions = dict[str, dict[tuple[int, ...], str]]
 """By actor, the nodes that it is not to have after all, and why."""
 
 
@@ -50,17 +55,16 @@ class Reconciler:
         self._constraints = constraints or Constraints()
         self._candidates: dict[str, Candidate] = {}
         self._stages: dict[Stage, bool] = {}  # whether each has finished loading
-        self._refused: Objections = defaultdict(dict)
-        self._doubted: Objections = defaultdict(dict)  # these hold only if there is another way
-        self._deaths: Counter[tuple[str, tuple[int, ...]]] = Counter()
-        self._is_stale = self._is_stirred = True
-        self._was_hopeful = self._has_learnt = False
-        self._next_review = -math.inf
+        self._refused: Exclusions = defaultdict(dict)
+        self._avoided: Exclusions = defaultdict(dict)  # these hold only if there is another way
+        self._refused_shapes: dict[tuple[str, tuple[int, ...]], str] = {}  # by backend and nodes
+        self._crashes: Counter[tuple[str, tuple[int, ...]]] = Counter()
+        self._is_stale = self._is_dirty = True
+        self._expected_actors = self._has_measured = False
+        self._next_replan = -math.inf
 
     def joined(self, actor: str, advert: Advert, refusals: Refusals) -> None:
-        or_whole = advert.reads_files and advert.takes_models
-        offer = Offer(advert.backend, refusals, advert.whole_only, or_whole)
-        offer = self._constraints.applied(self.costs.graph, offer)
+        offer = self._constraints.applied(self.costs.graph, Offer.of(advert, refusals))
         self._candidates[actor] = Candidate(actor, advert, offer)
         self._is_stale = True
 
@@ -71,32 +75,32 @@ class Reconciler:
     def forget(self, actor: str) -> None:
         """Another backend has taken this one's name."""
         self._refused.pop(actor, None)
-        self._doubted.pop(actor, None)
-        self._deaths = Counter({task: n for task, n in self._deaths.items() if task[0] != actor})
+        self._avoided.pop(actor, None)
+        self._crashes = Counter({task: n for task, n in self._crashes.items() if task[0] != actor})
         self.costs.forget(actor)
 
     def loaded(self, stage: Stage, seconds: float | None) -> None:
-        """`seconds` is for each item, if the actor tried it out."""
+        """`seconds` is for each item, if the actor measured it."""
         if stage in self._stages:
-            self._stages[stage] = self._is_stirred = True
+            self._stages[stage] = self._is_dirty = True
         if seconds is not None and not self.costs.meter(stage).batches:
             self.costs.meter(stage).add(seconds, 1)
-            self._has_learnt = True
-        # Calibration underrates a GPU. Once tried, it may make a lane that still loads needless.
-        if all(self._stages.values()) or stage.backend == "GpuAcc":
-            self._next_review = -math.inf
+            self._has_measured = True
+        # Calibration underrates a GPU. Once measured, it may make a lane that still loads needless.
+        if all(self._stages.values()) or stage.device_type == "gpu":
+            self._next_replan = -math.inf
 
     def measured(self, stage: Stage, seconds: float, items: int, hooks: float = 0.0) -> None:
         """`hooks` is the CPU time of its decoding and post-processing, over the board's cores."""
         self.costs.meter(stage).add(seconds, items)
-        candidate = self._candidates.get(stage.actor)
-        if candidate and candidate.advert.device_type != "cpu":
+        if stage.device_type != "cpu":
             self.costs.hook_meter(stage.actor).add(hooks, items)
-        self._deaths.pop((stage.actor, stage.nodes), None)
-        self._has_learnt = True
+        self._crashes.pop((stage.actor, stage.nodes), None)
+        self._has_measured = True
 
     def refuse(self, stage: Stage, reason: str) -> None:
         """The stage did not compile."""
+        log.warning("%s cannot load %d node(s): %s", stage.actor, len(stage.nodes), reason)
         self._stages.pop(stage, None)
         self._refused[stage.actor][stage.nodes] = reason
         self._is_stale = True
@@ -104,21 +108,45 @@ class Reconciler:
     def has_refused(self, stage: Stage) -> bool:
         return stage.nodes in self._refused.get(stage.actor, ())
 
-    def doubt(self, stage: Stage, reason: str) -> bool:
-        """The stage does not run. Says whether its items may yet fare better elsewhere."""
-        if stage.nodes not in self._doubted[stage.actor]:
-            self._doubted[stage.actor][stage.nodes] = reason
+    def avoid(self, stage: Stage, reason: str) -> bool:
+        """The stage does not run. Returns whether its items may yet succeed elsewhere."""
+        if stage.nodes not in self._avoided[stage.actor]:
+            log.warning("%s cannot run %d node(s): %s", stage.actor, len(stage.nodes), reason)
+            self._avoided[stage.actor][stage.nodes] = reason
             self._is_stale = True
         return self._is_stale or not any(stage in lane.stages for lane in self.plan.lanes)
 
+    def should_retry(self, stages: Sequence[Stage], failures: Mapping[int, Failure]) -> bool:
+        """Whether a batch failed through one of its backends, and a new plan may avoid that."""
+        fault = next((f for f in failures.values() if f.blame is Blame.BACKEND), None)
+        return fault is not None and self.avoid(stages[fault.stage], fault.message)
+
+    def refused_shape(self, stage: Stage, reason: str) -> Constraints:
+        """Records it among the fallbacks, and returns the constraints of a plan for such items."""
+        log.warning("%s refuses a shape for %d node(s): %s", stage.actor, len(stage.nodes), reason)
+        refusal = {(stage.backend, stage.nodes): reason}
+        self._refused_shapes = refusal | self._refused_shapes
+        return replace(self._constraints, excluded={**self._constraints.excluded, **refusal})
+
+    @property
+    def fallbacks(self) -> list[Fallback]:
+        """The plan's, and those that hold only for some shapes."""
+        nodes = self.costs.graph.nodes
+        for_shapes = (
+            Fallback(nodes[at].name, nodes[at].op.kind, backend, reason)
+            for (backend, positions), reason in self._refused_shapes.items()
+            for at in positions
+        )
+        return [*self.plan.fallbacks, *for_shapes]
+
     def died(self, stage: Stage) -> bool:
-        """Its actor died on it. Says whether that has become a habit."""
-        self._deaths[stage.actor, stage.nodes] += 1
-        return self._deaths[stage.actor, stage.nodes] >= DEATHS
+        """Its actor died on it. True from the second crash in a row."""
+        self._crashes[stage.actor, stage.nodes] += 1
+        return self._crashes[stage.actor, stage.nodes] >= MAX_CRASHES
 
     def covered_boards(self) -> set[str]:
         """Those on which one actor takes the whole network."""
-        candidates = self._objected(self._refused, self._doubted)
+        candidates = self._candidates_with(self._refused, self._avoided)
         return {advert.board for _, advert, offer in candidates if not any(offer.refusals)}
 
     @property
@@ -129,59 +157,59 @@ class Reconciler:
     @property
     def is_complete_but_for_gpus(self) -> bool:
         """Whether some lane can take work, and none waits for anything but a GPU's compiler."""
-        kinds = {self._candidates[stage.actor].advert.device_type for stage in self.loading}
+        kinds = {stage.device_type for stage in self.loading}
         return bool(self.lanes) and kinds <= {"gpu"}
 
     def is_due(self, now: float) -> bool:
         """Whether `step` has anything to do."""
-        return self._is_stale or self._is_stirred or (self._has_learnt and now >= self._next_review)
+        return self._is_stale or self._is_dirty or (self._has_measured and now >= self._next_replan)
 
     def step(
-        self, now: float, in_use: Collection[Stage] = (), hopeful: bool = False
+        self, now: float, in_use: Collection[Stage] = (), expects_actors: bool = False
     ) -> list[Load | Unload]:
-        """Stages `in_use` stay loaded. `hopeful` says that more actors are on their way."""
-        self._is_stale |= self._was_hopeful and not hopeful and self.error is not None
-        self._was_hopeful = hopeful
-        if self._is_stale or (self._has_learnt and now >= self._next_review):
-            self._review(now, hopeful)
+        """Stages `in_use` stay loaded. `expects_actors` says that more actors are starting."""
+        self._is_stale |= self._expected_actors and not expects_actors and self.error is not None
+        self._expected_actors = expects_actors
+        if self._is_stale or (self._has_measured and now >= self._next_replan):
+            self._replan(now, expects_actors)
         planned = dict.fromkeys(stage for lane in self.plan.lanes for stage in lane.stages)
         loads = [stage for stage in planned if stage not in self._stages]
         self._stages.update(dict.fromkeys(loads, False))
         self.loading = tuple(stage for stage in planned if not self._stages[stage])
         ready = list(self._usable(self.plan.lanes))
         if not self.is_complete:
-            ready += [old for old in self._usable(self.lanes) if self._may_linger(old, ready)]
+            ready += [old for old in self._usable(self.lanes) if self._may_keep_serving(old, ready)]
         self.lanes = tuple(ready)
         needed = {*planned, *in_use, *(stage for lane in ready for stage in lane.stages)}
         unloads = [stage for stage, done in self._stages.items() if done and stage not in needed]
         for stage in unloads:
             del self._stages[stage]
-        self._is_stirred = False
+        self._is_dirty = False
         return [*map(Unload, unloads), *map(Load, loads)]
 
-    def _review(self, now: float, hopeful: bool) -> None:
+    def _replan(self, now: float, expects_actors: bool) -> None:
         running = None if self._is_stale else self.plan
-        self._is_stale = self._has_learnt = False
+        self._is_stale = self._has_measured = False
         size = len(self._candidates) * len(self.costs.work)
-        self._next_review = now + max(REVIEW_SECONDS, REVIEW_SECONDS_EACH * size)
+        self._next_replan = now + max(REPLAN_SECONDS, REPLAN_SECONDS_EACH * size)
         self.error = None
-        attempts = [[self._refused, self._doubted]]
-        if any(self._doubted.values()) and not hopeful:
+        attempts = [[self._refused, self._avoided]]
+        if any(self._avoided.values()) and not expects_actors:
             attempts.append([self._refused])
-        for objections in attempts:
+        for exclusions in attempts:
             try:
                 self.plan, self.error = (
-                    self._planner.plan(self._objected(*objections), running),
+                    self._planner.plan(self._candidates_with(*exclusions), running),
                     None,
                 )
                 return
             except PlacementError as error:
                 self.plan, self.error = Plan(preference=self.plan.preference), error
 
-    def _objected(self, *objections: Objections) -> list[Candidate]:
+    def _candidates_with(self, *exclusions: Exclusions) -> list[Candidate]:
         candidates = []
         for actor, advert, offer in self._candidates.values():
-            for by_actor in objections:
+            for by_actor in exclusions:
                 for nodes, reason in by_actor.get(actor, {}).items():
                     offer = offer.refusing(nodes, reason)
             candidates.append(Candidate(actor, advert, offer))
@@ -191,6 +219,6 @@ class Reconciler:
     def _usable(self, lanes: Iterable[Lane]) -> Iterable[Lane]:
         return (lane for lane in lanes if all(self._stages.get(stage) for stage in lane.stages))
 
-    def _may_linger(self, lane: Lane, ready: Collection[Lane]) -> bool:
-        is_doubted = any(s.nodes in self._doubted.get(s.actor, ()) for s in lane.stages)
-        return lane not in ready and not is_doubted
+    def _may_keep_serving(self, lane: Lane, ready: Collection[Lane]) -> bool:
+        is_avoided = any(s.nodes in self._avoided.get(s.actor, ()) for s in lane.stages)
+        return lane not in ready and not is_avoided

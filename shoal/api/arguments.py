@@ -1,8 +1,9 @@
 """Reads what `compile` and `prepare` are given: a model, its artifacts and backend names."""
 
+import math
 import os
-from collections.abc import Iterable, Mapping
-from numbers import Integral
+from collections.abc import Collection, Iterable, Mapping
+from numbers import Integral, Real
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -41,6 +42,20 @@ def read_artifacts(paths: Mapping[str, PathLike | Artifact]) -> dict[str, Artifa
 def check_count(count: int | None, what: str) -> None:
     if count is not None and (not isinstance(count, Integral) or count < 1):
         raise InputError(f"{what} must be a whole number of at least 1, not {count!r}")
+
+
+def check_choice(given: object, choices: Collection[str], what: str) -> None:
+    if not isinstance(given, str) or given not in choices:
+        raise InputError(f"{what} must be one of {', '.join(choices)}, not {given!r}")
+
+
+def seconds(given: float | None, what: str) -> float:
+    """None is for ever."""
+    if given is None:
+        return math.inf
+    if not isinstance(given, Real) or math.isnan(given):
+        raise InputError(f"{what} must be a number of seconds, not {given!r}")
+    return float(given)
 
 
 def several(given: PathLike | Iterable[Value]) -> list[Any]:

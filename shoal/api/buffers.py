@@ -9,6 +9,7 @@ from numpy.typing import DTypeLike
 
 from shoal.api.items import conform
 from shoal.cluster.ray_runtime import object_store
+from shoal.cluster.ray_runtime.fork import check_not_forked
 from shoal.graph.errors import InputError
 from shoal.graph.ir import Array, Dim, Tensor
 
@@ -36,6 +37,7 @@ class Buffer:
 
     def read(self) -> Array:
         """A copy. It waits for a fill that is under way, and raises if that failed."""
+        check_not_forked()
         return np.array(object_store.get(self.contents.result()))
 
     def check(self, tensor: Tensor) -> None:

@@ -55,7 +55,7 @@ def supported_operations(
     """An operator that was folded away at import needs no backend, and so suits them all."""
     graph = model.graph
     offers = [
-        constraints.applied(graph, Offer(advert.backend, refusals, advert.whole_only))
+        constraints.applied(graph, Offer.of(advert, refusals))
         for advert, refusals in _answers(GraphUploader(graph), seats)
     ]
     absent = {seat.backend: seat.reason for seat in seats if seat.state is not SeatState.READY}

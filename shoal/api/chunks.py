@@ -2,8 +2,12 @@
 
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from copy import copy, deepcopy
 from dataclasses import dataclass, field, is_dataclass
+from pathlib import PurePath
 from time import perf_counter
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -38,8 +42,27 @@ def take_inputs(check: Callable[[Any], Sequence[Array]], item: Any) -> tuple[lis
     return arrays, sum([array.nbytes for array in arrays])
 
 
-def take_as_it_is(item: Any) -> tuple[Any, int]:
-    return item.copy() if isinstance(item, np.ndarray) else item, size_of(item)
+def take_copy(item: Any) -> tuple[Any, int]:
+    return _copied(item), size_of(item)
+
+
+def _copied(item: Any) -> Any:
+    """A deep copy. What cannot be copied, such as a lock or an open file, is shared."""
+    if isinstance(item, bytes | str | int | float | PurePath):
+        return item
+    if isinstance(item, memoryview):
+        return np.array(item).data
+    with suppress(Exception):
+        return deepcopy(item)
+    if isinstance(item, dict):
+        return {key: _copied(value) for key, value in item.items()}
+    if isinstance(item, list | tuple):
+        return getattr(item, "_make", type(item))(map(_copied, item))
+    if is_dataclass(item) or isinstance(item, SimpleNamespace):
+        with suppress(TypeError):  # it has slots
+            values, item = _copied(vars(item)), copy(item)
+            vars(item).update(values)
+    return item
 
 
 def read_chunk(source: Iterator[Any], count: int, take: Take) -> Chunk:

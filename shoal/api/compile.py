@@ -21,7 +21,7 @@ from shoal.backends.backend import Backend
 from shoal.backends.device import Device
 from shoal.backends.identity import BackendId
 from shoal.backends.plugins import Plugin, check_rules, installed_plugins, plugin_files
-from shoal.backends.registry import SHIPPED, shipped_class, start
+from shoal.backends.registry import BUILT_IN, SHIPPED, shipped_class, start
 from shoal.backends.resources import usable_cores
 from shoal.graph.errors import BackendError
 from shoal.scheduler.planning.offers import Constraints
@@ -55,7 +55,7 @@ def compile(
     kinds = _load_plugins(several(plugins), several(plugin_dirs))
     named = backends is not None
     if backends is None:
-        backends = [*kinds, "CpuAcc", "CpuRef"]
+        backends = [*kinds, *(name for name, its in BUILT_IN.items() if its.device_type == "cpu")]
     elif isinstance(backends, str):
         backends = split_names(backends)
     chosen = _choose(backends, kinds)

@@ -1,10 +1,11 @@
 """What counts as an item, and the errors that a failed one raises."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from shoal.api.arguments import check_choice
 from shoal.backends.device import shaped
 from shoal.backends.failures import Blame, Failure
 from shoal.graph.errors import (
@@ -80,8 +81,7 @@ def _cast(value: Any, tensor: Tensor) -> Array:
 
 
 def check_map_arguments(items: Iterable[Any], errors: str) -> None:
-    if errors not in ("raise", "return"):
-        raise InputError(f'errors must be "raise" or "return", not {errors!r}')
+    check_choice(errors, ("raise", "return"), "errors")
     if isinstance(items, Mapping | str | bytes) or getattr(items, "ndim", 1) == 0:
         raise InputError(f"map() takes many items, not one {type(items).__name__}: use run()")
 
@@ -100,15 +100,15 @@ def error_for(failure: Failure, index: int = 0) -> ShoalError:
             return BadItem(failure.message, index)
         case Blame.HOOK:
             return ItemError(failure.message, index)
-        case Blame.ITEM | Blame.BACKEND:
+        case Blame.ITEM | Blame.BACKEND | Blame.SHAPE:
             return FailedItem(failure.message, index)
         case Blame.DEADLINE:
             return DeadlineExceeded(failure.message)
-        case Blame.CLUSTER:
+        case Blame.CLUSTER | Blame.CANCELLED:
             return ClusterError(failure.message)
 
 
-def delivered(results: Iterable[Any], errors: str) -> Iterator[Any]:
+def delivered(results: Iterable[Any], errors: str) -> Generator[Any]:
     """Results in order, with each failure raised, or yielded as an `ItemError`."""
     for index, result in enumerate(results):
         if type(result) is Failure:

@@ -1,9 +1,10 @@
-"""One submitted item: its future, and its way from `submit` to the shell and back."""
+"""`submit` on actors: a request's future, and its way to the dispatch thread and back."""
 
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Executor, Future, InvalidStateError
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from time import time
 from typing import Any, Self
@@ -12,11 +13,16 @@ import numpy as np
 
 from shoal.api.buffers import Buffer, Contents
 from shoal.api.items import error_for
-from shoal.backends.failures import Failure
-from shoal.cluster.driver.batch_call import ItemStream
-from shoal.graph.errors import InputError
+from shoal.backends.failures import Blame, Failure, describe
+from shoal.cluster.driver.deployment import Deployment
+from shoal.cluster.driver.dispatch_thread import DispatchThread
+from shoal.cluster.driver.item_stream import ItemStream, StreamOptions
+from shoal.cluster.ray_runtime.fork import check_not_forked
+from shoal.graph.errors import ClusterError, InputError, ShoalError
 from shoal.scheduler.dispatch.state import WorkItem
 from shoal.scheduler.stats import Timing, Trip
+
+FILL_FAILED = "the request that fills the buffer failed: "
 
 
 class Request(Future[dict[str, Any]]):
@@ -24,18 +30,26 @@ class Request(Future[dict[str, Any]]):
 
     timing: Timing | None = None
 
-    def __init__(self, courier: Executor, withdraw: Callable[[], None]) -> None:
+    def __init__(self, callback_thread: Executor, on_cancel: Callable[[], None]) -> None:
         super().__init__()
-        self._courier = courier
-        self._withdrawals = [withdraw]
+        self._callback_thread = callback_thread
+        self._on_cancel = [on_cancel]
 
     def cancel(self) -> bool:
         if not super().cancel():
             return False
         with suppress(IndexError):  # only the first to cancel it
-            self._withdrawals.pop()()
+            self._on_cancel.pop()()
             self.set_running_or_notify_cancel()
         return True
+
+    def result(self, timeout: float | None = None) -> dict[str, Any]:
+        self._check_can_end()
+        return super().result(timeout)
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        self._check_can_end()
+        return super().exception(timeout)
 
     def add_done_callback(self, fn: Callable[[Self], object]) -> None:
         """Callbacks have a thread of their own, so that a slow one does not hold up dispatch."""
@@ -46,61 +60,97 @@ class Request(Future[dict[str, Any]]):
 
     def _hand_over(self, fn: Callable[[Self], object]) -> None:
         try:
-            self._courier.submit(self.add_done_callback, fn)
+            self._callback_thread.submit(self.add_done_callback, fn)
         except RuntimeError:  # the main thread has ended, and executors with it
             self.add_done_callback(fn)
+
+    def _check_can_end(self) -> None:
+        if not self.done():
+            check_not_forked()
 
 
 @dataclass(eq=False, slots=True)
 class RequestItem(WorkItem):
-    """The ticket of a request."""
+    """Its payload has a future in the place of each buffer that it reads."""
 
     request: Any = None
     submitted: float = field(default_factory=time)
     fills: dict[str, tuple[Buffer, Contents]] = field(default_factory=dict)
     dump: Path | None = None
 
-    def fill(self, buffers: Mapping[str, Buffer]) -> None:
-        """From now on, those who read these buffers wait for this request."""
-        for name, buffer in buffers.items():
-            buffer.contents = Future()
-            self.fills[name] = buffer, buffer.contents
-
     def succeed(self, outputs: dict[str, Any], timing: Timing) -> None:
         if self.dump:
-            try:
-                dump_arrays(self.dump, "output", list(outputs.values()))
-            except InputError as error:
-                return self.fail(error)
+            dump_arrays(self.dump, "output", list(outputs.values()))
         for name, (buffer, contents) in self.fills.items():
             contents.set_result(outputs[name])
             outputs[name] = buffer
         request, self.request = self.request, None
         request.timing = timing
-        with suppress(InvalidStateError):  # cancelled just now
+        with suppress(InvalidStateError):  # it has been cancelled
             request.set_result(outputs)
-        return None
 
-    def fail(self, error: BaseException) -> None:
-        request, self.request = self.request, None
-        if request is None:
-            return
+    def fail(self, error: ShoalError) -> None:
         for _, contents in self.fills.values():
-            contents.set_exception(InputError(f"the request that fills the buffer failed: {error}"))
+            contents.set_exception(InputError(FILL_FAILED + str(error).removeprefix(FILL_FAILED)))
+        request, self.request = self.request, None
         with suppress(InvalidStateError):
             request.set_exception(error)
 
 
-@dataclass(eq=False, kw_only=True)
-class RequestStream(ItemStream):
-    def settle(
-        self, tickets: Sequence[RequestItem], results: Sequence[Any], trip: Trip | None
+class RequestSender:
+    """Sends one network's requests. The dispatcher ends each exactly once, even if cancelled."""
+
+    def __init__(
+        self, dispatch: DispatchThread, deployment: Deployment, callback_thread: Executor
     ) -> None:
-        for claim, result in zip(tickets, results, strict=True):
-            if trip is None or isinstance(result, Failure):
-                claim.fail(error_for(result))
-            else:
-                claim.succeed(result, trip.timing(trip.sent - claim.submitted))
+        self._dispatch, self._deployment = dispatch, deployment
+        self._callback_thread = callback_thread
+        self._streams: dict[StreamOptions, ItemStream] = {}
+
+    def send(self, item: RequestItem, priority: int, into: Mapping[str, Buffer]) -> Request:
+        options = StreamOptions(priority, _receive, buffered=tuple(into))
+        stream = self._streams.get(options) or self._streams.setdefault(
+            options, ItemStream(self._deployment, options)
+        )
+        loop, cancelled = self._dispatch.loop, Failure(Blame.CANCELLED, "it was cancelled")
+        on_cancel = partial(loop.post, self._dispatch.dispatcher.fail, stream, item, cancelled)
+        request = item.request = Request(self._callback_thread, on_cancel)
+        for name, buffer in into.items():  # its later readers wait for this request
+            contents = buffer.contents = Future()
+            item.fills[name] = buffer, contents
+        if not loop.try_post(self._submit, stream, item):
+            item.fail(ClusterError("the runtime is closed"))
+        return request
+
+    def _submit(self, stream: ItemStream, item: RequestItem, _: object = None) -> None:
+        """On the dispatch thread: queues the item once the buffers that it reads are filled."""
+        if item.ended:
+            return
+        dispatch = self._dispatch
+        for at, contents in enumerate(item.payload):
+            if not isinstance(contents, Future):
+                continue
+            if not contents.done():
+                dispatch.dispatcher.hold(stream, item)
+                stream.deployment.fail_if_closed()
+                dispatch.loop.when(contents, self._submit, stream, item)
+                return
+            if error := contents.exception():
+                dispatch.dispatcher.fail(stream, item, Failure(Blame.INPUT, str(error)))
+                return
+            item.payload[at] = contents.result()
+        dispatch.submit(stream, [item])
+
+
+def _receive(items: Sequence[RequestItem], results: Sequence[Any], trip: Trip | None) -> None:
+    for item, result in zip(items, results, strict=True):
+        if trip is None or isinstance(result, Failure):
+            item.fail(error_for(result))
+            continue
+        try:
+            item.succeed(result, trip.timing(trip.sent - item.submitted))
+        except Exception as error:  # from the dump
+            item.fail(InputError(describe(error)))
 
 
 def dump_arrays(folder: Path, kind: str, values: Sequence[Any]) -> None:

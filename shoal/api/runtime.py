@@ -1,4 +1,4 @@
-"""`shoal.Runtime`: a driver's door to a cluster."""
+"""`shoal.Runtime`: a driver's connection to a cluster."""
 
 import atexit
 import itertools
@@ -17,18 +17,20 @@ from shoal.api.arguments import (
     ModelSource,
     PathLike,
     as_model,
+    check_choice,
     check_count,
     model_file,
     read_artifacts,
     resolved_keys,
     resolved_values,
+    seconds,
     several,
     split_names,
 )
 from shoal.api.buffers import Buffer
 from shoal.api.capabilities import Capability, Support, capabilities, supported_operations
 from shoal.api.model_cache import CacheEntry, Token
-from shoal.api.remote import PreparedNetwork, Priority, priority_level, seconds
+from shoal.api.remote import PreparedNetwork, Priority
 from shoal.backends.device import Artifact
 from shoal.backends.identity import BackendId
 from shoal.backends.plugins import Plugin
@@ -37,6 +39,7 @@ from shoal.cluster.driver.controller_client import ControllerClient
 from shoal.cluster.driver.deployment import Deployment, PlacementOptions
 from shoal.cluster.driver.device_spec import LiveDeviceSpec
 from shoal.cluster.driver.dispatch_thread import DispatchThread
+from shoal.cluster.driver.event_loop import EventLoop
 from shoal.cluster.driver.model_loader import ModelLoader
 from shoal.cluster.driver.plugin_watcher import PluginFolders
 from shoal.cluster.protocol.state import (
@@ -47,12 +50,13 @@ from shoal.cluster.protocol.state import (
     SeatState,
 )
 from shoal.cluster.ray_runtime.connection import connected
+from shoal.cluster.ray_runtime.fork import is_forked
 from shoal.graph.errors import ClusterError, DeadlineExceeded, InputError
 from shoal.graph.ir import Dim, Tensor
-from shoal.scheduler.dispatch.state import NetworkState
+from shoal.scheduler.dispatch.state import PRIORITIES
 from shoal.scheduler.plan import Preference
-from shoal.scheduler.planning.cost_model import BATCH_SECONDS
 from shoal.scheduler.planning.offers import Constraints
+from shoal.scheduler.stats import StatsCollector
 
 
 class Runtime:
@@ -82,12 +86,12 @@ class Runtime:
         self._serials = itertools.count()
         with ExitStack() as resources:
             resources.enter_context(connected(address))
-            self._courier = ThreadPoolExecutor(1, "shoal-callbacks")
-            resources.callback(self._courier.shutdown, wait=False)
+            self._callback_thread = ThreadPoolExecutor(1, "shoal-callbacks")
+            resources.callback(self._callback_thread.shutdown, wait=False)
             self._controller = ControllerClient(BackendSettings(threads, options))
             resources.callback(self._controller.close)
-            self._shell = DispatchThread(self._controller, lane_timeout)
-            resources.callback(self._shell.close)
+            self._dispatch = DispatchThread(self._controller, lane_timeout, EventLoop())
+            resources.callback(self._dispatch.close)
             resources.enter_context(folders.followed(self._controller))
             resolved_keys(backend_options, self._known() if backend_options else ())
             self._resources = resources.pop_all()
@@ -145,29 +149,31 @@ class Runtime:
         Without `wait_for_gpus`, other lanes start meanwhile, and a GPU joins when it has compiled.
         """
         due = monotonic() + seconds(timeout, "a timeout")
-        level = priority_level(priority)
+        check_choice(priority, PRIORITIES, "priority")
         check_count(batch_size, "batch_size")
-        if preference not in (choices := get_args(Preference)):
-            raise InputError(f"preference must be one of {', '.join(choices)}, not {preference!r}")
+        check_choice(preference, get_args(Preference), "preference")
         model, known = as_model(model), self._known()
         constraints = Constraints(resolved_values(pin, known), several(unsupported))
         constraints.check(model.graph)
         order, boards = _order(backends, known), self._chosen(boards)
-        wishes = PlacementOptions(order, preference, constraints, boards, wait_for_gpus)
+        options = PlacementOptions(
+            order, preference, constraints, boards, wait_for_gpus, batch_size
+        )
         prefix = f"{self._controller.lease}/{next(self._serials)}/"
         files = read_artifacts(resolved_keys(artifacts, known))
         if cache_token is not None:
             CacheEntry(cache_token).write(model, files)
-        deployment = Deployment(
-            self._shell,
+        dispatch, loader = (
+            self._dispatch,
             ModelLoader(model.graph, prefix, model_file(model), files),
-            wishes,
-            NetworkState(0.0 if preference == "latency" else BATCH_SECONDS, batch_size),
+        )
+        deployment = Deployment(
+            loader, options, dispatch.actors, dispatch.dispatcher, StatsCollector()
         )
         with ExitStack() as unless_ready:
-            network = PreparedNetwork(model, self._shell, deployment, level, self._courier)
+            network = PreparedNetwork(model, dispatch, deployment, priority, self._callback_thread)
             unless_ready.enter_context(network)
-            if not self._shell.loop.offer(self._shell.add, deployment):
+            if not dispatch.loop.try_post(dispatch.add, deployment):
                 raise ClusterError("the runtime is closed")
             try:
                 deployment.ready.result(min(due - monotonic(), threading.TIMEOUT_MAX))
@@ -195,8 +201,8 @@ class Runtime:
         """One answer for each operator of the model's file, in the file's order."""
         model, constraints = as_model(model), Constraints(unsupported=several(unsupported))
         constraints.check(model.graph)
-        wishes = PlacementOptions(_order(backends, self._known()))
-        seats = filter(wishes.admits, self._settled(wishes.shipped(with_reserve=True)).seats)
+        options = PlacementOptions(_order(backends, self._known()))
+        seats = filter(options.allows, self._settled(options.shipped(with_last_resort=True)).seats)
         return supported_operations(model, list(seats), constraints)
 
     def capabilities(self) -> list[Capability]:
@@ -225,7 +231,8 @@ class Runtime:
     def close(self) -> None:
         """Frees this runtime's networks and plug-ins, and stops a Ray that was started for it."""
         atexit.unregister(self.close)
-        self._resources.close()
+        if not is_forked():  # they are the parent's
+            self._resources.close()
 
     def __enter__(self) -> Self:
         return self
@@ -236,7 +243,7 @@ class Runtime:
     def _settled(self, wanted: Mapping[str, bool], timeout: float = math.inf) -> ClusterView:
         self._controller.want(wanted)
         return self._controller.wait(
-            lambda view: view.has_heard(wanted) and not any(s.is_coming for s in view.seats),
+            lambda view: view.includes(wanted) and not any(s.is_coming for s in view.seats),
             timeout,
         )
 

@@ -6,10 +6,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from shoal.api.network import Network
 from shoal.backends.device import Device
 from shoal.backends.profiling import Times, profile
+from shoal.bench.devices import device_facts
 from shoal.bench.split import DeviceUse
-from shoal.bench.target import Target
 from shoal.bench.workload import Workload
 from shoal.graph.ir import Array, Node, Tensor
 from shoal.graph.ops.layout import Identity
@@ -29,21 +30,21 @@ class Layer:
     gflops: float
 
 
-def profile_layers(target: Target, workload: Workload, uses: Sequence[DeviceUse]) -> list[Layer]:
+def profile_layers(network: Network, workload: Workload, uses: Sequence[DeviceUse]) -> list[Layer]:
     """All the nodes of a backend that runs from a file are one layer, with its time from `uses`."""
-    graph, vitals = workload.graph, target.vitals()
+    graph, facts = workload.graph, device_facts(network)
     nodes = {node.name: node for node in graph.nodes if not _is_constant(node)}
     values = {t.name: array for t, array in zip(graph.inputs, workload.items[0], strict=True)}
     totals: dict[tuple[str, tuple[str, ...]], float] = defaultdict(float)
     hidden: dict[tuple[str, str], list[Node]] = {}
-    for stage in target.plan.lanes[0].stages:
+    for stage in network.plan.lanes[0].stages:
         names = (workload.model.graph.nodes[at].name for at in stage.nodes)
         part = graph.subgraph(nodes[name] for name in names if name in nodes)
-        if not vitals[stage.board, stage.backend].takes_graphs:
+        if not facts[stage.board, stage.backend].takes_graphs:
             hidden.setdefault((stage.board, stage.backend), []).extend(part.nodes)
         elif part.nodes:  # or else it was shape arithmetic
             arrays = [values[t.name] if t.name in values else _blank(t) for t in part.inputs]
-            times, outputs = target.examine(stage, _profile_packed, dumps(part), arrays)
+            times, outputs = network.call_with_device(stage, _profile_packed, dumps(part), arrays)
             values.update(zip((tensor.name for tensor in part.outputs), outputs, strict=True))
             for fused, seconds in times:
                 totals[stage.backend, tuple(fused)] += seconds

@@ -13,13 +13,15 @@ from typing import Any, NamedTuple
 import shoal
 from shoal.api.arguments import ModelSource, as_model, split_names
 from shoal.api.chunks import size_of
+from shoal.api.network import Network
+from shoal.api.opening import first_boards, open_network
+from shoal.bench.devices import device_facts
 from shoal.bench.figures import Figures, Latency, figures, highest_rate
 from shoal.bench.layers import profile_layers
 from shoal.bench.machine import peak_memory, reset_peak_memory, this_machine, versions
 from shoal.bench.options import Options
 from shoal.bench.result import Benchmark, Startup, Trial
 from shoal.bench.split import bottleneck, device_use
-from shoal.bench.target import Target, first_boards, open_target
 from shoal.bench.traffic import Answer, Tap, Traffic, poisson
 from shoal.bench.workload import Workload, make_workload
 from shoal.destinations import FileName, check_inputs_survive, check_writable
@@ -73,9 +75,17 @@ def measure(
                 reset_peak_memory()
             if chosen.scenario == "single-stream" and not (chosen.in_process or chosen.preference):
                 chosen = replace(chosen, preference="latency")
-            with open_target(model, chosen) as target:
-                result = _Session(target, workload, chosen).measure(load_seconds)
+            result = _measure(workload, chosen, load_seconds)
             yield replace(result, point=point)
+
+
+def _measure(workload: Workload, options: Options, load_seconds: float) -> Benchmark:
+    times = [perf_counter()]  # the start, and then when Ray was joined, if it is used
+    with open_network(
+        workload.model, options, on_connected=lambda: times.append(perf_counter())
+    ) as network:
+        startup = load_seconds, times[-1] - times[0], perf_counter() - times[-1]
+        return _Session(network, workload, options).measure(startup)
 
 
 def points(values: Mapping[str, Sequence[Any]], options: Mapping[str, Any]) -> list[dict[str, Any]]:
@@ -96,7 +106,7 @@ def _check_sweep(workload: Workload, runs: Sequence[Options], resources: ExitSta
         first_boards(runtime.boards, max(run.boards or 0 for run in runs))
     for run in list({repr(run.backends): run for run in reversed(runs)}.values()):
         if run.backends != runs[0].backends:
-            with open_target(workload.model, run):
+            with open_network(workload.model, run):
                 pass
 
 
@@ -110,36 +120,35 @@ class _Run(NamedTuple):
 class _Session:
     """One network's first item, warm-up and steady state."""
 
-    def __init__(self, target: Target, workload: Workload, options: Options) -> None:
-        self._target, self._network = target, target.network
+    def __init__(self, network: Network, workload: Workload, options: Options) -> None:
+        self._network = network
         self._workload, self._options = workload, options
         self._trials: dict[Trial, _Run] = {}
         self._capacity = math.inf
 
-    def measure(self, load_seconds: float) -> Benchmark:
-        target, workload, options = self._target, self._workload, self._options
+    def measure(self, startup: tuple[float, float, float]) -> Benchmark:
+        network, workload, options = self._network, self._workload, self._options
         (first,) = Traffic(workload.items, count=1).one_by_one(self._network.run)
         self._warm_up()
         with tracing(self._network, options.trace):
             run = self._serve() if options.scenario == "server" else self._run()
-        vitals, driver_memory, seconds = target.vitals(), peak_memory(), run.figures.seconds
+        vitals, driver_memory, seconds = device_facts(network), peak_memory(), run.figures.seconds
         uses = device_use(run.before, run.after, seconds, vitals)
         actor_memory = 0 if options.in_process else sum(v.peak_memory for v in vitals.values())
         is_paced = options.scenario == "server"
-        times = load_seconds, target.start_seconds, target.compile_seconds, first.latency
         return Benchmark(
             **vars(run.figures),
             model=workload.model.name,
             sha256=workload.model.sha256,
             scenario=options.scenario,
             settings=self._settings(),
-            startup_seconds=Startup(*times),
+            startup_seconds=Startup(*startup, first.latency),
             devices=tuple(uses),
             bottleneck=bottleneck(uses, seconds, run.cpu_seconds, options, is_paced=is_paced),
             peak_memory_bytes=driver_memory + actor_memory,
             driver_peak_memory_bytes=driver_memory,
             trials=tuple(self._trials),
-            layers=tuple(profile_layers(target, workload, uses) if options.profile else ()),
+            layers=tuple(profile_layers(network, workload, uses) if options.profile else ()),
             hardware=this_machine(),
             boards={board: facts.machine for (board, _), facts in vitals.items()},
             versions=versions(),
@@ -180,7 +189,7 @@ class _Session:
         return _Run(found, before, self._network.stats(), cpu_seconds)
 
     def _offer(self, seconds: float, count: int | None, rate: float | None = None) -> list[Answer]:
-        workload, options, submit = self._workload, self._options, self._target.submit
+        workload, options, submit = self._workload, self._options, self._network.submit
         traffic = Traffic(workload.items, seconds, count)
         if rate:
             held = BACKLOG_BYTES / max(size_of(workload.items[0]), 1)

@@ -4,41 +4,17 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Real
-from typing import Any, Literal, get_args
+from typing import Literal, get_args
 
-from shoal.api.arguments import check_count
+from shoal.api.arguments import check_choice, check_count
+from shoal.api.opening import NetworkOptions
 from shoal.graph.errors import InputError
 from shoal.jobs.options import FileName, flag
-from shoal.scheduler.plan import Preference
 
 Scenario = Literal["offline", "single-stream", "server"]
 Shapes = Sequence[int] | Mapping[str, Sequence[int]]
 
 DEFAULT_SECONDS = 5.0
-
-
-@dataclass(frozen=True)
-class Site:
-    """Where a model runs."""
-
-    backends: str | Sequence[str] | None = None
-    address: str | None = None
-    in_process: bool = False
-    plugin_dirs: Sequence[FileName] = ()
-    threads: int | None = None
-    batch_size: int | None = None
-    boards: int | None = None
-    preference: Preference | None = None
-    backend_options: Mapping[str, Mapping[str, Any]] | None = None
-    artifacts: Mapping[str, FileName] | None = None
-
-    def __post_init__(self) -> None:
-        for name in ("threads", "batch_size", "boards"):
-            check_count(getattr(self, name), flag(name))
-        for name in ("address", "boards", "preference"):
-            if self.in_process and getattr(self, name):
-                raise InputError(f"--in-process and {flag(name)} exclude each other")
-        _check_choice("preference", self.preference, (None, *get_args(Preference)))
 
 
 @dataclass(frozen=True)
@@ -61,7 +37,7 @@ class Supply:
 
 
 @dataclass(frozen=True)
-class Options(Site, Supply):
+class Options(NetworkOptions, Supply):
     scenario: Scenario = "offline"
     concurrency: int | None = None
     rate: float | None = None
@@ -73,9 +49,9 @@ class Options(Site, Supply):
     trace: FileName | None = None
 
     def __post_init__(self) -> None:
-        Site.__post_init__(self)
+        NetworkOptions.__post_init__(self)
         Supply.__post_init__(self)
-        _check_choice("scenario", self.scenario, get_args(Scenario))
+        check_choice(self.scenario, get_args(Scenario), "--scenario")
         for name in ("concurrency", "iterations"):
             check_count(getattr(self, name), flag(name))
         for name in ("rate", "max_p99", "time"):
@@ -111,9 +87,3 @@ def check_amount(name: str, amount: float | None, may_be_zero: bool = False) -> 
     if amount is not None and not (is_number and (amount >= 0 if may_be_zero else amount > 0)):
         least = "0 or more" if may_be_zero else "more than 0"
         raise InputError(f"{flag(name)} must be a finite number, {least}, not {amount!r}")
-
-
-def _check_choice(name: str, value: object, choices: Sequence[str | None]) -> None:
-    if value not in choices:
-        listed = ", ".join(filter(None, choices))
-        raise InputError(f"{flag(name)} must be one of {listed}, not {value!r}")

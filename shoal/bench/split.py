@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from shoal.bench.options import Site
-from shoal.bench.target import Vitals
+from shoal.api.opening import NetworkOptions
+from shoal.bench.devices import DeviceFacts
 from shoal.scheduler.stats import BackendStats, Stats
 
 SATURATED = 0.9  # a device that is so busy is waiting for no link and no driver
@@ -48,13 +48,13 @@ class Bottleneck:
 
 
 def device_use(
-    before: Stats, after: Stats, seconds: float, vitals: Mapping[tuple[str, str], Vitals]
+    before: Stats, after: Stats, seconds: float, devices: Mapping[tuple[str, str], DeviceFacts]
 ) -> list[DeviceUse]:
     earlier = {(old.board, old.backend): old for old in before.backends}
     uses = []
     for new in after.backends:
         device = new.board, new.backend
-        old, facts = earlier.get(device, BackendStats(*device)), vitals.get(device)
+        old, facts = earlier.get(device, BackendStats(*device)), devices.get(device)
         if not (items := new.items - old.items):
             continue
         compute, each = new.compute - old.compute, 1e3 / items
@@ -76,7 +76,12 @@ def device_use(
 
 
 def bottleneck(
-    uses: Sequence[DeviceUse], seconds: float, cpu_seconds: float, site: Site, *, is_paced: bool
+    uses: Sequence[DeviceUse],
+    seconds: float,
+    cpu_seconds: float,
+    site: NetworkOptions,
+    *,
+    is_paced: bool,
 ) -> Bottleneck:
     """Whatever took the most time. `cpu_seconds` are the driver's."""
     most = max((use.items for use in uses), default=0)

@@ -12,10 +12,11 @@ from typing import Any
 import numpy as np
 
 from shoal.api.chunks import size_of
+from shoal.api.opening import NetworkOptions
 from shoal.backends.device import fits
 from shoal.backends.failures import Failure
 from shoal.backends.hooks import Hooks
-from shoal.bench.options import Shapes, Site, Supply
+from shoal.bench.options import Shapes, Supply
 from shoal.destinations import FileName, network_files
 from shoal.graph.binding import bind
 from shoal.graph.errors import InputError
@@ -41,7 +42,7 @@ class Workload:
     decode: Feed | None = None
     inputs: Inputs | None = None  # if they are real
 
-    def files(self, site: Site) -> Iterator[FileName]:
+    def files(self, site: NetworkOptions) -> Iterator[FileName]:
         """All that a measurement at this site is given to read."""
         yield from network_files(self.model, site.plugin_dirs)
         artifacts = (site.artifacts or {}).values()

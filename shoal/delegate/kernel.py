@@ -1,15 +1,15 @@
 """The node that stands in the interpreter for a partition of claimed operators."""
 
-from collections import OrderedDict
 from collections.abc import Callable, Sequence
-from typing import Any
 
+from shoal.api.network import Network
+from shoal.backends.lru import LruCache
 from shoal.delegate.context import Context
 from shoal.delegate.excerpts import Excerpt, Shape, Source
 from shoal.graph.ir import Array, Tensor
 from shoal.graph.model import Model
 
-Compiler = Callable[[Model], Any]  # gives a network, in this process or on actors
+Compiler = Callable[[Model], Network]
 
 KEPT_SHAPES = 8
 
@@ -22,7 +22,7 @@ class Kernel:
         self._compile = compile
         self._inputs = [source.indices[tensor] for tensor in excerpt.inputs]
         self._outputs = [source.indices[tensor] for tensor in excerpt.outputs]
-        self._networks: OrderedDict[tuple[Shape, ...], Any] = OrderedDict()
+        self._networks = LruCache[Network](KEPT_SHAPES, lambda network: network.close())
         if self._outputs:  # one that only unpacks weights has nothing to do
             self._choose(tuple(source.shapes[tensor] for tensor in excerpt.inputs))
 
@@ -44,20 +44,16 @@ class Kernel:
             context.write(index, array)
 
     def close(self) -> None:
-        while self._networks:
-            self._networks.popitem()[1].close()
+        self._networks.clear()
 
     def _choose(self, shapes: tuple[Shape, ...]) -> None:
-        if shapes not in self._networks:
-            self._networks[shapes] = self._compile(self._excerpt.model(shapes))
-        self._networks.move_to_end(shapes)
-        self._network = self._networks[shapes]
+        self._network = self._networks.get(
+            shapes, lambda: self._compile(self._excerpt.model(shapes))
+        )
         self._into = _in_place(self._network)
-        if len(self._networks) > KEPT_SHAPES:
-            self._networks.popitem(last=False)[1].close()
 
 
-def _in_place(network: Any) -> Callable[[list[Array], list[Array]], None] | None:
+def _in_place(network: Network) -> Callable[[list[Array], list[Array]], None] | None:
     """CpuAcc, where it runs all of a network in this process, can write into LiteRT's tensors."""
     match getattr(network, "executables", ()):
         case [only] if only.device.is_built_in and all(t.is_static for t in network.outputs):

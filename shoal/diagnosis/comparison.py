@@ -7,11 +7,12 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 import shoal
+from shoal.api.opening import NetworkOptions, open_network
 from shoal.backends.gpu_acc import device_count
 from shoal.backends.identity import BackendId
 from shoal.backends.plugins import Plugin, installed_plugins, plugin_files
-from shoal.bench.options import Site, check_amount
-from shoal.bench.target import open_target
+from shoal.bench.devices import device_facts
+from shoal.bench.options import check_amount
 from shoal.bench.workload import Workload
 from shoal.graph.errors import MISFITS
 from shoal.graph.ir import Array, Graph, Node, Tensor
@@ -59,7 +60,9 @@ class Comparison:
         return not (self.faults or self.layers) and all(o.passed for o in self.outputs)
 
 
-def compare(workload: Workload, site: Site, tolerance: float | None = None) -> Iterator[Comparison]:
+def compare(
+    workload: Workload, site: NetworkOptions, tolerance: float | None = None
+) -> Iterator[Comparison]:
     """Each of the site's backends in turn, or else each that there is."""
     check_amount("tolerance", tolerance, may_be_zero=True)
     graph, expected = workload.model.graph, None
@@ -67,14 +70,13 @@ def compare(workload: Workload, site: Site, tolerance: float | None = None) -> I
     for_outputs, for_layers = (usual, TOLERANCE) if tolerance is None else (tolerance, tolerance)
     for name in site.backends or _every_backend(site):
         beside = replace(site, backends=[name, REFERENCE])
-        with open_target(workload.model, beside) as target:
-            network = target.network
+        with open_network(workload.model, beside) as network:
             results = list(map(network.run, workload.items))
             own = _placed(network.placement, name)
             faults = (
                 f.reason for f in network.fallbacks if f.reason.startswith(f"{f.refused_by} failed")
             )
-            takes_files = any(vitals.takes_files for vitals in target.vitals().values())
+            takes_files = any(facts.takes_files for facts in device_facts(network).values())
         if expected is None:
             with shoal.compile(workload.model, [REFERENCE]) as reference:
                 expected = list(map(reference.run, workload.items))
@@ -87,7 +89,7 @@ def compare(workload: Workload, site: Site, tolerance: float | None = None) -> I
         )
 
 
-def _every_backend(site: Site) -> list[str]:
+def _every_backend(site: NetworkOptions) -> list[str]:
     if not site.in_process:
         with shoal.Runtime(site.address, plugin_dirs=site.plugin_dirs) as runtime:
             return sorted(runtime.device_spec.supported_backends - {REFERENCE})
@@ -107,7 +109,7 @@ def _rounds_floats(node: Node, graph: Graph) -> bool:
 
 
 def _wrong_layers(
-    workload: Workload, site: Site, own: Mapping[str, str], tolerance: float
+    workload: Workload, site: NetworkOptions, own: Mapping[str, str], tolerance: float
 ) -> Iterator[Divergence]:
     """Every tensor is made an output. Each layer is then judged on the inputs that it really
     had, so that it is not blamed for an earlier layer's error.
@@ -116,12 +118,9 @@ def _wrong_layers(
         return
     graph = workload.model.graph
     made = tuple(tensor for node in graph.nodes for tensor in node.outputs)
-    with open_target(replace(workload.model, graph=replace(graph, outputs=made)), site) as target:
+    with open_network(replace(workload.model, graph=replace(graph, outputs=made)), site) as network:
         names = [tensor.name for tensor in graph.inputs]
-        seen = [
-            dict(zip(names, item, strict=True)) | target.network.run(item)
-            for item in workload.items
-        ]
+        seen = [dict(zip(names, item, strict=True)) | network.run(item) for item in workload.items]
     for node in (node for node in graph.nodes if node.name in own):
         try:
             expected = [_evaluated(node, values) for values in seen]

@@ -5,8 +5,9 @@ from dataclasses import dataclass, replace
 from itertools import cycle
 from time import perf_counter
 
-from shoal.bench.options import Site, Supply
-from shoal.bench.target import Target, open_target
+from shoal.api.network import Network
+from shoal.api.opening import NetworkOptions, open_network
+from shoal.bench.options import Supply
 from shoal.bench.workload import Workload, make_workload
 from shoal.graph.errors import InputError
 from shoal.graph.ir import Graph, Shape, Tensor
@@ -81,7 +82,7 @@ class Outline:
     unused: dict[str, str]
 
 
-def outline(model: Model, site: Site, supply: Supply) -> Outline:
+def outline(model: Model, site: NetworkOptions, supply: Supply) -> Outline:
     """Prepares the model, and runs trial items until the scheduler has timed each subgraph."""
     workload, untimed = None, None
     with_guess = not (supply.shape or supply.inputs)
@@ -91,11 +92,11 @@ def outline(model: Model, site: Site, supply: Supply) -> Outline:
         if not with_guess:
             raise
         untimed = str(error)
-    with open_target(model, site) as target:
+    with open_network(model, site) as network:
         try:
-            plan = _tried(target, workload, site) if workload else target.plan
+            plan = _tried(network, workload, site) if workload else network.plan
         except InputError as error:
-            plan, untimed = target.plan, str(error)
+            plan, untimed = network.plan, str(error)
     sized = workload.graph if workload else model.graph
     refused: dict[tuple[str, str, str], dict[str, None]] = {}
     for node, operator, backend, reason in plan.fallbacks:
@@ -114,8 +115,8 @@ def outline(model: Model, site: Site, supply: Supply) -> Outline:
     )
 
 
-def _tried(target: Target, workload: Workload, site: Site) -> Plan:
-    network, trips = target.network, list[Trip]()
+def _tried(network: Network, workload: Workload, site: NetworkOptions) -> Plan:
+    trips: list[Trip] = []
     network.run(workload.items[0])  # it may compile
     network.observe(trips.append)
     start, stale = perf_counter(), None
@@ -123,11 +124,11 @@ def _tried(target: Target, workload: Workload, site: Site) -> Plan:
         if (elapsed := perf_counter() - start) < TRIAL_SECONDS:
             continue
         if site.in_process:
-            return _priced(target.plan, trips)
-        stale = stale or target.plan  # the scheduler prices its plan anew every second or so
-        if target.plan is not stale or elapsed > LONGEST_TRIAL:
+            return _priced(network.plan, trips)
+        stale = stale or network.plan  # the scheduler prices its plan anew every second or so
+        if network.plan is not stale or elapsed > LONGEST_TRIAL:
             break
-    return target.plan
+    return network.plan
 
 
 def _priced(plan: Plan, trips: Sequence[Trip]) -> Plan:

@@ -11,6 +11,8 @@ from time import monotonic
 from typing import Any
 
 from shoal.api.arguments import ModelSource, as_model, check_count
+from shoal.api.network import Network
+from shoal.api.opening import NetworkOptions, open_network
 from shoal.destinations import check_distinct, check_inputs_survive, check_writable, network_files
 from shoal.graph.errors import InputError, ItemError, ShoalError
 from shoal.graph.model import Model
@@ -18,7 +20,6 @@ from shoal.jobs.feed import choose_feed
 from shoal.jobs.heads import Heads
 from shoal.jobs.inputs import find_inputs
 from shoal.jobs.items import Id, Item
-from shoal.jobs.network import open_network
 from shoal.jobs.options import FileName, Options
 from shoal.jobs.paths import Paths
 from shoal.jobs.record import Entry
@@ -68,6 +69,7 @@ def run_job(
     check_writable([trace])
     if trace and Path(trace).resolve().is_relative_to(paths.masks.resolve()):
         raise InputError(f"cannot write {trace}: its folder is for the masks")
+    where = NetworkOptions(backends, address, in_process, plugin_dirs)
     notices = Notices(notify)
     job = Job(as_model(model), inputs, paths, chosen, notices.add)
     check_inputs_survive(
@@ -83,18 +85,18 @@ def run_job(
         run = Run(job, store, total, progress)
         stats = None
         if run.left:
-            with open_network(
-                job.model,
-                notices.add,
-                backends=backends,
-                address=address,
-                in_process=in_process,
-                plugin_dirs=plugin_dirs,
-            ) as network:
+            with open_network(job.model, where, wait_for_gpus=False) as network:
                 notices.release()
                 with tracing(network, trace):
                     run.stream(network)
                 stats = network.stats()
+                # An embedded Ray ends with the job, so short jobs alone would never fill the cache.
+                gpus = {stage.backend for stage in network.loading if stage.device_type == "gpu"}
+                for gpu in () if address else sorted(gpus):
+                    notices.add(
+                        f"the job ended before {gpu} was ready; if this model is new to it, "
+                        "`shoal plan MODEL` compiles it for later jobs"
+                    )
         else:
             notices.release()
             store.start()
@@ -208,7 +210,7 @@ class Run:
         seconds = monotonic() - self._started
         return Progress(self.total, self.total - left, failed, self.left - left, seconds)
 
-    def stream(self, network: Any) -> None:
+    def stream(self, network: Network) -> None:
         job, store = self._job, self._store
         store.start()
         self._started = monotonic()

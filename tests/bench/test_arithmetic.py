@@ -8,13 +8,13 @@ import numpy as np
 import pytest
 from pytest import approx
 
+from shoal.api.opening import NetworkOptions
+from shoal.bench.devices import DeviceFacts
 from shoal.bench.figures import Latency, figures, highest_rate
-from shoal.bench.options import Site
 from shoal.bench.split import bottleneck, device_use
-from shoal.bench.target import Vitals
 from shoal.bench.traffic import Answer, Clock, Tap, Traffic, poisson
 from shoal.graph.errors import BackendError
-from shoal.scheduler.stats import Span, Tally, Trip
+from shoal.scheduler.stats import Span, StatsCollector, Trip
 
 
 class Sleeper:
@@ -158,15 +158,15 @@ def test_a_failed_request_ends_the_measurement():
 
 def uses(*boards, concurrency=1):
     """Each is a board's batches of ten, in one second: how many, and their seconds of each kind."""
-    tally = Tally()
-    tally.add(Trip(7, 0, 9, (Span("pi0", "Npu", 7, 1, 2, 3, 4, 5),)), 7)  # the warm-up
-    before, vitals = tally.snapshot(), {}
+    stats = StatsCollector()
+    stats.add(Trip(7, 0, 9, (Span("pi0", "Npu", 7, 1, 2, 3, 4, 5),)), (), 7)  # the warm-up
+    before, facts = stats.snapshot(), {}
     for at, (batches, transfer, *stay) in enumerate(boards):
         span = Span(f"pi{at}", "Npu", 10, *np.cumsum([500, *stay, 0]))
-        vitals[span.board, "Npu"] = Vitals(None, 1, "", concurrency, True, False)
+        facts[span.board, "Npu"] = DeviceFacts(None, 1, "", concurrency, True, False)
         for _ in range(batches):
-            tally.add(Trip(10, 0, transfer + sum(stay), (span,)), 10)
-    return device_use(before, tally.snapshot(), 1.0, vitals)
+            stats.add(Trip(10, 0, transfer + sum(stay), (span,)), (), 10)
+    return device_use(before, stats.snapshot(), 1.0, facts)
 
 
 def test_the_split_leaves_the_warm_up_out():
@@ -181,7 +181,11 @@ def test_a_device_that_does_two_at_once_is_half_busy_with_one():
     assert uses((10, 0, 0, 0, 0.1), concurrency=2)[0].busy == approx(0.5)
 
 
-CLUSTER, EMBEDDED, HERE = Site(address="head:6379"), Site(), Site(in_process=True)
+CLUSTER, EMBEDDED, HERE = (
+    NetworkOptions(address="head:6379"),
+    NetworkOptions(),
+    NetworkOptions(in_process=True),
+)
 
 
 @pytest.mark.parametrize(

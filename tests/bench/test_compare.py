@@ -6,7 +6,8 @@ from pytest import approx
 
 import shoal
 from shoal import demo
-from shoal.bench.options import Site, Supply
+from shoal.api.opening import NetworkOptions
+from shoal.bench.options import Supply
 from shoal.bench.workload import make_workload
 from shoal.diagnosis.comparison import compare
 
@@ -40,7 +41,7 @@ def plant(when, wrong):
 
 
 def compared(model, tolerance=None, in_process=True):
-    site = Site(["Faulty"], in_process=in_process, plugin_dirs=["."])
+    site = NetworkOptions(["Faulty"], in_process=in_process, plugin_dirs=["."])
     (found,) = compare(make_workload(model, Supply()), site, tolerance)
     return found
 

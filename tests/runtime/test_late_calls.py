@@ -16,6 +16,7 @@ ray.init = lambda *_, **__: os._exit(9)  # so that no bare start can happen, on 
 net, other = (runtime.prepare(chain(), ["CpuRef"]) for _ in "12")
 buffer, (item,) = runtime.allocate((1, 8)), numbered(1)
 (seat,) = net._deployment.seats.values()
+(stage,) = net.plan.lanes[0].stages
 ray.shutdown()
 
 def all_are_refused():
@@ -23,7 +24,7 @@ def all_are_refused():
         lambda: net.run(item),
         lambda: list(other.map([item])),
         lambda: list(net.map([item], preprocess=abs)),
-        lambda: net.examine(seat.name, print),
+        lambda: net.call_with_device(stage, print),
         lambda: runtime.prepare(chain()),
         lambda: runtime.allocate((1, 8)),
         lambda: runtime.supported_operations(chain()),

@@ -172,8 +172,8 @@ def test_a_callback_may_use_the_network(gate):
 def test_high_priority_overtakes_the_queue(gate):
     net = gate.blocked_network()
     lows = [net.submit(item(1), "low") for _ in range(300)]
-    eventually(lambda: len(gate.runtime._shell.dispatcher.in_flight) == 2)
-    in_flight = sum(len(batch.items) for batch in gate.runtime._shell.dispatcher.in_flight)
+    eventually(lambda: len(gate.runtime._dispatch.dispatcher.in_flight) == 2)
+    in_flight = sum(len(batch.items) for batch in gate.runtime._dispatch.dispatcher.in_flight)
     high = net.submit(item(2), "high")
     gate.let_go()
     concurrent.futures.wait([*lows, high])
@@ -184,7 +184,9 @@ def test_high_priority_overtakes_the_queue(gate):
 def test_expired_and_cancelled_items_are_not_computed(gate):
     net = gate.blocked_network()
     at_the_device = net.submit(item(1), deadline=0.3)
-    eventually(lambda: len(gate.runtime._shell.dispatcher.in_flight) == 2 or at_the_device.done())
+    eventually(
+        lambda: len(gate.runtime._dispatch.dispatcher.in_flight) == 2 or at_the_device.done()
+    )
     on_the_driver, cancelled = net.submit(item(2), deadline=0.3), net.submit(item(3))
     assert cancelled.cancel()
     assert concurrent.futures.wait([cancelled], timeout=60).done

@@ -10,7 +10,7 @@ import pytest
 import shoal
 from shoal import demo
 from shoal.api.remote import PreparedNetwork
-from shoal.cluster.driver.dispatch_thread import DispatchThread
+from shoal.cluster.driver.actor_pool import ActorPool
 from shoal.cluster.protocol.state import SeatState
 from shoal.scheduler.plan import Stage
 
@@ -57,13 +57,13 @@ def test_prepare_waits(runtime, tmp_path, device_type, options):
 
 
 def test_a_gpu_that_is_still_starting_holds_up_only_those_who_ask_for_it(runtime, monkeypatch):
-    def as_it_serves(shell, seat, real=DispatchThread._as_it_serves):
+    def adjusted(pool, seat, real=ActorPool._adjusted):
         if seat.backend != "GpuAcc":
-            return real(shell, seat)
+            return real(pool, seat)
         # As a real GPU would be, even if an earlier test has started PoCL by name on this Ray.
         return replace(seat, state=SeatState.STARTING, only_named=False)
 
-    monkeypatch.setattr(DispatchThread, "_as_it_serves", as_it_serves)
+    monkeypatch.setattr(ActorPool, "_adjusted", adjusted)
     net = runtime.prepare(MODEL, wait_for_gpus=False)
     assert len(list(net.map(ITEMS))) == net.stats().items_by_backend["CpuAcc"] == len(ITEMS)
     for options in {}, {"wait_for_gpus": False, "backends": ["GpuAcc", "CpuAcc"]}:
@@ -82,7 +82,7 @@ def test_a_job_neither_starts_nor_ends_later_for_it(tmp_path):
     assert len(rows(tmp_path / "out.jsonl")) == len(list(photos.iterdir()))
 
 
-@pytest.mark.parametrize("loading", [[], [Stage("a/GpuAcc", (0,), "GpuAcc")]])
+@pytest.mark.parametrize("loading", [[], [Stage("a/GpuAcc", (0,), "GpuAcc", "a", "gpu")]])
 def test_a_job_that_outran_the_gpu_says_so(embedded_ray, tmp_path, monkeypatch, loading):
     monkeypatch.setattr(PreparedNetwork, "loading", loading)
     model, photos, _, _ = demo.lay_out(tmp_path / "files")

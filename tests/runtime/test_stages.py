@@ -42,9 +42,9 @@ def test_a_cut_changes_no_result(split):
 
 
 def test_tensors_between_stages_never_reach_the_driver(split, monkeypatch):
-    fetched, future = [], batch_call.BatchCall.land
+    fetched, future = [], batch_call.BatchCall.returned
     monkeypatch.setattr(
-        batch_call.BatchCall, "land", lambda s, p: (fetched.append(p), future(s, p))
+        batch_call.BatchCall, "returned", lambda s, p: (fetched.append(p), future(s, p))
     )
     gets = []
     monkeypatch.setattr(ray, "get", lambda *a, **k: gets.append(a))
@@ -93,14 +93,14 @@ def test_branches_and_batches_run_at_once(split, tmp_path):
 TWO_BOARDS = """
 import ray, shoal
 from shoal.cluster.auth.address import Address
-from shoal.cluster.ray_runtime.resources import equipment
+from shoal.cluster.ray_runtime.resources import node_resources
 from shoal.cluster.ray_runtime.node import Role, running_node
 from support.cluster import assert_same, chain, eventually, numbered
 
 model, items = chain(width=256), numbered(20, width=256)
 with shoal.Runtime() as runtime:
     head = Address.parse(ray.get_runtime_context().gcs_address)
-    with running_node(Role.BOARD, head, equipment(), name="second"):
+    with running_node(Role.BOARD, head, node_resources(), name="second"):
         eventually(lambda: len(runtime.boards) == 2)
         net = runtime.prepare(model, ["CpuRef"])
         assert_same(list(net.map(items)), list(shoal.compile(model, ["CpuRef"]).map(items)))

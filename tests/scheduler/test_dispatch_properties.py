@@ -132,7 +132,7 @@ class Dispatching(RuleBasedStateMachine):
     def cancel(self, index):
         ticket = self.items[index % len(self.items)]
         self.endings[ticket] += not self.endings[ticket]
-        self.dispatcher.cancel([ticket])
+        self.dispatcher.discard([ticket])
         self.step()
 
     @rule(seconds=st.sampled_from([0.01, 0.1, 3.0, 40.0]))

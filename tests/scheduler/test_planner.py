@@ -23,9 +23,10 @@ def device(name, seconds, takes=range(10**6), kind="accelerator", graph=GRAPH, *
     """`name` is "board/backend", and `seconds` is for the whole graph."""
     board, backend = name.split("/")
     speed = sum(map(work, graph.nodes)) / seconds
+    advert |= {"last_resort": backend == "CpuRef", "host_driven": backend == "GpuAcc"}
     advert = Advert(backend, board, kind, speed=speed, power_class=POWER_CLASSES[kind], **advert)
     refusals = [None if at in takes else "not taken" for at in range(len(graph.nodes))]
-    return Candidate(name, advert, Offer(backend, refusals))
+    return Candidate(name, advert, Offer.of(advert, refusals))
 
 
 def plan(*devices, order=None, preference="throughput", links=None):

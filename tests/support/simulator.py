@@ -146,6 +146,8 @@ class Simulation:
             device.backend,
             device.board,
             device.device_type,
+            last_resort=device.backend == "CpuRef",
+            host_driven=device.backend == "GpuAcc",
             concurrency=device.concurrency,
             board_memory=device.board_memory,
             power_class=POWER_CLASSES[device.device_type],

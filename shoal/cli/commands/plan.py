@@ -25,7 +25,8 @@ def command(model: Path, json: str | None, picture: Path | None, shape: Any, **s
     from dataclasses import asdict
 
     import shoal
-    from shoal.bench.options import Site, Supply
+    from shoal.api.opening import NetworkOptions
+    from shoal.bench.options import Supply
     from shoal.cli.documents import check_outputs, only_files, write_json
     from shoal.cli.plan_report import print_outline
     from shoal.destinations import check_inputs_survive, network_files
@@ -37,7 +38,7 @@ def command(model: Path, json: str | None, picture: Path | None, shape: Any, **s
         check_picture(picture)
     loaded = shoal.load(model)
     check_inputs_survive(only_files([json, picture]), network_files(loaded, site["plugin_dirs"]))
-    found = outline(loaded, Site(**site), Supply(shape=shape))
+    found = outline(loaded, NetworkOptions(**site), Supply(shape=shape))
     if json:
         write_json(json, asdict(found))
     if picture:

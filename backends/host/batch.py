@@ -1,0 +1,87 @@
+"""A batch's data, what one stage is to do with it, and the times that it took there."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from shoal.backends.failures import Failure
+from shoal.graph.ir import Array
+
+Column = Array | Sequence[Any]
+"""One tensor of every item, by the item's position in the batch."""
+
+
+class StageTask(NamedTuple):
+    """The hooks are callables for the batch runner, and object references on the way to it."""
+
+    stage: int  # its position in the lane
+    inputs: tuple[str, ...] = ()  # the names of the arrays that `preprocess` returns
+    outputs: tuple[str, ...] = ()  # the tensors that later stages, or `postprocess`, read
+    preprocess: Any = None
+    postprocess: Any = None
+    program: str = ""  # the key under which an actor has the compiled stage
+    buffered: tuple[str, ...] = ()  # outputs that an actor returns as objects of their own
+
+
+class Span(NamedTuple):
+    """One batch's times at one stage, in seconds since the epoch on the board's clock."""
+
+    board: str
+    backend: str
+    items: int  # that it computed
+    arrived: float
+    decoded: float  # from here it waits for the device
+    began: float
+    computed: float
+    left: float  # after postprocessing
+
+    @property
+    def compute(self) -> float:
+        return self.computed - self.began
+
+    @property
+    def queue(self) -> float:
+        return self.began - self.decoded
+
+    @property
+    def hooks(self) -> float:
+        return self.decoded - self.arrived + self.left - self.computed
+
+
+@dataclass
+class BatchData:
+    count: int
+    columns: dict[str, Column] = field(default_factory=dict)
+    objects: Sequence[Any] = ()  # the user's items before preprocessing, or results after it
+    # By an item's position:
+    contexts: dict[int, Any] = field(default_factory=dict)
+    failures: dict[int, Failure] = field(default_factory=dict)
+    seconds_left: dict[int, float] = field(default_factory=dict)  # until its deadline
+    # By stage:
+    spans: dict[int, Span] = field(default_factory=dict)
+    hook_seconds: dict[int, float] = field(default_factory=dict)  # CPU time for each core
+
+    @property
+    def live(self) -> list[int]:
+        """The positions of the items that have not failed."""
+        return [at for at in range(self.count) if at not in self.failures]
+
+    def merge(self, other: Self) -> None:
+        self.columns |= other.columns
+        self.objects = self.objects or other.objects
+        self.contexts |= other.contexts
+        self.failures |= other.failures
+        self.seconds_left |= other.seconds_left
+        self.spans |= other.spans
+        self.hook_seconds |= other.hook_seconds
+
+
+def stacked(values: Sequence[Any]) -> Column:
+    """One array if all have the same shape, since each array costs a pickle."""
+    if len(values) > 1 and all(type(value) is np.ndarray for value in values):
+        shape = values[0].shape
+        if shape and all(value.shape == shape for value in values):
+            return np.array(values)
+    return values

@@ -1,0 +1,145 @@
+"""Runs one stage of a batch, in an actor or in process: preprocess, compute, postprocess."""
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import partial
+from time import thread_time, time
+from typing import Any
+
+from shoal.backends.advert import Advert
+from shoal.backends.device import Executable
+from shoal.backends.failures import Blame, Failure
+from shoal.backends.hooks import Prepared
+from shoal.backends.host.batch import BatchData, Span, StageTask
+from shoal.backends.resources import usable_cores
+
+
+class HookPool(ThreadPoolExecutor):
+    def __init__(self, threads: int) -> None:
+        super().__init__(threads, "shoal-hooks")
+        self._thread_count = threads
+
+    def apply(self, function: Callable[..., Any], *columns: Sequence[Any]) -> list[Any]:
+        """As `map`, but in a few slices, since a task costs more than a small item."""
+        count = len(columns[0])
+        if self._thread_count == 1 or count <= 1:
+            return list(map(function, *columns))
+        step = -(-count // (2 * self._thread_count))
+
+        def run(start: int) -> list[Any]:
+            return list(map(function, *(column[start : start + step] for column in columns)))
+
+        return [result for results in self.map(run, range(0, count, step)) for result in results]
+
+
+NO_THREADS = HookPool(1)
+
+
+class BatchRunner:
+    """One for each device. It is thread-safe, so one batch is decoded while another is computed."""
+
+    def __init__(self, advert: Advert) -> None:
+        self.advert = advert
+        self._cores = usable_cores()
+        self._last_computed = 0.0
+
+    def run(
+        self, batch: BatchData, task: StageTask, executable: Executable, pool: HookPool
+    ) -> None:
+        """Adds the stage's outputs, failures and times to the batch."""
+        arrived = time()
+        if task.preprocess:
+            self._preprocess(batch, task, pool)
+        decoded = time()
+        with executable.device.gate:
+            began = time()
+            for at, seconds in batch.seconds_left.items():
+                if began - arrived >= seconds:
+                    batch.failures.setdefault(at, Failure(Blame.DEADLINE, "the deadline passed"))
+            count = _compute(batch, executable, task.stage)
+            if self.advert.concurrency == 1:  # where batches overlap, that time counts once
+                began = max(began, self._last_computed)
+            self._last_computed = computed = time()
+        if task.postprocess:
+            self._postprocess(batch, task, pool)
+        times = arrived, decoded, began, computed, time()
+        batch.spans[task.stage] = Span(self.advert.board, self.advert.backend, count, *times)
+
+    def _preprocess(self, batch: BatchData, task: StageTask, pool: HookPool) -> None:
+        live, hook = batch.live, partial(_copied_inputs, task.preprocess)
+        made = self._apply(batch, task, pool, hook, [batch.objects[at] for at in live])
+        inputs = [item if isinstance(item, Failure) else item.inputs for item in made]
+        _store(batch, task.inputs, live, inputs, task.stage)
+        pairs = zip(live, made, strict=True)
+        batch.contexts = {at: item.context for at, item in pairs if at not in batch.failures}
+        batch.objects = ()
+
+    def _postprocess(self, batch: BatchData, task: StageTask, pool: HookPool) -> None:
+        live = batch.live
+        outputs = [{name: batch.columns[name][at] for name in task.outputs} for at in live]
+        contexts = [batch.contexts.get(at) for at in live]
+        made = self._apply(batch, task, pool, task.postprocess, outputs, contexts)
+        results: list[Any] = [None] * batch.count
+        for at, result in zip(live, made, strict=True):
+            if isinstance(result, Failure):
+                batch.failures[at] = result
+            else:
+                results[at] = result
+        batch.objects = results
+
+    def _apply(
+        self,
+        batch: BatchData,
+        task: StageTask,
+        pool: HookPool,
+        hook: Callable[..., Any],
+        *columns: Sequence[Any],
+    ) -> list[Any]:
+        # The planner needs the hooks' CPU time only for a device that is not the CPU.
+        if self.advert.device_type == "cpu":
+            return pool.apply(hook, *columns)
+        spent: list[float] = []
+
+        def timed(*arguments: Any) -> Any:
+            start = thread_time()
+            result = hook(*arguments)
+            spent.append(thread_time() - start)
+            return result
+
+        results = pool.apply(timed, *columns)
+        earlier = batch.hook_seconds.get(task.stage, 0.0)
+        batch.hook_seconds[task.stage] = earlier + sum(spent) / self._cores
+        return results
+
+
+def _copied_inputs(
+    preprocess: Callable[[Any], Prepared | Failure], item: Any
+) -> Prepared | Failure:
+    """A hook may fill the same array for every item."""
+    made = preprocess(item)
+    if isinstance(made, Failure):
+        return made
+    return Prepared([array.copy() for array in made.inputs], made.context)
+
+
+def _compute(batch: BatchData, executable: Executable, stage: int) -> int:
+    live = batch.live
+    columns = [batch.columns.get(tensor.name, ()) for tensor in executable.inputs]
+    results = executable.run([[column[at] for column in columns] for at in live]) if live else ()
+    _store(batch, [tensor.name for tensor in executable.outputs], live, results, stage)
+    return len(live)
+
+
+def _store(
+    batch: BatchData, names: Sequence[str], live: Sequence[int], items: Sequence[Any], stage: int
+) -> None:
+    """Adds each item's arrays to the columns of those names, or records its failure."""
+    columns: list[list[Any]] = [[None] * batch.count for _ in names]
+    for at, arrays in zip(live, items, strict=True):
+        if isinstance(arrays, Failure):
+            batch.failures[at] = replace(arrays, stage=stage)
+        else:
+            for column, array in zip(columns, arrays, strict=True):
+                column[at] = array
+    batch.columns.update(zip(names, columns, strict=True))

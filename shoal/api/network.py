@@ -1,0 +1,89 @@
+"""What a network offers, whether it runs in this process or on actors."""
+
+from collections.abc import Callable, Generator, Iterable
+from concurrent.futures import Future
+from typing import Any, Literal, Protocol, Self
+
+from shoal.api.items import Outputs
+from shoal.backends.identity import BackendId
+from shoal.graph.ir import Tensor
+from shoal.graph.model import Model
+from shoal.scheduler.plan import Plan, Stage
+from shoal.scheduler.planning.offers import Fallback
+from shoal.scheduler.planning.reconciler import Reconciler
+from shoal.scheduler.stats import Stats, StatsCollector, Trip
+
+Errors = Literal["raise", "return"]
+Preprocess = Callable[[Any], Any]
+Postprocess = Callable[[Outputs, Any], Any]
+
+
+class Network(Protocol):
+    """Any number of threads may use it at once."""
+
+    model: Model
+    inputs: tuple[Tensor, ...]
+    outputs: tuple[Tensor, ...]
+    _reconciler: Reconciler
+    _stats: StatsCollector
+
+    def run(self, item: Any) -> Outputs:
+        """One item's outputs, by name."""
+
+    def submit(self, item: Any) -> Future[Outputs]:
+        """Queues a copy of the item."""
+
+    def map(
+        self,
+        items: Iterable[Any],
+        errors: Errors = "raise",
+        *,
+        preprocess: Preprocess | None = None,
+        postprocess: Postprocess | None = None,
+    ) -> Generator[Any]:
+        """Each item's outputs, lazily and in order.
+
+        The hooks run beside the backend. `preprocess(item)` gives the model's inputs, or
+        `Prepared(inputs, context)`. What `postprocess(outputs, context)` gives is the result.
+        """
+
+    def call_with_device(self, stage: Stage, function: Callable[..., Any], *arguments: Any) -> Any:
+        """Returns `function(device, *arguments)`, called in the process that runs the stage."""
+
+    def close(self) -> None:
+        """Frees the compiled stages. Items that have no result yet fail."""
+
+    @property
+    def plan(self) -> Plan:
+        """The lanes in force. It changes when backends fail, join, leave or change speed."""
+        return self._reconciler.plan
+
+    @property
+    def loading(self) -> list[Stage]:
+        """The plan's stages that cannot take work yet."""
+        return list(self._reconciler.loading)
+
+    @property
+    def placement(self) -> list[tuple[str, BackendId]]:
+        """Each node's name and backend on the fastest lane, in running order."""
+        stages = [stage for lane in self.plan.lanes[:1] for stage in lane.stages]
+        owners = sorted((at, stage.backend) for stage in stages for at in stage.nodes)
+        return [(self.model.graph.nodes[at].name, BackendId(owner)) for at, owner in owners]
+
+    @property
+    def fallbacks(self) -> list[Fallback]:
+        """Why each node that is not on its board's first backend is not."""
+        return self._reconciler.fallbacks
+
+    def stats(self) -> Stats:
+        return self._stats.snapshot()
+
+    def observe(self, observer: Callable[[Trip], None]) -> None:
+        """Has each batch's times reported as it ends. The observer must not block."""
+        self._stats.observers.append(observer)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

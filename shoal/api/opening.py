@@ -1,0 +1,76 @@
+"""Opens a network where a command's flags say: in process, on an embedded Ray or on a cluster."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, get_args
+
+import shoal
+from shoal.api.arguments import PathLike, check_choice, check_count
+from shoal.api.network import Network
+from shoal.graph.errors import InputError
+from shoal.graph.model import Model
+from shoal.scheduler.plan import Preference
+from shoal.wording import flag
+
+
+@dataclass(frozen=True)
+class NetworkOptions:
+    """Where a model runs. Each field is the flag of the same name."""
+
+    backends: str | Sequence[str] | None = None
+    address: str | None = None
+    in_process: bool = False
+    plugin_dirs: Sequence[PathLike] = ()
+    threads: int | None = None
+    batch_size: int | None = None
+    boards: int | None = None
+    preference: Preference | None = None
+    backend_options: Mapping[str, Mapping[str, Any]] | None = None
+    artifacts: Mapping[str, PathLike] | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("threads", "batch_size", "boards"):
+            check_count(getattr(self, name), flag(name))
+        for name in ("address", "boards", "preference"):
+            if self.in_process and getattr(self, name):
+                raise InputError(f"--in-process and {flag(name)} exclude each other")
+        if self.preference is not None:
+            check_choice(self.preference, get_args(Preference), "--preference")
+
+
+@contextmanager
+def open_network(
+    model: Model,
+    options: NetworkOptions,
+    *,
+    wait_for_gpus: bool = True,
+    on_connected: Callable[[], object] = lambda: None,
+) -> Iterator[Network]:
+    """`on_connected` is called between joining a Ray and compiling the model."""
+    starting: dict[str, Any] = {
+        "threads": options.threads,
+        "backend_options": options.backend_options,
+        "plugin_dirs": options.plugin_dirs,
+    }
+    compiling: dict[str, Any] = {"batch_size": options.batch_size, "artifacts": options.artifacts}
+    if options.in_process:
+        with shoal.compile(model, options.backends, **starting, **compiling) as network:
+            yield network
+        return
+    with shoal.Runtime(options.address, **starting) as runtime:
+        on_connected()
+        yield runtime.prepare(
+            model,
+            options.backends,
+            preference=options.preference or "throughput",
+            boards=first_boards(runtime.boards, options.boards),
+            wait_for_gpus=wait_for_gpus,
+            **compiling,
+        )
+
+
+def first_boards(names: Sequence[str], count: int | None) -> Sequence[str] | None:
+    if count and count > len(names):
+        raise InputError(f"--boards is {count}, but the cluster has {len(names)}")
+    return names[:count] if count else None
