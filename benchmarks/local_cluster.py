@@ -52,7 +52,7 @@ def family(pid: int) -> dict[int, str]:
 def board(name: str) -> dict[int, str]:
     from shoal.cluster.daemon.pidfile import running
 
-    return family(next(keeper.pid for keeper in running() if keeper.path.stem == name))
+    return family(next(service.pid for service in running() if service.path.stem == name))
 
 
 def usage(pids: Mapping[int, str]) -> Usage:

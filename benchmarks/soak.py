@@ -99,7 +99,7 @@ class Soak:
 
     def kill(self, choose: random.Random) -> None:
         if self.counts["kills: backend"] > 5 * self.counts["kills: board"]:
-            kind, victims = "kills: board", list(board("one"))[1:]  # all but its keeper
+            kind, victims = "kills: board", list(board("one"))[1:]  # all but its service
         else:
             processes = board("head") | board("one")
             actors = [pid for pid, title in processes.items() if "BackendActor" in title]

@@ -1,4 +1,7 @@
-"""The only code that imports Ray: nodes, backend actors, the roster and the dispatch shell."""
+"""Runs networks on Ray. It is the only layer that imports Ray.
+
+`driver`, `controller`, `worker` and `daemon` are the four kinds of process; the rest they share.
+"""
 
 import os
 

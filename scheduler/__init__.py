@@ -1,1 +1,4 @@
-"""What runs where and when. Pure: events go in, instructions come out."""
+"""Decides what runs where (`planning`) and when (`dispatch`), on the driver.
+
+It has no Ray, clock or thread: events go in, and instructions come out.
+"""

@@ -9,7 +9,7 @@ from shoal.graph.errors import ClusterError
 
 LOOPBACK = "127.0.0.1"
 PORT = 7465
-DIAL_SECONDS = 2.0
+CONNECT_SECONDS = 2.0
 
 
 class Address(NamedTuple):
@@ -36,10 +36,10 @@ class Address(NamedTuple):
             raise ClusterError(f"give the address by which boards reach the head, not {ip}")
         return self._replace(host=LOOPBACK if ip_address(ip).is_loopback else ip)
 
-    def dial(self) -> socket.socket:
+    def connect(self) -> socket.socket:
         """Ray would try a dead address for most of a minute."""
         try:
-            return socket.create_connection(self.resolved(), DIAL_SECONDS)
+            return socket.create_connection(self.resolved(), CONNECT_SECONDS)
         except OSError as error:
             raise ClusterError(
                 f"no cluster answers at {self} ({error.strerror or error}): check the address, "

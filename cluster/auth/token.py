@@ -1,4 +1,4 @@
-"""What a machine remembers of its cluster, in a folder that only its user can read."""
+"""The cluster's token, and the private folder in which a machine stores it."""
 
 import hashlib
 import os
@@ -72,7 +72,7 @@ class Token(str):
 
     @property
     def fingerprint(self) -> str:
-        """Tells tokens apart, and gives none away."""
+        """Identifies a token without revealing it."""
         return hashlib.sha256(self.encode()).hexdigest()[:8]
 
     def save(self) -> None:

@@ -14,7 +14,7 @@ from shoal.graph.errors import BackendError
 
 class Owner(NamedTuple):
     lease: str | None  # None lasts until it is unplugged
-    slot: str = ""  # the watched file or the entry point, whose next version takes its place
+    slot: str = ""  # the watched file or the entry point, whose next version replaces it
 
 
 @dataclass(eq=False)
@@ -24,7 +24,7 @@ class PluginEntry:
     owners: set[Owner]
     serial: int
     may_replace: bool = False
-    behind: Sequence["PluginEntry"] = ()  # those that have the first claim to an id
+    earlier: Sequence["PluginEntry"] = ()  # these get an id first, if both define it
     ids: tuple[str, ...] = ()  # once a board has imported it
     seats: Sequence[Seat] = ()
     is_admitted: bool = False  # its ids are its own, and some board has had it ready
@@ -37,15 +37,15 @@ class PluginEntry:
 
     @property
     def is_settled(self) -> bool:
-        """Whether every board has had its say."""
-        return not self.owners or not any(seat.is_coming for seat in self.seats)
+        """Whether every board has loaded it or failed."""
+        return not self.owners or not any(seat.is_starting for seat in self.seats)
 
     @property
     def is_ready(self) -> bool:
         return any(seat.state is SeatState.READY for seat in self.seats)
 
     @property
-    def complaint(self) -> str:
+    def error(self) -> str:
         """Why it is not admitted."""
         reasons = "; ".join(dict.fromkeys(f"{seat.board}: {seat.reason}" for seat in self.seats))
         return self.refusal or f"no board could load {self.plugin.origin} ({reasons})"
@@ -72,20 +72,24 @@ class PluginRegistry:
         return self._entries[-1]
 
     def offer(
-        self, plugin: Plugin, settings: BackendSettings, owner: Owner, behind: Sequence[PluginEntry]
+        self,
+        plugin: Plugin,
+        settings: BackendSettings,
+        owner: Owner,
+        earlier: Sequence[PluginEntry],
     ) -> PluginEntry:
         """Joins an equal entry, if there is one. The slot's old version serves until this can."""
         entry = next((entry for entry in self.entries if entry.plugin == plugin), None)
         if entry is None:
             entry = self.add(plugin, settings, owner, may_replace=False)
-            entry.behind = tuple(behind)
+            entry.earlier = tuple(earlier)
         for other in self.entries:
             if entry.is_admitted or not other.is_admitted:
                 other.owners.discard(owner)
         entry.owners.add(owner)
         return entry
 
-    def disown(self, is_gone: Callable[[Owner], bool]) -> None:
+    def remove_owners(self, is_gone: Callable[[Owner], bool]) -> None:
         for entry in self.entries:
             entry.owners = {owner for owner in entry.owners if not is_gone(owner)}
 
@@ -98,28 +102,28 @@ class PluginRegistry:
             raise BackendError(f"{name} is built in, and cannot be unplugged")
         holders[name].owners.clear()
 
-    def judge(self) -> None:
-        """Admits or refuses each entry whose turn has come."""
+    def admit(self) -> None:
+        """Admits or refuses each entry whose earlier ones are settled."""
         for entry in self.entries:
-            has_turn = all(other.is_admitted or other.is_settled for other in entry.behind)
+            has_turn = all(other.is_admitted or other.is_settled for other in entry.earlier)
             if entry.owners and entry.ids and has_turn and not entry.is_admitted:
-                self._judge(entry)
+                self._admit(entry)
 
-    def _judge(self, entry: PluginEntry) -> None:
+    def _admit(self, entry: PluginEntry) -> None:
         wanted = {name.casefold() for name in entry.ids}
         slots = {owner for owner in entry.owners if owner.slot}
-        rivals = [
+        conflicting = [
             other
             for other in self.entries
             if other.is_admitted and wanted & {*map(str.casefold, other.ids)}
         ]
-        firm = [r for r in rivals if not (entry.may_replace or r.owners & slots)]
-        held = [*SHIPPED, *(name for rival in firm for name in rival.ids)]
+        kept = [r for r in conflicting if not (entry.may_replace or r.owners & slots)]
+        held = [*SHIPPED, *(name for holder in kept for name in holder.ids)]
         if taken := next((name for name in held if name.casefold() in wanted), None):
             entry.refusal = f"{entry.plugin.origin}: the id {taken} is taken"
             entry.owners.clear()
         elif entry.is_ready:
             for other in self.entries:
                 if other is not entry:
-                    other.owners = set() if other in rivals else other.owners - slots
-            entry.is_admitted, entry.behind = True, ()
+                    other.owners = set() if other in conflicting else other.owners - slots
+            entry.is_admitted, entry.earlier = True, ()

@@ -1,4 +1,4 @@
-"""Keeps one backend alive on one board. It runs in the roster."""
+"""Starts one backend's actor on one board, watches its heartbeats, and restarts it."""
 
 import asyncio
 from collections.abc import Callable
@@ -17,17 +17,17 @@ from shoal.cluster.ray_runtime.errors import cause_of
 from shoal.cluster.worker.actor import BackendActor
 from shoal.cluster.worker.watchdog import HEARTBEAT_SECONDS, Heartbeat
 
-# A backend is set aside after this many failures in a row, with no good batch between them.
-FAILURES = 7
-FAILURES_TO_START = 2  # if it has never been ready
+# A backend is disabled after this many failures in a row, with no good batch between them.
+MAX_FAILURES = 7
+MAX_START_FAILURES = 2  # if it has never been ready
 HANG_WEIGHT = 2  # a hang wastes more time than a crash
-FORGIVEN_SECONDS = 600.0  # a life this long starts the count again too
+RESET_SECONDS = 600.0  # an actor that runs for this long resets the count too
 BUILT_IN_START_SECONDS = 300.0  # also for a process to start, on a board that is overloaded
 DRAIN_SECONDS = 30.0
 CALLS_AT_ONCE = 32
 
 _Actor = ray.remote(
-    # With no CPU at all, Ray may place a new actor on a node that is dead but not yet found out.
+    # With no CPU at all, Ray may place a new actor on a node that has died unnoticed.
     num_cpus=0.01,
     max_concurrency=CALLS_AT_ONCE,
     concurrency_groups={"heartbeat": 1},  # so that it does not queue behind work
@@ -41,7 +41,7 @@ class _Hung(Exception):
 
 
 class Supervisor:
-    """`seat` is how things stand, and `changed` is called after each change to it."""
+    """`seat` is the actor's current state, and `changed` is called after each change to it."""
 
     def __init__(
         self, board: Board, spec: ActorSpec, named: bool, changed: Callable[[], None]
@@ -49,15 +49,15 @@ class Supervisor:
         self.board, self.spec, self.named = board, spec, named
         self.ids: tuple[str, ...] = ()  # of all the backends in its plug-in, once that is imported
         self.device_count = 1
-        self.is_set_aside = False
+        self.is_disabled = False
         source = spec.source
         name, plugin = (source.origin,) * 2 if isinstance(source, Plugin) else (source, None)
         self.seat = Seat(board.name, name, spec.key, plugin=plugin, device=spec.device)
         self._changed = changed
         self._failures = 0
-        self._task = asyncio.create_task(self._keep())
+        self._task = asyncio.create_task(self._supervise())
 
-    def retire(self) -> "asyncio.Task[None]":
+    def drain(self) -> "asyncio.Task[None]":
         """Lets the actor finish what it has, and ends it."""
         if self.seat.state is SeatState.READY:
             self.seat = replace(self.seat, state=SeatState.DRAINING)
@@ -72,7 +72,7 @@ class Supervisor:
                 await _answer(self.seat.actor.drain.remote(), DRAIN_SECONDS)
         self.stop()
 
-    async def _keep(self) -> None:
+    async def _supervise(self) -> None:
         if self.seat.device_type == "gpu" and not (self.named or self.board.may_have_gpu):
             return self._update(state=SeatState.ABSENT, reason="this board has no GPU")
         while True:
@@ -92,16 +92,18 @@ class Supervisor:
             self._failures += 1
             if self.seat.advert is None:
                 reason += " as it started"
-            limit = FAILURES if self.seat.advert else FAILURES_TO_START
+            limit = MAX_FAILURES if self.seat.advert else MAX_START_FAILURES
             if self._failures >= limit or self.seat.state is SeatState.DRAINING:
-                self.is_set_aside = True
+                self.is_disabled = True
                 return self._update(
-                    state=SeatState.ABSENT, reason=f"set aside: {reason}", actor=None
+                    state=SeatState.ABSENT,
+                    reason=f"disabled after repeated failures: {reason}",
+                    actor=None,
                 )
             self._update(state=SeatState.RESTARTING, reason=reason, actor=None)
 
     async def _start(self, actor: Any) -> bool:
-        """Says whether the backend can run here."""
+        """Returns whether the backend can run here."""
         await _answer(actor.echo.remote(), BUILT_IN_START_SECONDS)
         seconds = self.spec.settings.start_timeout if self.seat.plugin else BUILT_IN_START_SECONDS
         starting = actor.start.remote(self.spec, self.board.name, self.named)
@@ -122,15 +124,15 @@ class Supervisor:
         return True
 
     async def _follow(self, actor: Any) -> str:
-        """Returns only if the device is lost, and says how."""
-        heartbeat, ask, born = (
+        """Returns only if the device is lost, with the reason."""
+        heartbeat, ask, started_at = (
             Heartbeat(),
             actor.heartbeat.options(concurrency_group="heartbeat"),
             monotonic(),
         )
         while not heartbeat.loss:
-            heartbeat = await _answer(ask.remote(), heartbeat.patience, grace=2 * HEARTBEAT_SECONDS)
-            if heartbeat.has_worked or monotonic() - born > FORGIVEN_SECONDS:
+            heartbeat = await _answer(ask.remote(), heartbeat.timeout, grace=2 * HEARTBEAT_SECONDS)
+            if heartbeat.has_worked or monotonic() - started_at > RESET_SECONDS:
                 self._failures = 0
             if heartbeat.hang:
                 raise _Hung(heartbeat.hang)
@@ -142,7 +144,7 @@ class Supervisor:
 
 
 async def _answer(call: Any, seconds: float, grace: float = 0.0) -> Any:
-    """It counts ticks, so that time in which the roster itself was held up blames nobody."""
+    """It counts ticks, so that time in which the controller was suspended does not count."""
     answer, ticks = asyncio.wrap_future(call.future()), 0
     try:
         while ticks < seconds + grace:

@@ -1,4 +1,4 @@
-"""Which boards this user keeps on this machine."""
+"""The pidfiles of the board services that this user runs on this machine."""
 
 import fcntl
 import json
@@ -15,7 +15,7 @@ RECORD_VERSION = 1
 
 
 class BoardProcess(NamedTuple):
-    """A keeper's record. It holds a lock on the file, so one that is stale is never believed."""
+    """A service holds a lock on its pidfile, so a stale file is recognised."""
 
     path: Path
     pid: int
@@ -45,7 +45,7 @@ def running() -> list[BoardProcess]:
     return sorted(found, key=lambda board: board.is_head)
 
 
-def check_vacant(name: str) -> None:
+def check_not_running(name: str) -> None:
     for board in running():
         if board.path.stem == name:
             raise ClusterError(
@@ -56,7 +56,7 @@ def check_vacant(name: str) -> None:
 
 def register(name: str, head: str, is_head: bool) -> None:
     """Until this process ends. The file is never closed, so that `stop` waits for that."""
-    check_vacant(name)
+    check_not_running(name)
     record = {"version": RECORD_VERSION, "pid": os.getpid(), "head": head, "is_head": is_head}
     file = os.open(private_folder("boards") / f"{name}.json", os.O_WRONLY | os.O_CREAT, 0o600)
     fcntl.flock(file, fcntl.LOCK_EX)

@@ -1,6 +1,6 @@
-"""Keeps this machine in its cluster: it starts the board's process, and again whenever that ends.
+"""The service: it starts the board's agent, and starts it again whenever it ends.
 
-Ray may end any process that it is in, so this one stays out of it.
+Ray may end any process that is connected to it, so this one never is.
 """
 
 import logging
@@ -17,8 +17,8 @@ from typing import Any, NamedTuple
 
 from shoal.cluster.auth.address import Address
 from shoal.cluster.auth.token import Token, home, private_folder
-from shoal.cluster.daemon.pidfile import check_vacant, register
-from shoal.cluster.ray_runtime.processes import line_to_parent, spawn
+from shoal.cluster.daemon.pidfile import check_not_running, register
+from shoal.cluster.ray_runtime.processes import pipe_to_parent, spawn
 from shoal.graph.errors import ClusterError, ShoalError
 
 log = logging.getLogger(__name__)
@@ -29,7 +29,7 @@ STOP_SECONDS = 45.0  # longer than a backend may take to drain
 
 
 class BoardConfig(NamedTuple):
-    """This machine's place in a cluster."""
+    """How this machine joins a cluster, or leads one."""
 
     name: str
     head: Address
@@ -42,56 +42,56 @@ class BoardConfig(NamedTuple):
         return private_folder("boards") / f"{self.name}.log"
 
 
-def keep(post: BoardConfig, joined: Callable[[], None]) -> None:
-    """Until an interrupt. Failing to get in the first time is an error; later it tries again."""
+def run_service(config: BoardConfig, joined: Callable[[], None]) -> None:
+    """Runs until an interrupt. Failing to join the first time is an error; later it retries."""
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s")
-    register(post.name, str(post.head), post.is_head)
+    register(config.name, str(config.head), config.is_head)
     with suppress(KeyboardInterrupt):
-        if not post.is_head:
-            post.head.dial().close()
-        _serve(post, joined)
+        if not config.is_head:
+            config.head.connect().close()
+        _serve(config, joined)
         while True:
             time.sleep(RETRY_SECONDS)
-            if post.is_head or _answers(post.head):
+            if config.is_head or _answers(config.head):
                 try:
-                    _serve(post, lambda: log.info("back in the cluster at %s", post.head))
+                    _serve(config, lambda: log.info("back in the cluster at %s", config.head))
                 except ClusterError as error:
                     log.warning("%s", error)
                     time.sleep(REFUSED_SECONDS)
 
 
-def keep_in_background(post: BoardConfig) -> None:
+def run_in_background(config: BoardConfig) -> None:
     """Returns once the board is in its cluster."""
-    check_vacant(post.name)
-    with post.log.open("w") as output:
-        keeper, line = _spawn("shoal.cluster.daemon.service", post, stdout=output, stderr=output)
+    check_not_running(config.name)
+    with config.log.open("w") as output:
+        service, pipe = _spawn("shoal.cluster.daemon.service", config, stdout=output, stderr=output)
     try:
-        _await_joining(line, post)
+        _wait_until_joined(pipe, config)
     except BaseException:
-        keeper.terminate()
-        keeper.wait()
+        service.terminate()
+        service.wait()
         raise
 
 
 def as_child(work: Callable[[BoardConfig, Connection], None]) -> None:
-    """Takes a post from the parent. `work` sends None once it has joined, or fails."""
-    line = line_to_parent()
+    """Reads the configuration from the parent. `work` sends None once it has joined, or fails."""
+    pipe = pipe_to_parent()
     try:
-        work(line.recv(), line)
+        work(pipe.recv(), pipe)
     except (ShoalError, OSError) as error:
         with suppress(BrokenPipeError):
-            line.send(str(error))
+            pipe.send(str(error))
 
 
-def _serve(post: BoardConfig, joined: Callable[[], None]) -> None:
-    """One life of the board's process. Closing the line tells it to drain and leave."""
+def _serve(config: BoardConfig, joined: Callable[[], None]) -> None:
+    """Runs the agent once. Closing the pipe tells it to drain and leave."""
     with tempfile.TemporaryDirectory(prefix="shoal-", ignore_cleanup_errors=True) as scratch:
-        board, line = _spawn("shoal.cluster.daemon.agent", post, {"TMPDIR": scratch})
+        board, pipe = _spawn("shoal.cluster.daemon.agent", config, {"TMPDIR": scratch})
         try:
-            with line:
-                _await_joining(line, post)
+            with pipe:
+                _wait_until_joined(pipe, config)
                 joined()
-                log.warning("out of the cluster: %s", _last_word(line, "Ray ended the process"))
+                log.warning("out of the cluster: %s", _receive(pipe, "Ray ended the process"))
         finally:
             with suppress(subprocess.TimeoutExpired):
                 board.wait(STOP_SECONDS)
@@ -100,33 +100,33 @@ def _serve(post: BoardConfig, joined: Callable[[], None]) -> None:
 
 
 def _spawn(
-    module: str, post: BoardConfig, variables: dict[str, str] | None = None, **streams: Any
+    module: str, config: BoardConfig, variables: dict[str, str] | None = None, **streams: Any
 ) -> tuple["subprocess.Popen[bytes]", Connection]:
     environment = {**os.environ, "SHOAL_HOME": str(home()), **(variables or {})}
-    process, line = spawn(module, cwd=private_folder(), env=environment, **streams)
-    line.send(post)
-    return process, line
+    process, pipe = spawn(module, cwd=private_folder(), env=environment, **streams)
+    pipe.send(config)
+    return process, pipe
 
 
-def _await_joining(line: Connection, post: BoardConfig) -> None:
-    if refusal := _last_word(line, f"the board failed to start: see {post.log}"):
+def _wait_until_joined(pipe: Connection, config: BoardConfig) -> None:
+    if refusal := _receive(pipe, f"the board failed to start: see {config.log}"):
         raise ClusterError(refusal)
 
 
-def _last_word(line: Connection, otherwise: str) -> str | None:
+def _receive(pipe: Connection, otherwise: str) -> str | None:
     try:
-        word: str | None = line.recv()
+        word: str | None = pipe.recv()
     except (EOFError, ConnectionError):
         return otherwise
     return word
 
 
 def _answers(head: Address) -> bool:
-    with suppress(ClusterError), head.dial():
+    with suppress(ClusterError), head.connect():
         return True
     return False
 
 
 if __name__ == "__main__":
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    as_child(lambda post, line: keep(post, lambda: line.send(None)))
+    as_child(lambda config, pipe: run_service(config, lambda: pipe.send(None)))

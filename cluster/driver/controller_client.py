@@ -1,4 +1,4 @@
-"""A driver's side of the roster: its lease, its requests, and the latest view."""
+"""A driver's side of the controller: its lease, its requests, and the latest view."""
 
 import logging
 import math
@@ -17,7 +17,6 @@ from ray.exceptions import RayError
 from shoal.backends.plugins import Plugin
 from shoal.cluster.controller.controller import Controller
 from shoal.cluster.protocol.state import (
-    HEAD_RESOURCE,
     START_SECONDS,
     BackendSettings,
     ClusterView,
@@ -25,14 +24,14 @@ from shoal.cluster.protocol.state import (
 )
 from shoal.cluster.ray_runtime.errors import root_of
 from shoal.cluster.ray_runtime.fork import check_not_forked
-from shoal.cluster.ray_runtime.node import this_job
+from shoal.cluster.ray_runtime.node import HEAD_RESOURCE, this_job
 from shoal.graph.errors import ClusterError, DeadlineExceeded, ShoalError
 
 log = logging.getLogger(__name__)
 
-SILENCE_SECONDS = 10  # after which the head counts as lost. It speaks every second.
-OPEN_SECONDS = 120  # the roster may have to start first
-OPEN_ATTEMPTS = 3  # an idle roster may be just leaving
+SILENCE_SECONDS = 10  # after which the head counts as lost. It answers every second.
+OPEN_SECONDS = 120  # the controller may have to start first
+OPEN_ATTEMPTS = 3  # an idle controller may be exiting just then
 CLOSE_SECONDS = 2.0
 
 _Controller = ray.remote(num_cpus=0, resources={HEAD_RESOURCE: 0.001}, enable_task_events=False)(
@@ -51,15 +50,15 @@ class ControllerClient:
         self._settings = settings
         self._head = ray.get_runtime_context().gcs_address
         self.node: str = ray.get_runtime_context().get_node_id()
-        self._news = threading.Condition()
+        self._condition = threading.Condition()
         self._actor: Any = None
         self._wanted: dict[str, bool] = {}
-        threading.Thread(target=self._follow, name="shoal-roster", daemon=True).start()
+        threading.Thread(target=self._follow, name="shoal-controller", daemon=True).start()
 
     def want(self, backends: Mapping[str, bool]) -> None:
         """Asks for shipped backends, each by name or not. A later view `includes` them."""
         check_not_forked()
-        with self._news:
+        with self._condition:
             self._wanted |= {
                 b: named or self._wanted.get(b, False) for b, named in backends.items()
             }
@@ -76,8 +75,8 @@ class ControllerClient:
         """The first view that meets the condition."""
         check_not_forked()
         longest = min(timeout, threading.TIMEOUT_MAX)
-        with self._news:
-            if not self._news.wait_for(lambda: self.error or condition(self.view), longest):
+        with self._condition:
+            if not self._condition.wait_for(lambda: self.error or condition(self.view), longest):
                 raise DeadlineExceeded(f"the backends did not start within {timeout:g} s")
             if self.error:
                 raise self.error
@@ -88,9 +87,9 @@ class ControllerClient:
         plugin: Plugin,
         may_replace: bool = False,
         timeout: float = START_SECONDS,
-        lasting: bool = False,
+        persistent: bool = False,
     ) -> list[Seat]:
-        owner = None if lasting else self.lease
+        owner = None if persistent else self.lease
         settings = replace(self._settings, start_timeout=timeout)
         version, seats = self.ask("plug", plugin, owner, settings, may_replace)
         self.wait(lambda view: view.version >= version)
@@ -98,9 +97,9 @@ class ControllerClient:
 
     def offer(self, slots: Mapping[str, Plugin | None]) -> None:
         """The first to claim an id has it. A plug-in that fails only warns."""
-        version, complaints = self.ask("offer", self.lease, slots)
-        for complaint in complaints:
-            log.warning("a plug-in is left out: %s", complaint)
+        version, errors = self.ask("offer", self.lease, slots)
+        for error in errors:
+            log.warning("a plug-in is left out: %s", error)
         self.wait(lambda view: view.version >= version)
 
     def unplug(self, backend: str | None) -> None:
@@ -108,22 +107,22 @@ class ControllerClient:
         self.wait(lambda view: view.version >= version)
 
     def ask(self, method: str, *arguments: Any) -> Any:
-        """Calls the roster, and waits for as long as the head is heard from."""
+        """Calls the controller, and waits for as long as the head answers."""
         self.current()
         answer = self.send(method, *arguments)
-        answer.add_done_callback(self._stir)
+        answer.add_done_callback(self._notify)
         self.wait(lambda _: answer.done())
         return self._result(answer)
 
     def send(self, method: str, *arguments: Any) -> Future[Any]:
-        with self._news:
+        with self._condition:
             if self.is_connected():
                 sent: Future[Any] = getattr(self._actor, method).remote(*arguments).future()
                 return sent
         return Future()
 
     def close(self) -> None:
-        with self._news:
+        with self._condition:
             is_open = self._actor is not None and self.is_connected()
             closing = [self.send("close", self.lease)] if is_open else []
             self._end(ClusterError("the runtime is closed"))
@@ -131,12 +130,12 @@ class ControllerClient:
 
     def _follow(self) -> None:
         try:
-            self._show(self._open())
+            self._set_view(self._open())
             self.want({})
             while not self.error:
                 watching = self.send("watch", self.lease, self.view.version)
                 if view := self._within(watching, SILENCE_SECONDS):
-                    self._show(view)
+                    self._set_view(view)
         except ClusterError as error:
             self._end(error)
 
@@ -148,8 +147,8 @@ class ControllerClient:
         return self._open_once()
 
     def _open_once(self) -> ClusterView:
-        options = {"name": "roster", "namespace": "shoal", "lifetime": "detached"}
-        with self._news:
+        options = {"name": "controller", "namespace": "shoal", "lifetime": "detached"}
+        with self._condition:
             if not self.is_connected():
                 return self.view
             try:
@@ -160,7 +159,7 @@ class ControllerClient:
         return self._within(opening, OPEN_SECONDS) or self.view
 
     def _within(self, answer: Future[Any], seconds: int) -> Any:
-        """It counts ticks, so that time in which this process was held up blames nobody."""
+        """It counts ticks, so that time in which this process was suspended does not count."""
         for _ in range(seconds):
             if wait([answer], 1).done:
                 return self._result(answer)
@@ -183,16 +182,16 @@ class ControllerClient:
             self._end(ClusterError("Ray was shut down"))
         return not self.error
 
-    def _show(self, view: ClusterView) -> None:
+    def _set_view(self, view: ClusterView) -> None:
         self.view = view
-        self._stir()
+        self._notify()
         self.changed()
 
     def _end(self, error: ClusterError) -> None:
         self.error = self.error or error
-        self._stir()
+        self._notify()
         self.changed()
 
-    def _stir(self, _: object = None) -> None:
-        with self._news:
-            self._news.notify_all()
+    def _notify(self, _: object = None) -> None:
+        with self._condition:
+            self._condition.notify_all()

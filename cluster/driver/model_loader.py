@@ -1,4 +1,4 @@
-"""Brings one network's graph, or its file, to the actors that need it."""
+"""Sends one network's graph, or its file, to the actors that need it."""
 
 from collections.abc import Mapping
 from contextlib import suppress
@@ -18,11 +18,13 @@ from shoal.graph.ir import Graph
 from shoal.scheduler.plan import Stage
 from shoal.scheduler.planning.partition import subgraph
 
-WHOLE_SHARE = 0.5  # of a board's room: a larger model goes there only in the parts that it runs
+WHOLE_SHARE = (
+    0.5  # of a board's memory for weights: a larger model goes there only in the parts that it runs
+)
 
 
 class GraphUploader:
-    """Shows a graph to actors. It is put once, and Ray copies it once to each board."""
+    """Asks actors for offers on a graph. It is put once, and Ray copies it once to each board."""
 
     def __init__(self, graph: Graph) -> None:
         self.graph = graph

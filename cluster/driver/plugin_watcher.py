@@ -1,4 +1,4 @@
-"""Keeps a cluster's plug-ins in step with this machine's packages and plug-in folders."""
+"""Offers this machine's installed plug-ins and watched plug-in folders to the cluster."""
 
 import os
 import threading
@@ -24,7 +24,7 @@ class PluginFolders:
         self._offered: Slots = {str(path): Plugin.read(path) for path in files}
 
     @contextmanager
-    def followed(self, controller: ControllerClient) -> Iterator[None]:
+    def watching(self, controller: ControllerClient) -> Iterator[None]:
         if slots := {**self._offered, **{plugin.origin: plugin for plugin in installed_plugins()}}:
             controller.offer(slots)
         is_over = threading.Event()
@@ -60,5 +60,5 @@ class PluginFolders:
 
 
 def _offer(controller: ControllerClient, changes: Mapping[str, Plugin | None]) -> None:
-    with suppress(ClusterError):  # the work in hand fails with it
+    with suppress(ClusterError):  # running work reports it
         controller.offer(changes)

@@ -1,4 +1,4 @@
-"""Short calls on a running cluster, as the command line makes them."""
+"""Connects to a running cluster for one command, and reads its status."""
 
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
@@ -16,23 +16,23 @@ STATUS_VERSION = 1
 
 
 @contextmanager
-def visiting(address: str) -> Iterator[ControllerClient]:
+def controller_at(address: str) -> Iterator[ControllerClient]:
     with connected(address), closing(ControllerClient(BackendSettings())) as controller:
         yield controller
 
 
 def cluster_status(controller: ControllerClient) -> dict[str, Any]:
-    """As JSON would have it. A node that Shoal did not start reports no vitals."""
+    """Plain data, for JSON. A node that Shoal did not start has no host status."""
     wanted = dict.fromkeys(BUILT_IN, False)
     controller.want(wanted)
     view = controller.wait(lambda view: view.includes(wanted))
-    vitals = {node: known._asdict() for node, known in controller.ask("vitals").items()}
+    host_status = {node: known._asdict() for node, known in controller.ask("host_status").items()}
     boards = [
         {
             "name": board.name,
             "ip": board.ip,
             "is_head": board.is_head,
-            **vitals.get(board.node, dict.fromkeys(HostStatus._fields)),
+            **host_status.get(board.node, dict.fromkeys(HostStatus._fields)),
             "backends": [_backend(seat) for seat in view.seats if seat.board == board.name],
         }
         for board in sorted(view.boards, key=lambda board: (not board.is_head, board.name))

@@ -1,4 +1,4 @@
-"""How a board is doing, as its kernel tells it."""
+"""A board's cores, memory, temperature and load."""
 
 import os
 from contextlib import suppress

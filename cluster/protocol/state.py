@@ -1,7 +1,6 @@
-"""What the roster and its drivers tell each other."""
+"""The cluster's state as the controller publishes it, and the specs from which actors start."""
 
-import itertools
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from typing import Any, NamedTuple
@@ -10,31 +9,20 @@ from shoal.backends.advert import Advert
 from shoal.backends.plugins import Plugin
 from shoal.backends.registry import SHIPPED
 
-GPU_LABEL = "shoal-gpu"  # "no" spares a board the start of an actor that would find nothing
-HEAD_RESOURCE = "node:__internal_head__"
 START_SECONDS = 30.0  # for a plug-in to be imported and constructed
 
 
 class Board(NamedTuple):
-    name: str  # unique among the living
+    name: str  # unique among the boards that are alive
     node: str  # Ray's id, which is new each time the board joins
     may_have_gpu: bool = True
     ip: str = ""
     is_head: bool = False
 
-    @classmethod
-    def of(cls, node: Mapping[str, Any], taken: Collection[str]) -> "Board":
-        """From an entry of `ray.nodes()`. One with no label was not started by Shoal."""
-        gpu = node["Labels"].get(GPU_LABEL)
-        host = node["NodeName" if gpu else "NodeManagerHostname"]
-        names = itertools.chain([host], (f"{host}-{n}" for n in itertools.count(2)))
-        name, is_head = next(n for n in names if n not in taken), HEAD_RESOURCE in node["Resources"]
-        return cls(name, node["NodeID"], gpu != "no", node["NodeManagerAddress"], is_head)
-
 
 @dataclass(frozen=True)
 class BackendSettings:
-    """A driver's wishes for the backends that it starts."""
+    """A driver's settings for the backends that it starts."""
 
     threads: int | None = None
     options: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # by backend, casefolded
@@ -46,7 +34,7 @@ class BackendSettings:
 
 @dataclass(frozen=True)
 class ActorSpec:
-    """How an actor finds and starts its backend. Drivers with equal recipes share the actors."""
+    """How an actor finds and starts its backend. Drivers with equal specs share the actors."""
 
     key: str
     source: str | Plugin = field(compare=False)  # the id of a shipped backend, or a plug-in
@@ -60,9 +48,11 @@ class ActorSpec:
 
     @classmethod
     def shipped(cls, backend: str, settings: BackendSettings) -> "ActorSpec":
-        wishes = {"threads": settings.threads} if settings.threads else {}
-        wishes |= settings.of(backend)
-        return cls(f"{backend} {sorted(wishes.items())}" if wishes else backend, backend, settings)
+        options = {"threads": settings.threads} if settings.threads else {}
+        options |= settings.of(backend)
+        return cls(
+            f"{backend} {sorted(options.items())}" if options else backend, backend, settings
+        )
 
 
 class SeatState(StrEnum):
@@ -70,7 +60,7 @@ class SeatState(StrEnum):
     RESTARTING = "restarting"
     READY = "ready"
     DRAINING = "draining"  # it finishes what it has, and takes no more
-    ABSENT = "absent"  # the board lacks the device, or the backend was set aside
+    ABSENT = "absent"  # the board lacks the device, or the backend was disabled
 
 
 @dataclass(frozen=True)
@@ -82,7 +72,7 @@ class Seat:
     spec: str  # changes when a plug-in is swapped
     state: SeatState = SeatState.STARTING
     reason: str = ""  # why it is absent, or restarting
-    plugin: str | None = None  # where it came from, if it was plugged in
+    plugin: str | None = None  # its file or entry point, if it was plugged in
     only_named: bool = False  # it runs only for those who ask for it by name
     advert: Advert | None = None
     actor: Any = field(default=None, repr=False)  # Ray's handle, which is new after each restart
@@ -99,7 +89,7 @@ class Seat:
         return known.device_type if known else None
 
     @property
-    def is_coming(self) -> bool:
+    def is_starting(self) -> bool:
         return self.state in (SeatState.STARTING, SeatState.RESTARTING)
 
 

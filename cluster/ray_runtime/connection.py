@@ -7,10 +7,10 @@ from contextlib import ExitStack, contextmanager
 import ray
 
 from shoal.cluster.auth.address import LOOPBACK, Address
-from shoal.cluster.auth.handshake import admitted, credentials, presenting
 from shoal.cluster.auth.token import Token
 from shoal.cluster.ray_runtime import prestart
 from shoal.cluster.ray_runtime.fork import check_not_forked, is_forked, leak
+from shoal.cluster.ray_runtime.handshake import authenticated, credentials, using_token
 from shoal.cluster.ray_runtime.node import Role, attached, running_node
 from shoal.cluster.ray_runtime.resources import node_resources
 from shoal.graph.errors import ClusterError
@@ -51,16 +51,20 @@ def _connect(head: Address | None) -> ExitStack:
     """Ray ends a driver whose node dies. So each has a node of its own, even on a board."""
     with ExitStack() as held:
         if head:
-            ip = held.enter_context(admitted(head, credentials()))
-            door = held.enter_context(running_node(Role.VISITOR, head, node_resources(), ip)).door
-        elif prestart.current and prestart.current.door:
-            held.enter_context(presenting(prestart.current.token, LOOPBACK))
-            door = prestart.current.door
+            ip = held.enter_context(authenticated(head, credentials()))
+            endpoint = held.enter_context(
+                running_node(Role.DRIVER, head, node_resources(), ip)
+            ).endpoint
+        elif prestart.current and prestart.current.endpoint:
+            held.enter_context(using_token(prestart.current.token, LOOPBACK))
+            endpoint = prestart.current.endpoint
         else:
-            held.enter_context(presenting(Token.new(), LOOPBACK))
+            held.enter_context(using_token(Token.new(), LOOPBACK))
             anywhere = Address(LOOPBACK, 0)
-            door = held.enter_context(running_node(Role.EMBEDDED, anywhere, node_resources())).door
-        held.enter_context(attached(*door))
+            endpoint = held.enter_context(
+                running_node(Role.EMBEDDED, anywhere, node_resources())
+            ).endpoint
+        held.enter_context(attached(*endpoint))
         return held.pop_all()
 
 

@@ -1,4 +1,4 @@
-"""What Ray's errors mean for the work that met them."""
+"""Classifies Ray's errors: which actor failed, and whether an item may be the cause."""
 
 from typing import Any
 
@@ -14,7 +14,7 @@ from shoal.backends.failures import describe
 
 
 class StageLost(Exception):
-    """An actor lives, but has lost its device or its program. No item is to blame."""
+    """An actor is alive, but has lost its device or its program. No item is the cause."""
 
     def __init__(self, actor_id: str, reason: str) -> None:
         super().__init__(actor_id, reason)
@@ -50,7 +50,7 @@ def is_loss(error: BaseException) -> bool:
 
 
 def cause_of(error: BaseException) -> str:
-    """One line. Ray's own run to a paragraph of guesses."""
+    """One line. Ray's own messages are a paragraph of possible causes."""
     match root := root_of(error):
         case StageLost():
             return root.reason

@@ -1,4 +1,4 @@
-"""Starts a Ray node that contacts nobody. All use of Ray's private interfaces is here."""
+"""Starts a Ray node that contacts no outside address, and attaches a driver to it."""
 
 import importlib.metadata
 import json
@@ -26,12 +26,13 @@ from ray.exceptions import RayError
 from ray.thirdparty_files import psutil
 
 from shoal.backends.files import scratch_folder
-from shoal.cluster.auth.address import DIAL_SECONDS, LOOPBACK, Address
+from shoal.cluster.auth.address import CONNECT_SECONDS, LOOPBACK, Address
 
-# Ray starts this many workers ahead of need: one for the roster and one for the first backend.
+# Ray starts this many workers ahead of need: one for the controller and one for the first backend.
 # Actors claim a hundredth of a CPU each, so the number limits nothing else.
 EARLY_WORKERS = 2
-SIGN_OFF_SECONDS = 1.0
+UNREGISTER_SECONDS = 1.0
+HEAD_RESOURCE = "node:__internal_head__"
 VERSION_KEY = b"shoal version"
 # The raylet waits to hear which ports its agents chose.
 AGENT_PORTS = (
@@ -60,7 +61,7 @@ SYSTEM_CONFIG = {
     # After so long without its head, Ray ends a driver's process. Shoal raises an error instead.
     "gcs_rpc_server_reconnect_timeout_s": 1 << 30,
 }
-# A silent board is given up after 4 x (1.25 + 0.5) = 7 s. One answer starts the count again.
+# A silent board counts as dead after 4 x (1.25 + 0.5) = 7 s. One answer starts the count again.
 HEALTH_CHECKS = {
     "health_check_initial_delay_ms": 0,
     "health_check_period_ms": 500,
@@ -87,7 +88,7 @@ class Role(Enum):
     EMBEDDED = auto()  # a head that nobody joins
     HEAD = auto()
     BOARD = auto()
-    VISITOR = auto()  # a driver's own node: it holds that driver's objects, and runs nothing
+    DRIVER = auto()  # a driver's own node: it holds that driver's objects, and runs nothing
 
 
 class QuietNode(Node):  # type: ignore[misc]
@@ -100,20 +101,22 @@ class QuietNode(Node):  # type: ignore[misc]
         """Its two agents, for dashboards and runtime environments, only wait for it to end."""
         for name in AGENT_PORTS:
             _raylet.persist_port(self.get_session_dir_path(), self.node_id, name, -1)
-        with _replaced(services, "_build_python_executable_command_memory_profileable", _idler):
+        with _replaced(
+            services, "_build_python_executable_command_memory_profileable", _idle_command
+        ):
             super().start_raylet(*arguments, **options)
         self._await_raylet()
 
     def _await_raylet(self) -> None:
         """Ray would look once, after 0.1 s, and then sleep for a second."""
-        node, due = _raylet.NodeID.from_hex(self.node_id), time.monotonic() + DIAL_SECONDS
+        node, due = _raylet.NodeID.from_hex(self.node_id), time.monotonic() + CONNECT_SECONDS
         with suppress(RayError):
             ask = self.get_gcs_client().get_all_node_info
-            while node not in ask(timeout=DIAL_SECONDS) and time.monotonic() < due:
+            while node not in ask(timeout=CONNECT_SECONDS) and time.monotonic() < due:
                 time.sleep(0.02)
 
     @property
-    def door(self) -> tuple[str, str]:
+    def endpoint(self) -> tuple[str, str]:
         """What a driver needs to attach: the head's address, and this node's folder."""
         return self.gcs_address, self.temp_dir
 
@@ -125,15 +128,15 @@ class QuietNode(Node):  # type: ignore[misc]
         for _, root in self.live_processes():
             _kill(psutil.Process(root.pid).children(recursive=True))
         self.kill_all_processes(check_alive=False, wait=True)
-        newborn = f"--raylet-name={self.raylet_socket_name}"  # a worker that began just now has it
-        _kill(p for p in psutil.process_iter(["cmdline"]) if newborn in (p.info["cmdline"] or ()))
+        argument = f"--raylet-name={self.raylet_socket_name}"  # a worker that began just now has it
+        _kill(p for p in psutil.process_iter(["cmdline"]) if argument in (p.info["cmdline"] or ()))
 
-    def sign_off(self) -> None:
-        """Tells the head that this node leaves on purpose. Else it reports a death to all."""
+    def unregister(self) -> None:
+        """Tells the head that this node leaves on purpose. Else it reports a failure to all."""
         for _, process in self.live_processes():
             process.terminate()
             with suppress(subprocess.TimeoutExpired):
-                process.wait(SIGN_OFF_SECONDS)
+                process.wait(UNREGISTER_SECONDS)
 
 
 def _kill(processes: Iterable[Any]) -> None:
@@ -143,20 +146,20 @@ def _kill(processes: Iterable[Any]) -> None:
 
 
 @contextmanager
-def _replaced(module: ModuleType, name: str, stand_in: object) -> Iterator[None]:
+def _replaced(module: ModuleType, name: str, replacement: object) -> Iterator[None]:
     real = getattr(module, name)
-    setattr(module, name, stand_in)
+    setattr(module, name, replacement)
     try:
         yield
     finally:
         setattr(module, name, real)
 
 
-def _idler(*_: Any, **__: Any) -> list[str]:
+def _idle_command(*_: Any, **__: Any) -> list[str]:
     return ["sh", "-c", "read line"]
 
 
-def _deaf(*_: Any) -> None:
+def _do_nothing(*_: Any) -> None:
     pass
 
 
@@ -180,7 +183,7 @@ def running_node(
             gcs_address=None if is_head else str(head),
             gcs_server_port=head.port if is_head else None,
             labels=labels,
-            num_cpus=0 if role is Role.VISITOR else EARLY_WORKERS,
+            num_cpus=0 if role is Role.DRIVER else EARLY_WORKERS,
             num_gpus=0,
             object_store_memory=max(store_bytes, ray_constants.OBJECT_STORE_MINIMUM_MEMORY_BYTES),
             temp_dir=folder,
@@ -197,21 +200,24 @@ def running_node(
         try:
             yield starting.result()
         finally:
-            if role is Role.VISITOR:
-                starting.result().sign_off()
+            if role is Role.DRIVER:
+                starting.result().unregister()
             starting.result().stop()
 
 
 @contextmanager
 def attached(address: str, folder: str) -> Iterator[None]:
-    """Makes this process a driver on the node with that `door`, and on no other."""
+    """Makes this process a driver on the node with that endpoint, and on no other."""
     options = {"logging_level": "error", "log_to_driver": False, "_temp_dir": folder}
     with configured(DRIVER_ENVIRONMENT), ExitStack() as held:
         held.callback(ray.shutdown)
         # On the main thread, Ray would take over the program's handler of SIGTERM.
         # Its listener would print a paragraph for each actor or node that ends.
         connect = partial(ray.init, address, **options)
-        with _replaced(worker, "listen_error_messages", _deaf), _on_own_thread(connect) as done:
+        with (
+            _replaced(worker, "listen_error_messages", _do_nothing),
+            _on_own_thread(connect) as done,
+        ):
             done.result()
         # Closing these later would wait for a head that may be gone by then.
         for subscriber in ("gcs_error_subscriber", "gcs_log_subscriber"):
@@ -274,13 +280,13 @@ def own_versions() -> dict[str, str]:
 
 
 def head_versions(head: Address) -> dict[str, str]:
-    """Those that it states: none while it starts, and no Shoal if it is a plain Ray."""
+    """The versions that it reports: none while it starts, and no Shoal if it is a plain Ray."""
     ask = _raylet.GcsClient(address=str(head)).internal_kv_get
     versions = {}
-    if metadata := ask(CLUSTER_METADATA_KEY, ray_constants.KV_NAMESPACE_CLUSTER, DIAL_SECONDS):
+    if metadata := ask(CLUSTER_METADATA_KEY, ray_constants.KV_NAMESPACE_CLUSTER, CONNECT_SECONDS):
         stated = json.loads(metadata)
         versions = {"Ray": stated["ray_version"], "Python": stated["python_version"]}
-    if shoal := ask(VERSION_KEY, None, DIAL_SECONDS):
+    if shoal := ask(VERSION_KEY, None, CONNECT_SECONDS):
         versions["Shoal"] = shoal.decode()
     return versions
 

@@ -1,4 +1,4 @@
-"""Runs one of Shoal's modules in a process of its own, with a line to its parent."""
+"""Runs one of Shoal's modules in a process of its own, with a pipe to its parent."""
 
 import subprocess
 import sys
@@ -7,7 +7,7 @@ from typing import Any
 
 
 def spawn(module: str, **options: Any) -> tuple["subprocess.Popen[bytes]", Connection]:
-    """Ctrl-C does not reach the child. The line is private, so a token may go by it."""
+    """Ctrl-C does not reach the child. The pipe is private, so a token may go by it."""
     ours, theirs = Pipe()
     with theirs:
         process = subprocess.Popen(
@@ -20,5 +20,5 @@ def spawn(module: str, **options: Any) -> tuple["subprocess.Popen[bytes]", Conne
     return process, ours
 
 
-def line_to_parent() -> Connection:
+def pipe_to_parent() -> Connection:
     return Connection(int(sys.argv[1]))

@@ -1,4 +1,4 @@
-"""What this machine's Ray node is told of its hardware."""
+"""The labels and the size of the object store for this machine's Ray node."""
 
 import platform
 import shutil
@@ -6,7 +6,7 @@ import shutil
 from shoal.backends.advert import board_memory
 from shoal.backends.gpu_acc.discovery import may_have_gpu
 from shoal.backends.resources import machine_memory
-from shoal.cluster.protocol.state import GPU_LABEL
+from shoal.cluster.ray_runtime import GPU_LABEL
 
 STORE_SHARE = 0.3  # of a board's memory. It costs nothing until it is used.
 

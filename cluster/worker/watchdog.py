@@ -1,4 +1,4 @@
-"""An actor's account of its own health. Its supervisor asks for it without pause."""
+"""Times an actor's calls into its backend, and answers its supervisor's heartbeat calls."""
 
 import math
 import threading
@@ -9,12 +9,14 @@ from typing import NamedTuple
 
 HEARTBEAT_SECONDS = 1.0
 SILENCE_SECONDS = 15.0  # from a built-in backend, whose native code never holds the GIL
-QUIET_SECONDS = 0.3  # with no batch for so long, the drivers have heard that it is draining
+QUIET_SECONDS = 0.3  # with no batch for so long, the drivers know that it is draining
 
 
 class Heartbeat(NamedTuple):
     has_worked: bool = False  # whether it has had a good batch
-    patience: float = SILENCE_SECONDS  # for the next pulse: a call that holds the GIL delays that
+    timeout: float = (
+        SILENCE_SECONDS  # for the next heartbeat: a call that holds the GIL delays that
+    )
     hang: str = ""  # the call that has overrun its limit
     loss: str = ""  # why the device is gone
 
@@ -32,25 +34,25 @@ class Watchdog:
         self._batches = 0
         self._last_batch = 0.0
         self._calls: dict[int, _Call] = {}  # by thread
-        self._news = threading.Condition()
-        # Events that cannot wait for the next pulse: those so far, those sent, those received.
-        self._events = self._told = self._heard = 0
+        self._condition = threading.Condition()
+        # Events that cannot wait for the next heartbeat: those so far, those sent, those received.
+        self._events = self._sent = self._received = 0
 
     def heartbeat(self) -> Heartbeat:
-        """Comes back each second, or at once when there is news."""
-        with self._news:
-            self._heard = self._told
-            self._news.notify_all()
-            self._news.wait_for(lambda: self._events > self._told, HEARTBEAT_SECONDS)
-            self._told = self._events
+        """Returns each second, or at once after an event."""
+        with self._condition:
+            self._received = self._sent
+            self._condition.notify_all()
+            self._condition.wait_for(lambda: self._events > self._sent, HEARTBEAT_SECONDS)
+            self._sent = self._events
         calls, limits = list(self._calls.values()), self.limits
-        patience = max(limits.get(t, SILENCE_SECONDS) for t in ["run", *(c.task for c in calls)])
+        timeout = max(limits.get(t, SILENCE_SECONDS) for t in ["run", *(c.task for c in calls)])
         hangs = (
             f"it hung in {task}, for over {limits[task]:g} s"
             for task, began in calls
             if monotonic() - began > limits.get(task, math.inf)
         )
-        return Heartbeat(self._has_worked, patience, next(hangs, ""), self.loss)
+        return Heartbeat(self._has_worked, timeout, next(hangs, ""), self.loss)
 
     @contextmanager
     def watch(self, task: str) -> Iterator[None]:
@@ -59,7 +61,7 @@ class Watchdog:
         outer = self._calls.get(thread)
         self._calls[thread] = _Call(task, monotonic())
         if task == "compile":
-            self._announce(wait=True)
+            self._signal(wait=True)
         try:
             yield
         finally:
@@ -67,36 +69,36 @@ class Watchdog:
             if outer:
                 self._calls[thread] = _Call(outer.task, monotonic())
             if task == "compile":
-                self._announce()
+                self._signal()
 
     @contextmanager
     def batch(self) -> Iterator[None]:
-        with self._news:
+        with self._condition:
             self._batches += 1
         try:
             yield
         finally:
-            with self._news:
+            with self._condition:
                 self._batches -= 1
                 self._last_batch = monotonic()
 
     def worked(self) -> None:
         if not self._has_worked:
             self._has_worked = True
-            self._announce()
+            self._signal()
 
     def lost(self, reason: str) -> None:
         self.loss = reason
-        self._announce()
+        self._signal()
 
     def wait_until_quiet(self) -> None:
         self._last_batch = monotonic()
         while self._batches or monotonic() - self._last_batch < QUIET_SECONDS:
             sleep(QUIET_SECONDS / 4)
 
-    def _announce(self, wait: bool = False) -> None:
-        """With `wait`, until the supervisor has heard: there may be no other chance to speak."""
-        with self._news:
+    def _signal(self, wait: bool = False) -> None:
+        """With `wait`, until the supervisor has it: the next call may hold the GIL for long."""
+        with self._condition:
             self._events = event = self._events + 1
-            self._news.notify_all()
-            self._news.wait_for(lambda: not wait or self._heard >= event, HEARTBEAT_SECONDS)
+            self._condition.notify_all()
+            self._condition.wait_for(lambda: not wait or self._received >= event, HEARTBEAT_SECONDS)

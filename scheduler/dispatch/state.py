@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from shoal.scheduler.plan import Lane
-from shoal.scheduler.planning.cost_model import BATCH_SECONDS, Average, batch_size
+from shoal.scheduler.planning.cost_model import BATCH_SECONDS, MovingAverage, batch_size
 
 PRIORITIES = {"low": 0, "medium": 1, "high": 2}
 BATCH_BYTES = 16 << 20
@@ -90,7 +90,7 @@ class LaneState:
     planned: Lane
     network: NetworkState
     actor: ActorState
-    pace: Average = field(default_factory=Average)
+    pace: MovingAverage = field(default_factory=MovingAverage)
     seconds: float = 0.0  # between items
     latency: float = 0.0  # of a round trip with next to nothing in it
     turn: float = 0.0  # by which lanes of one network share an actor as planned

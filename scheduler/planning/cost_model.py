@@ -20,10 +20,10 @@ DEFAULT_SPEED = 1e10
 # Whatever was measured, a last resort is taken to be this much slower than the best other backend
 # on the same device. Once out of the plan, that one would never be measured again.
 LAST_RESORT_SLOWNESS = 4.0
-SURPRISE = 4.0
-MEMORY = 0.7  # the weight that past batches keep when a new one is measured
+OUTLIER_FACTOR = 4.0
+DECAY = 0.7  # the weight that past batches keep when a new one is measured
 
-Owners = tuple[tuple[int, ...], ...]
+Assignment = tuple[tuple[int, ...], ...]
 """For each node, the candidates that may have it, by their position in a group."""
 
 
@@ -44,21 +44,21 @@ LOCAL = Link()
 
 
 @dataclass
-class Average:
+class MovingAverage:
     """Seconds for each item, over recent batches."""
 
     seconds: float = 0.0
     items: float = 0.0
     batches: int = 0
-    was_surprised: bool = False
+    was_outlier: bool = False
     least: float = math.inf  # that `each` has been
 
     def add(self, seconds: float, items: int) -> None:
-        """One very slow batch may have met a compile or a pause. Two in a row are believed."""
-        limit = SURPRISE * items * self.each if self.batches > 1 else math.inf
-        self.was_surprised, was_surprised = seconds > limit, self.was_surprised
-        seconds = seconds if was_surprised else min(seconds, limit)
-        kept = MEMORY if self.batches > 1 else 0.0  # the first batch pays for warming up
+        """One very slow batch may have met a compile or a pause. Two in a row count in full."""
+        limit = OUTLIER_FACTOR * items * self.each if self.batches > 1 else math.inf
+        self.was_outlier, was_outlier = seconds > limit, self.was_outlier
+        seconds = seconds if was_outlier else min(seconds, limit)
+        kept = DECAY if self.batches > 1 else 0.0  # the first batch pays for warming up
         self.seconds = kept * self.seconds + seconds
         self.items = kept * self.items + items
         self.batches += 1
@@ -74,7 +74,7 @@ class Average:
         return self.each / self.least if self.batches else 1.0
 
 
-class Priced(NamedTuple):
+class PricedLane(NamedTuple):
     """A lane, and the seconds for which each of its items keeps each resource busy."""
 
     lane: Lane
@@ -102,22 +102,22 @@ class CostModel:
         self.crossing = _crossing_bytes(graph)
         self._total_work = sum(self.work)
         self.partitioner = Partitioner(graph)
-        self._pieces: dict[Owners, list[_Piece]] = {}
-        self._measured: dict[str, dict[tuple[int, ...], Average]] = {}  # by actor, then nodes
-        self._learnt: dict[str, float] = {}
-        self._hooks: dict[str, Average] = {}  # by actor
+        self._pieces: dict[Assignment, list[_Piece]] = {}
+        self._measured: dict[str, dict[tuple[int, ...], MovingAverage]] = {}  # by actor, then nodes
+        self._measured_speeds: dict[str, float] = {}
+        self._hooks: dict[str, MovingAverage] = {}  # by actor
         self._ceilings: dict[str, float] = {}  # of a last resort's speed, by resource
         self._fallback_speed = DEFAULT_SPEED
         self._calls_per_item = 1.0
 
-    def meter(self, stage: Stage) -> Average:
+    def meter(self, stage: Stage) -> MovingAverage:
         """Where the stage's batches are to be recorded."""
         meters = self._measured.setdefault(stage.actor, {})
-        return meters.setdefault(stage.nodes, Average())
+        return meters.setdefault(stage.nodes, MovingAverage())
 
-    def hook_meter(self, actor: str) -> Average:
+    def hook_meter(self, actor: str) -> MovingAverage:
         """Where the time for which its hooks keep all its board's cores busy is to be recorded."""
-        return self._hooks.setdefault(actor, Average())
+        return self._hooks.setdefault(actor, MovingAverage())
 
     def hook_seconds(self, actor: str) -> float:
         """For each item. The first batch does not count, since it imports the hooks."""
@@ -126,17 +126,19 @@ class CostModel:
 
     def forget(self, actor: str) -> None:
         self._measured.pop(actor, None)
-        self._learnt.pop(actor, None)
+        self._measured_speeds.pop(actor, None)
 
     def refresh(self, candidates: Sequence[Candidate], batched: bool) -> None:
-        """Takes in what has been measured, before a round of planning."""
+        """Updates the speeds from what has been measured, before a round of planning."""
         self._pieces.clear()
         for actor, _, _ in candidates:
             meters = [(n, m) for n, m in list(self._measured.get(actor, {}).items()) if m.batches]
             if meters:
                 done = sum(self.work[at] for nodes, _ in meters for at in nodes)
-                self._learnt[actor] = max(done, 1) / sum(meter.each for _, meter in meters)
-        known = [s for c in candidates if (s := self._learnt.get(c.actor) or c.advert.speed)]
+                self._measured_speeds[actor] = max(done, 1) / sum(meter.each for _, meter in meters)
+        known = [
+            s for c in candidates if (s := self._measured_speeds.get(c.actor) or c.advert.speed)
+        ]
         self._fallback_speed = OPTIMISM * max(known, default=DEFAULT_SPEED)
         others = [c for c in candidates if not c.advert.last_resort and None in c.offer.refusals]
         self._ceilings = {
@@ -147,7 +149,11 @@ class CostModel:
         self._calls_per_item = share if batched else 1.0
 
     def speed(self, candidate: Candidate) -> float:
-        speed = self._learnt.get(candidate.actor) or candidate.advert.speed or self._fallback_speed
+        speed = (
+            self._measured_speeds.get(candidate.actor)
+            or candidate.advert.speed
+            or self._fallback_speed
+        )
         return min(speed, self._ceiling(candidate))
 
     def call_seconds(self, candidate: Candidate) -> float:
@@ -160,7 +166,7 @@ class CostModel:
         links = [self.links.get(board, LOCAL) for board in boards if len(boards) > 1]
         return 1 / min(link.bandwidth for link in (LOCAL, *links))
 
-    def price(self, group: Sequence[Candidate], owners: Owners) -> Priced:
+    def price(self, group: Sequence[Candidate], owners: Assignment) -> PricedLane:
         if owners not in self._pieces:
             self._pieces[owners] = self._cut(owners)
         pieces = self._pieces[owners]
@@ -193,7 +199,7 @@ class CostModel:
             depth=len(used) + home.advert.concurrency,
             width=home.advert.threads,
         )
-        return Priced(lane, loads)
+        return PricedLane(lane, loads)
 
     def _own_seconds(self, candidate: Candidate, piece: _Piece) -> float:
         meter = self._measured.get(candidate.actor, {}).get(piece.nodes)
@@ -204,7 +210,7 @@ class CostModel:
         ceiling = self._ceilings.get(candidate.resource, math.inf)
         return ceiling if candidate.advert.last_resort else math.inf
 
-    def _cut(self, owners: Owners) -> list[_Piece]:
+    def _cut(self, owners: Assignment) -> list[_Piece]:
         if len(set(owners)) <= 1:
             whole = tuple(range(len(owners)))
             return [

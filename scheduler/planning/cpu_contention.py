@@ -1,4 +1,4 @@
-"""A board's cores also decode for its other devices. Lanes that would hinder that are left out."""
+"""Leaves out CPU lanes that would take the cores that a board's other devices need to be fed."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -23,7 +23,7 @@ def without_contention(
     for lane in lanes:
         is_off_cpu = not lane.actors & on_cpu
         for board, stage in {s.board: s for s in lane.stages if s.actor in host_driven}.items():
-            # At its best: a CPU lane slows the GPU's, and so would seem to earn its place.
+            # At its best: a CPU lane slows the GPU's, and would then seem worth keeping.
             gpu_rate[board] += lane.rate * (costs.meter(stage).slowdown if is_off_cpu else 1)
         if is_off_cpu:
             for board in {stage.board for stage in lane.stages}:
@@ -31,7 +31,7 @@ def without_contention(
             for actor, board in {(stage.actor, stage.board) for stage in lane.stages}:
                 feeding[board] += lane.rate * costs.hook_seconds(actor)
 
-    def hinders(lane: Lane, board: str) -> bool:
+    def slows_devices(lane: Lane, board: str) -> bool:
         if lane.rate < HOST_SHARE * gpu_rate[board]:
             return True
         return lane.actors <= on_cpu and _starves(lane.rate, fed_rate[board], feeding[board])
@@ -39,7 +39,9 @@ def without_contention(
     return [
         lane
         for lane in lanes
-        if not any(stage.actor in on_cpu and hinders(lane, stage.board) for stage in lane.stages)
+        if not any(
+            stage.actor in on_cpu and slows_devices(lane, stage.board) for stage in lane.stages
+        )
     ]
 
 

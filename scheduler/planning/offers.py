@@ -77,7 +77,7 @@ class Fallback(NamedTuple):
     reason: str
 
 
-def settled(offers: Sequence[Offer], first: str | None) -> list[Offer]:
+def resolve_whole_offers(offers: Sequence[Offer], first: str | None) -> list[Offer]:
     """A backend that takes parts or the whole gets the whole if it is `first`, or if it must."""
     answers = zip(*(offer.refusals for offer in offers), strict=True)
     must = any(offer.or_whole for offer in offers) and any(map(all, answers))
@@ -92,7 +92,7 @@ def settled(offers: Sequence[Offer], first: str | None) -> list[Offer]:
 def first_takers(graph: Graph, offers: Sequence[Offer]) -> list[list[str]]:
     """Who may have each node. Shape arithmetic may go wherever it cuts nothing."""
     usable = [offer for offer in offers if not (offer.whole_only and any(offer.refusals))]
-    # One that takes only whole models steps aside if a backend before it takes any part.
+    # One that takes only whole models is skipped if a backend before it takes any part.
     for at, offer in enumerate(usable):
         if offer.whole_only and not any(None in other.refusals for other in usable[:at]):
             return [[offer.backend]] * len(graph.nodes)

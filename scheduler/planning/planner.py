@@ -8,8 +8,8 @@ from itertools import chain, combinations, zip_longest
 
 from shoal.graph.errors import PlacementError
 from shoal.scheduler.plan import Candidate, Lane, Plan, Preference
-from shoal.scheduler.planning.allocation import best_mix
-from shoal.scheduler.planning.cost_model import CostModel, Priced
+from shoal.scheduler.planning.allocation import allocate
+from shoal.scheduler.planning.cost_model import CostModel, PricedLane
 from shoal.scheduler.planning.cpu_contention import without_contention
 from shoal.scheduler.planning.offers import Fallback, placement_error
 from shoal.scheduler.planning.search import LaneSearch
@@ -18,7 +18,7 @@ SMALL_CLUSTER = 6  # up to this many actors are also planned as one group, acros
 SMALL_GRAPH = 12  # up to this many nodes, lanes are also improved a node or two at a time
 ROUNDS = 12
 GAIN = 0.02  # a lane is worth compiling only if it is this much better
-STEADINESS = 0.1  # a running plan gives way only to one that is this much better
+HYSTERESIS = 0.1  # a running plan is replaced only by one that is this much better
 LATENCY_SLACK = 1.25
 
 Group = Sequence[Candidate]
@@ -51,7 +51,7 @@ class Planner:
         lanes = _rated([self._repriced(lane, ranked) for lane in running.lanes]) if running else []
         if not lanes or any(_has_moved(speeds[at], self._speeds[at]) for at in speeds):
             self._speeds, found = speeds, self._search(ranked)
-            if not lanes or self._merit(found, ranked) > self._to_beat(lanes, ranked):
+            if not lanes or self._score(found, ranked) > self._to_beat(lanes, ranked):
                 lanes = found
         lanes = sorted(without_contention(lanes, ranked, self._costs), key=lambda lane: -lane.rate)
         fallbacks = tuple(dict.fromkeys(self._fallbacks(lanes, ranked)))
@@ -68,9 +68,9 @@ class Planner:
             plans.append(self._preferred(self._serve(ranked), ranked))
         if not any(plans):
             raise self._why_not(ranked)
-        return max(filter(None, plans), key=lambda lanes: self._merit(lanes, ranked))
+        return max(filter(None, plans), key=lambda lanes: self._score(lanes, ranked))
 
-    def _merit(self, lanes: Sequence[Lane], ranked: Group) -> tuple[float, ...]:
+    def _score(self, lanes: Sequence[Lane], ranked: Group) -> tuple[float, ...]:
         if self._preference == "low_power":
             return tuple(-part for part in _power(lanes[0], ranked))
         if self._preference == "latency":
@@ -78,8 +78,8 @@ class Planner:
         return (sum(lane.rate for lane in lanes),)
 
     def _to_beat(self, running: Sequence[Lane], ranked: Group) -> tuple[float, ...]:
-        *strict, measured = self._merit(running, ranked)
-        return *strict, measured + STEADINESS * abs(measured)
+        *strict, measured = self._score(running, ranked)
+        return *strict, measured + HYSTERESIS * abs(measured)
 
     def _board_by_board(self, ranked: Group) -> Iterator[Lane]:
         """Each board that can serve alone does. The others are grouped until they can."""
@@ -103,7 +103,7 @@ class Planner:
         if not group:
             return []
         if self._preference == "low_power":
-            return self._most_frugal(group)
+            return self._lowest_power(group)
         search = LaneSearch(self._costs, group)
         options = self._first_options(search, group)
         if not options:
@@ -119,7 +119,7 @@ class Planner:
             ]
         return lanes
 
-    def _first_options(self, search: LaneSearch, group: Group) -> list[Priced]:
+    def _first_options(self, search: LaneSearch, group: Group) -> list[PricedLane]:
         """A lane led by each candidate that may lead, and the one that takes least time in all."""
         everyone = range(len(group))
         able = [
@@ -138,10 +138,10 @@ class Planner:
             options.append(search.spread(everyone))
         return list({option.lane: option for option in options if option}.values())
 
-    def _improve(self, search: LaneSearch, group: Group, options: list[Priced]) -> None:
+    def _improve(self, search: LaneSearch, group: Group, options: list[PricedLane]) -> None:
         """Column generation: adds lanes that make use of what the best mix so far leaves idle."""
         for _ in range(ROUNDS):
-            rates, worth = best_mix([option.loads for option in options])
+            rates, worth = allocate([option.loads for option in options])
             floor = 1e-6 * sum(rates)  # even an idle device is not given work for nothing
             prices = {c.resource: max(worth.get(c.resource, 0.0), floor) for c in group}
             cost = partial(_cost, prices=prices)
@@ -151,13 +151,16 @@ class Planner:
             options.append(best)
 
     def _best(
-        self, search: LaneSearch, options: Sequence[Priced], score: Callable[[Priced], float]
-    ) -> Priced:
+        self,
+        search: LaneSearch,
+        options: Sequence[PricedLane],
+        score: Callable[[PricedLane], float],
+    ) -> PricedLane:
         if not self._order and len(self._costs.work) <= SMALL_GRAPH:
-            options = [search.polished(option, score) for option in options]
+            options = [search.improved(option, score) for option in options]
         return min(options, key=score)
 
-    def _most_frugal(self, group: Group) -> list[Lane]:
+    def _lowest_power(self, group: Group) -> list[Lane]:
         """The best lane of the fewest devices that can form one."""
         if placement_error(self._costs.graph, [candidate.offer for candidate in group]):
             return []
@@ -179,7 +182,7 @@ class Planner:
             return sorted(lanes, key=lambda lane: _power(lane, ranked))[:1]
         return lanes
 
-    def _repriced(self, lane: Lane, ranked: Group) -> Priced:
+    def _repriced(self, lane: Lane, ranked: Group) -> PricedLane:
         group = [candidate for candidate in ranked if candidate.actor in lane.actors]
         position = {candidate.actor: at for at, candidate in enumerate(group)}
         owners = sorted((node, position[s.actor]) for s in lane.stages for node in s.nodes)
@@ -206,13 +209,13 @@ class Planner:
 
     def _unused(self, lanes: Sequence[Lane], ranked: Group) -> dict[str, str]:
         used = {actor for lane in lanes for actor in lane.actors}
-        outdone = (
+        not_chosen = (
             "others come before it" if self._order else f"it would not improve {self._preference}"
         )
         return {
-            f"{advert.board}/{advert.backend}": outdone
+            f"{advert.board}/{advert.backend}": not_chosen
             if None in offer.refusals
-            else next(filter(None, offer.refusals), outdone)
+            else next(filter(None, offer.refusals), not_chosen)
             for actor, advert, offer in ranked
             if actor not in used
         }
@@ -225,14 +228,14 @@ class Planner:
         )
 
 
-def _rated(options: Sequence[Priced]) -> list[Lane]:
+def _rated(options: Sequence[PricedLane]) -> list[Lane]:
     """The lanes of the best mix, each with its rate."""
     if len({resource for option in options for resource in option.loads}) == sum(
         len(option.loads) for option in options
     ):
         rates = [1 / option.lane.seconds for option in options]  # they share nothing
     else:
-        rates = best_mix([option.loads for option in options]).rates
+        rates = allocate([option.loads for option in options]).rates
     return [
         replace(option.lane, rate=rate)
         for option, rate in zip(options, rates, strict=True)
@@ -241,10 +244,10 @@ def _rated(options: Sequence[Priced]) -> list[Lane]:
 
 
 def _has_moved(speed: float, before: float) -> bool:
-    return abs(speed - before) > STEADINESS * before
+    return abs(speed - before) > HYSTERESIS * before
 
 
-def _cost(option: Priced, prices: Mapping[str, float]) -> float:
+def _cost(option: PricedLane, prices: Mapping[str, float]) -> float:
     """The items that the others would lose for each one that this lane does."""
     return sum(seconds * prices[resource] for resource, seconds in option.loads.items())
 

@@ -13,7 +13,7 @@ from shoal.backends.failures import Blame, Failure
 from shoal.graph.errors import PlacementError
 from shoal.scheduler.plan import Candidate, Lane, Plan, Preference, Stage
 from shoal.scheduler.planning.cost_model import CostModel
-from shoal.scheduler.planning.offers import Constraints, Fallback, Offer, settled
+from shoal.scheduler.planning.offers import Constraints, Fallback, Offer, resolve_whole_offers
 from shoal.scheduler.planning.planner import Planner
 
 log = logging.getLogger(__name__)
@@ -213,7 +213,7 @@ class Reconciler:
                 for nodes, reason in by_actor.get(actor, {}).items():
                     offer = offer.refusing(nodes, reason)
             candidates.append(Candidate(actor, advert, offer))
-        offers = settled([candidate.offer for candidate in candidates], self._first)
+        offers = resolve_whole_offers([candidate.offer for candidate in candidates], self._first)
         return [c._replace(offer=offer) for c, offer in zip(candidates, offers, strict=True)]
 
     def _usable(self, lanes: Iterable[Lane]) -> Iterable[Lane]:

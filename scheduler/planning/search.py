@@ -1,4 +1,4 @@
-"""The ways in which an item can go through a small group of devices."""
+"""Searches for lanes through a small group of devices."""
 
 import math
 from collections import Counter
@@ -7,7 +7,7 @@ from dataclasses import replace
 from itertools import product
 
 from shoal.scheduler.plan import Candidate, Lane
-from shoal.scheduler.planning.cost_model import CostModel, Owners, Priced
+from shoal.scheduler.planning.cost_model import Assignment, CostModel, PricedLane
 from shoal.scheduler.planning.offers import first_takers
 
 BALANCING_STEPS = 12
@@ -21,9 +21,9 @@ class LaneSearch:
         self._group = group
         self._adverts = {candidate.actor: candidate.advert for candidate in group}
         self._in_parts = [at for at, c in enumerate(group) if not c.offer.whole_only]
-        self._seen: dict[Owners, Priced | None] = {}
+        self._seen: dict[Assignment, PricedLane | None] = {}
 
-    def in_order(self, order: Sequence[int]) -> Priced | None:
+    def in_order(self, order: Sequence[int]) -> PricedLane | None:
         """Each node goes to the first of these candidates that takes it."""
         first = self._group[order[0]]
         if not any(first.offer.refusals):
@@ -32,19 +32,24 @@ class LaneSearch:
         takers = first_takers(self._costs.graph, offers)
         return self._priced(tuple(tuple(map(int, names)) for names in takers))
 
-    def cheapest(self, prices: Mapping[str, float]) -> Priced | None:
+    def cheapest(self, prices: Mapping[str, float]) -> PricedLane | None:
         """The lane that costs least at these prices for a second of each resource.
 
         It is a shortest path along the nodes, in which moving to another device pays for the
-        hand-over. So a sliver that would save less than that stays where it is.
+        hand-over. So a few nodes that would save less than that stay where they are.
         """
         costs, group = self._costs, [self._group[at] for at in self._in_parts]
-        rent = [prices[c.resource] / c.advert.concurrency for c in group]
-        per_work = [price / costs.speed(c) for price, c in zip(rent, group, strict=True)]
-        per_call = [price * costs.call_seconds(c) for price, c in zip(rent, group, strict=True)]
+        unit_prices = [prices[c.resource] / c.advert.concurrency for c in group]
+        per_work = [price / costs.speed(c) for price, c in zip(unit_prices, group, strict=True)]
+        per_call = [
+            price * costs.call_seconds(c) for price, c in zip(unit_prices, group, strict=True)
+        ]
         devices = range(len(group))
         per_byte = [
-            [(rent[a] + rent[b]) * costs.byte_seconds(group[a], group[b]) for a in devices]
+            [
+                (unit_prices[a] + unit_prices[b]) * costs.byte_seconds(group[a], group[b])
+                for a in devices
+            ]
             for b in devices
         ]
         totals = list(per_call)
@@ -68,13 +73,13 @@ class LaneSearch:
             path.append(sources[path[-1]])
         return self._priced(tuple((self._in_parts[device],) for device in reversed(path)))
 
-    def polished(self, start: Priced, score: Callable[[Priced], float]) -> Priced:
+    def improved(self, start: PricedLane, score: Callable[[PricedLane], float]) -> PricedLane:
         """Moves a few nodes at a time, for as long as that lowers the score."""
         while score(best := min([start, *self._neighbours(start.lane)], key=score)) < score(start):
             start = best
         return start
 
-    def _neighbours(self, lane: Lane) -> Iterator[Priced]:
+    def _neighbours(self, lane: Lane) -> Iterator[PricedLane]:
         """The lanes that differ in where one node, one node and its reader, or one stage runs."""
         position = {candidate.actor: at for at, candidate in enumerate(self._group)}
         owners = {node: position[stage.actor] for stage in lane.stages for node in stage.nodes}
@@ -87,7 +92,7 @@ class LaneSearch:
                 priced = self._priced(tuple((moved[node],) for node in range(len(moved))))
                 yield from [priced] if priced else ()
 
-    def spread(self, order: Sequence[int]) -> Priced | None:
+    def spread(self, order: Sequence[int]) -> PricedLane | None:
         """A pipeline for weights that fit no one device, as even as their memory allows."""
         order = [at for at in order if at in self._in_parts]
         best = self._filled(order, math.inf)
@@ -115,7 +120,7 @@ class LaneSearch:
         on_device, on_board = advert.memory or math.inf, advert.board_memory or math.inf
         return min(on_device - held[actor], on_board - held[advert.board])
 
-    def _filled(self, order: Sequence[int], limit: float) -> Owners | None:
+    def _filled(self, order: Sequence[int], limit: float) -> Assignment | None:
         """Fills one device after another, each to its memory or to `limit` seconds."""
         held: Counter[str] = Counter()
         busy = dict.fromkeys((candidate.resource for candidate in self._group), 0.0)
@@ -140,7 +145,7 @@ class LaneSearch:
             owners.append((at,))
         return tuple(owners)
 
-    def _priced(self, owners: Owners) -> Priced | None:
+    def _priced(self, owners: Assignment) -> PricedLane | None:
         if not all(owners):
             return None
         if owners not in self._seen:

@@ -42,7 +42,7 @@ class Support:
 
 def capabilities(seats: Sequence[Seat]) -> list[Capability]:
     """Backends are shown the conformance suite's nodes: a table could drift from the code."""
-    uploader = GraphUploader(_sampler())
+    uploader = GraphUploader(_conformance_graph())
     return [
         Capability(advert, {} if advert.whole_only else _operators(uploader.graph, refusals))
         for advert, refusals in _answers(uploader, seats)
@@ -87,7 +87,7 @@ def _answers(uploader: GraphUploader, seats: Sequence[Seat]) -> list[tuple[Adver
 
 
 def _refusals(answer: Any, graph: Graph) -> Refusals:
-    """A backend that dies of the question takes nothing, and the others are still heard."""
+    """A backend that crashes on the question takes nothing, and the others still count."""
     try:
         refusals: Refusals = object_store.get(answer)
     except ClusterError as error:
@@ -96,7 +96,7 @@ def _refusals(answer: Any, graph: Graph) -> Refusals:
 
 
 @cache
-def _sampler() -> Graph:
+def _conformance_graph() -> Graph:
     """All the conformance cases, side by side."""
     from shoal.backends.conformance import cases  # which no job should wait for
 

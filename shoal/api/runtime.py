@@ -92,7 +92,7 @@ class Runtime:
             resources.callback(self._controller.close)
             self._dispatch = DispatchThread(self._controller, lane_timeout, EventLoop())
             resources.callback(self._dispatch.close)
-            resources.enter_context(folders.followed(self._controller))
+            resources.enter_context(folders.watching(self._controller))
             resolved_keys(backend_options, self._known() if backend_options else ())
             self._resources = resources.pop_all()
         atexit.register(self.close)
@@ -220,7 +220,7 @@ class Runtime:
     ) -> list[Seat]:
         """Ships a plug-in's source to every board, and gives each one's outcome.
 
-        A board that takes over `timeout` seconds to import and construct it sets it aside.
+        A board that takes over `timeout` seconds to import and construct it disables it.
         """
         return self._controller.plug(Plugin.read(path), replace, seconds(timeout, "a timeout"))
 
@@ -243,7 +243,7 @@ class Runtime:
     def _settled(self, wanted: Mapping[str, bool], timeout: float = math.inf) -> ClusterView:
         self._controller.want(wanted)
         return self._controller.wait(
-            lambda view: view.includes(wanted) and not any(s.is_coming for s in view.seats),
+            lambda view: view.includes(wanted) and not any(s.is_starting for s in view.seats),
             timeout,
         )
 

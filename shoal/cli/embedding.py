@@ -1,4 +1,4 @@
-"""Gives a command's embedded Ray a head start."""
+"""Starts a command's embedded Ray early, in parallel with its imports."""
 
 from collections.abc import Mapping
 from typing import Any

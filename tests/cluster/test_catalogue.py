@@ -10,14 +10,14 @@ from shoal.cluster.protocol.state import BackendSettings, Seat, SeatState
 FILE = Owner("driver", "npu.py")
 
 
-def offer(registry, source, owner=FILE, behind=()):
-    return registry.offer(Plugin("npu.py", source), BackendSettings(), owner, behind)
+def offer(registry, source, owner=FILE, earlier=()):
+    return registry.offer(Plugin("npu.py", source), BackendSettings(), owner, earlier)
 
 
 def report(registry, entry, ids, *states):
     entry.ids = ids
     entry.seats = [Seat(f"board{n}", "", "", state, "why") for n, state in enumerate(states)]
-    registry.judge()
+    registry.admit()
 
 
 def admitted(registry, source, owner=FILE):
@@ -39,7 +39,7 @@ def test_one_that_no_board_has_waits_for_a_board_that_does():
     registry = PluginRegistry()
     entry = offer(registry, b"1")
     report(registry, entry, ("Npu",), SeatState.ABSENT)
-    assert entry.complaint == "no board could load npu.py (board0: why)"
+    assert entry.error == "no board could load npu.py (board0: why)"
     report(registry, entry, ("Npu",), SeatState.ABSENT, SeatState.READY)
     assert entry.is_admitted
 
@@ -50,7 +50,7 @@ def test_an_id_that_is_taken_is_refused_in_any_case(taken):
     first = admitted(registry, b"1")
     second = offer(registry, b"2", Owner("driver", "other.py"))
     report(registry, second, ("Free", taken), SeatState.READY)
-    assert "is taken" in second.complaint
+    assert "is taken" in second.error
     assert registry.entries == [first]
 
 
@@ -80,9 +80,9 @@ def test_drivers_share_an_equal_plugin_until_the_last_has_gone():
     registry = PluginRegistry()
     entry = admitted(registry, b"1")
     assert offer(registry, b"1", Owner("second", "npu.py")) is entry
-    registry.disown(FILE.__eq__)
+    registry.remove_owners(FILE.__eq__)
     assert registry.entries == [entry]
-    registry.disown(lambda owner: owner.lease == "second")
+    registry.remove_owners(lambda owner: owner.lease == "second")
     assert not registry.entries
 
 

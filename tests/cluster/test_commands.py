@@ -80,16 +80,16 @@ def test_the_head_listens_on_loopback_only(head):
 REFUSALS = """
 import json, socket, sys, time
 import shoal
-from shoal.cluster.auth import handshake
+from shoal.cluster.ray_runtime import handshake
 from shoal.cluster.ray_runtime import node
 from shoal.cluster.auth.address import Address
-from shoal.cluster.auth.handshake import admitted
+from shoal.cluster.ray_runtime.handshake import authenticated
 from shoal.cluster.auth.token import Token
 
 def refusal(address, token):
     start = time.monotonic() - time.process_time()
     try:
-        with admitted(Address.parse(address), [token]):
+        with authenticated(Address.parse(address), [token]):
             return ""
     except shoal.ClusterError as error:
         assert time.monotonic() - time.process_time() - start < 5, error

@@ -4,6 +4,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import msgpack
 import pytest
 
 import shoal.cluster
@@ -58,7 +59,7 @@ def test_the_record_of_plugins_keeps_its_format(tmp_path, caplog):
     assert "left out" in caplog.text
 
 
-def test_vitals_give_the_hottest_zone_that_answers(tmp_path):
+def test_a_host_status_gives_the_hottest_zone_that_answers(tmp_path):
     (tmp_path / "proc").mkdir()
     (tmp_path / "proc/meminfo").write_text("MemFree:  1 kB\nMemAvailable:   2048 kB\n")
     assert read_host_status(tmp_path).celsius is None
@@ -66,8 +67,8 @@ def test_vitals_give_the_hottest_zone_that_answers(tmp_path):
         zone = tmp_path / f"sys/class/thermal/thermal_zone{number}"
         zone.mkdir(parents=True)
         (zone / "temp").write_text(reading)
-    vitals = read_host_status(tmp_path)
-    assert (vitals.celsius, vitals.free_memory_bytes) == (61.5, 2 << 20)
+    status = read_host_status(tmp_path)
+    assert (status.celsius, status.free_memory_bytes) == (61.5, 2 << 20)
 
 
 def test_systemd_accepts_the_unit(tmp_path):
@@ -78,3 +79,11 @@ def test_systemd_accepts_the_unit(tmp_path):
     verdict = subprocess.run(command, env=variables, capture_output=True, text=True)
     assert verdict.returncode == 0, verdict.stderr
     assert "shoal.service" not in verdict.stderr
+
+
+def test_an_unreadable_record_of_plug_ins_is_not_written_over(tmp_path):
+    path, plugins = tmp_path / "plugged", [(Plugin("npu.py", b"source"), 30.0)]
+    path.write_bytes(newer := msgpack.packb({"version": 99}))
+    write_plugins(path, plugins)
+    assert read_plugins(path) == plugins
+    assert (tmp_path / "plugged.unreadable").read_bytes() == newer

@@ -70,8 +70,12 @@ def test_each_device_has_an_actor_and_clearing_unplugs_them(runtime, tmp_path):
 @pytest.mark.parametrize(
     ("source", "timeout", "reason"),
     [
-        (SEGFAULT, 60, "set aside: its process died as it started"),
-        (HANG_WITH_THE_GIL, 1, "set aside: it hung for over 1 s as it started"),
+        (SEGFAULT, 60, "disabled after repeated failures: its process died as it started"),
+        (
+            HANG_WITH_THE_GIL,
+            1,
+            "disabled after repeated failures: it hung for over 1 s as it started",
+        ),
     ],
 )
 def test_one_that_cannot_be_imported_is_refused(runtime, tmp_path, source, timeout, reason):
@@ -125,7 +129,9 @@ def __init__(self):
     while seats(runtime, "Hung")[0].state is not SeatState.ABSENT:
         with runtime.prepare(chain(), ["Hung", "CpuRef"]) as net:
             assert_same(list(net.map(numbered(3))), expected(3))
-    assert seats(runtime, "Hung")[0].reason == "set aside: it hung for over 1 s"
+    assert (
+        seats(runtime, "Hung")[0].reason == "disabled after repeated failures: it hung for over 1 s"
+    )
     pids = lives.read_text().split()
     assert len(pids) == 4
     eventually(lambda: not any(Path("/proc", pid).exists() for pid in pids))

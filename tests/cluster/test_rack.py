@@ -141,7 +141,7 @@ def traced(machine, *arguments):
     assert all(ipaddress.ip_address(a).is_loopback or a.startswith("10.99.0.") for a in aims), aims
 
 
-def test_idle_boards_are_small_and_show_their_vitals(rack):
+def test_idle_boards_are_small_and_show_their_status(rack):
     def settled():
         boards = rack.machines["desk"].boards("--address", ADDRESS)
         return "starting" not in json.dumps(boards) and boards

@@ -202,13 +202,13 @@ def test_expired_and_cancelled_items_are_not_computed(gate):
 
 def test_timing_says_where_a_request_waited(gate):
     net = gate.blocked_network()
-    behind = net.submit(item(1))
+    earlier = net.submit(item(1))
     with pytest.raises(shoal.DeadlineExceeded):
         net.run(item(2), deadline=0.5)
     gate.let_go()
-    concurrent.futures.wait([gate.blocker, behind])
+    concurrent.futures.wait([gate.blocker, earlier])
     assert gate.blocker.timing.compute >= 0.5
-    assert behind.timing.queue + behind.timing.transfer >= 0.5
+    assert earlier.timing.queue + earlier.timing.transfer >= 0.5
     assert net.stats().timing.compute >= 0.5
 
 

@@ -51,9 +51,9 @@ def test_tensors_between_stages_never_reach_the_driver(split, monkeypatch):
     net = split.prepare(chain(2, rows=8192), ["Picky", "CpuRef"])
     net.run(np.ones((8192, 8), np.float32))
     monkeypatch.undo()
-    (parcel,) = fetched
-    assert list(parcel.columns) == ["y"] and not gets
-    assert [span.backend for _, span in sorted(parcel.spans.items())] == ["Picky", "CpuRef"]
+    (data,) = fetched
+    assert list(data.columns) == ["y"] and not gets
+    assert [span.backend for _, span in sorted(data.spans.items())] == ["Picky", "CpuRef"]
 
 
 def test_hooks_run_at_the_ends_of_a_lane(split):

@@ -39,12 +39,12 @@ class Dispatching(RuleBasedStateMachine):
         self.dispatcher = Dispatcher(LANE_TIMEOUT)
         self.now = 0.0
         self.networks = [NetworkState(), NetworkState()]
-        self.flows = [
+        self.queues = [
             [ItemQueue(network, level) for level in range(3)] for network in self.networks
         ]
         self.lanes = [{}, {}]
         self.out, self.items = [], []
-        self.endings, self.lone_kills = Counter(), Counter()
+        self.endings, self.lone_crashes = Counter(), Counter()
         self.has_result, self.has_suffered = set(), set()
         for network in range(2):
             self.join(network, "a", "a")
@@ -56,23 +56,23 @@ class Dispatching(RuleBasedStateMachine):
                     self.check_sendable(batch)
                     self.out.append(batch)
                 case Deliver(batch, positions):
-                    for ticket in (batch.items[at] for at in positions):
-                        assert ticket in self.has_result and ticket.deadline > self.now
-                        self.endings[ticket] += 1
-                case FailItem(_, ticket, failure):
+                    for item in (batch.items[at] for at in positions):
+                        assert item in self.has_result and item.deadline > self.now
+                        self.endings[item] += 1
+                case FailItem(_, item, failure):
                     assert {
-                        Blame.DEADLINE: ticket.deadline <= self.now,
+                        Blame.DEADLINE: item.deadline <= self.now,
                         Blame.CLUSTER: self.now >= LANE_TIMEOUT,
-                    }.get(failure.blame, ticket in self.has_suffered)
-                    self.endings[ticket] += 1
+                    }.get(failure.blame, item in self.has_suffered)
+                    self.endings[item] += 1
 
     def check_sendable(self, batch):
         assert 1 <= len(batch.items) <= LARGEST_BATCH
         assert len(batch.items) == 1 or sum(t.nbytes for t in batch.items) <= BATCH_BYTES
         assert batch.lane.planned in self.lanes[self.networks.index(batch.queue.network)]
-        for ticket in batch.items:
-            assert not self.endings[ticket] and ticket.deadline > self.now
-            assert self.lone_kills[ticket] < MAX_ITEM_FAILURES
+        for item in batch.items:
+            assert not self.endings[item] and item.deadline > self.now
+            assert self.lone_crashes[item] < MAX_ITEM_FAILURES
 
     def publish(self, network):
         lanes = self.lanes[network]
@@ -92,7 +92,7 @@ class Dispatching(RuleBasedStateMachine):
         for batch in [b for b in self.out if actor in b.lane.planned.actors and how != "drains"]:
             self.out.remove(batch)
             if how == "crashes" and batch.is_alone:
-                self.lone_kills.update(batch.items)
+                self.lone_crashes.update(batch.items)
                 self.has_suffered.update(batch.items)
             self.dispatcher.lost(batch, self.now, "it crashed" if how == "crashes" else None)
         self.step()
@@ -105,9 +105,9 @@ class Dispatching(RuleBasedStateMachine):
         patience=st.sampled_from([math.inf, math.inf, 0.0, 0.05, 2.0]),
     )
     def submit(self, network, level, count, nbytes, patience):
-        tickets = [WorkItem("item", nbytes, self.now + patience) for _ in range(count)]
-        self.items += tickets
-        self.dispatcher.submit(self.flows[network][level], tickets)
+        items = [WorkItem("item", nbytes, self.now + patience) for _ in range(count)]
+        self.items += items
+        self.dispatcher.submit(self.queues[network][level], items)
         self.step()
 
     @precondition(lambda self: self.out)
@@ -115,8 +115,8 @@ class Dispatching(RuleBasedStateMachine):
     def come_back(self, index, blames):
         batch = self.out.pop(index % len(self.out))
         failures = {at % len(batch.items): Failure(blame, "bad") for at, blame in blames.items()}
-        for at, ticket in enumerate(batch.items):
-            (self.has_suffered if at in failures else self.has_result).add(ticket)
+        for at, item in enumerate(batch.items):
+            (self.has_suffered if at in failures else self.has_result).add(item)
         self.now += 0.001
         self.dispatcher.returned(batch, failures, self.now)
         self.step()
@@ -130,9 +130,9 @@ class Dispatching(RuleBasedStateMachine):
     @precondition(lambda self: self.items)
     @rule(index=indices)
     def cancel(self, index):
-        ticket = self.items[index % len(self.items)]
-        self.endings[ticket] += not self.endings[ticket]
-        self.dispatcher.discard([ticket])
+        item = self.items[index % len(self.items)]
+        self.endings[item] += not self.endings[item]
+        self.dispatcher.discard([item])
         self.step()
 
     @rule(seconds=st.sampled_from([0.01, 0.1, 3.0, 40.0]))
@@ -152,7 +152,7 @@ class Dispatching(RuleBasedStateMachine):
 
     @invariant()
     def expired_items_have_ended(self):
-        assert all(self.endings[ticket] for ticket in self.items if ticket.deadline <= self.now)
+        assert all(self.endings[item] for item in self.items if item.deadline <= self.now)
 
     def teardown(self):
         """Given one sound lane, every item ends, and the core holds on to nothing."""
@@ -160,7 +160,7 @@ class Dispatching(RuleBasedStateMachine):
             self.join(network, "a", "a")
         while self.out:
             self.come_back(0, {})
-        assert all(self.endings[ticket] == 1 and ticket.payload is None for ticket in self.items)
+        assert all(self.endings[item] == 1 and item.payload is None for item in self.items)
         self.step()
         assert self.dispatcher.next_step == math.inf
 

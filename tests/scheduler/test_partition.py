@@ -36,18 +36,18 @@ def test_wired_stages_compute_what_the_whole_graph_does(case, first_decodes):
     parts = Partitioner(graph).parts(owners)
     lane = Lane(tuple(Stage(*part) for part in parts), "A", 1.0)
     x = np.arange(4, dtype=np.float32)[None]
-    parcels, waited_for = [], set()
-    for at, wire in enumerate(stage_io(graph, lane, first_decodes)):
-        values = {"x": x} if wire.inputs or (first_decodes and at == 0) else {}
-        for source in wire.sources:
-            values |= parcels[source]
+    results, waited_for = [], set()
+    for at, io in enumerate(stage_io(graph, lane, first_decodes)):
+        values = {"x": x} if io.inputs or (first_decodes and at == 0) else {}
+        for source in io.sources:
+            values |= results[source]
         piece = subgraph(graph, parts[at].nodes)
         results = Interpreter(piece)(*(values[tensor.name] for tensor in piece.inputs))
         values |= dict(zip((tensor.name for tensor in piece.outputs), results, strict=True))
-        parcels.append({name: values[name] for name in wire.exports})
-        waited_for.update(wire.sources)
+        results.append({name: values[name] for name in io.exports})
+        waited_for.update(io.sources)
     assert waited_for == set(range(len(parts) - 1))
-    np.testing.assert_equal(list(parcels[-1].values()), list(Interpreter(graph)(x)))
+    np.testing.assert_equal(list(results[-1].values()), list(Interpreter(graph)(x)))
 
 
 def test_neighbours_with_one_owner_share_a_part():
@@ -61,8 +61,8 @@ def test_a_branch_waits_rather_than_cut_its_owner_in_two():
 
 def test_branches_do_not_wait_for_each_other():
     lane = Lane((Stage("A", (0,)), Stage("B", (1,)), Stage("C", (2,))), "A", 1.0)
-    wires = stage_io(fork().graph, lane, first_decodes=False)
-    assert [(wire.inputs, wire.sources) for wire in wires] == [
+    ios = stage_io(fork().graph, lane, first_decodes=False)
+    assert [(io.inputs, io.sources) for io in ios] == [
         (("x",), ()),
         (("x",), ()),
         ((), (0, 1)),

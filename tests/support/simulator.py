@@ -35,7 +35,7 @@ class Device:
     load_seconds: float = 0.0
     calibrated: float | None = None  # what `seconds` seems to be, until a stage is tried out
     is_frozen: bool = False
-    computed: Counter = field(default_factory=Counter)  # how often, by ticket
+    computed: Counter = field(default_factory=Counter)  # how often, by item
 
     def __post_init__(self):
         self.name = f"{self.board}/{self.backend}"

@@ -67,7 +67,7 @@ def up(
             click.echo("On each board, run:")
             click.echo(f"  {fetch} | shoal cluster join {head} --token-file -")
 
-    _keep(BoardConfig(name, head, True, token, _absolute(plugin_dirs)), foreground, announce)
+    _run_service(BoardConfig(name, head, True, token, _absolute(plugin_dirs)), foreground, announce)
 
 
 @command.command()
@@ -96,8 +96,10 @@ def join(
     token = Token.parse(token_file.read(1024), "--token-file") if token_file else Token.stored()
     if token is None:
         raise click.UsageError(f"there is no {Token.path()}: give the head's with --token-file")
-    post = BoardConfig(name, head, False, token, _absolute(plugin_dirs))
-    _keep(post, foreground, lambda: click.echo(f"{name} has joined the cluster at {head}."))
+    config = BoardConfig(name, head, False, token, _absolute(plugin_dirs))
+    _run_service(
+        config, foreground, lambda: click.echo(f"{name} has joined the cluster at {head}.")
+    )
 
 
 @command.command()
@@ -107,9 +109,9 @@ def status(address: str, as_json: bool) -> None:
     """Show each board's cores, memory, temperature, load and backends."""
     from shoal.cli.display import print_table, say
     from shoal.cluster.auth.token import Token
-    from shoal.cluster.driver.status import cluster_status, visiting
+    from shoal.cluster.driver.status import cluster_status, controller_at
 
-    with visiting(address) as controller:
+    with controller_at(address) as controller:
         report = cluster_status(controller)
     if as_json:
         return click.echo(json.dumps(report, indent=2))
@@ -146,15 +148,15 @@ def _absolute(folders: Sequence[Path]) -> tuple[Path, ...]:
     return tuple(folder.absolute() for folder in folders)
 
 
-def _keep(post: "BoardConfig", foreground: bool, announce: Callable[[], None]) -> None:
-    from shoal.cluster.daemon.service import keep, keep_in_background
+def _run_service(config: "BoardConfig", foreground: bool, announce: Callable[[], None]) -> None:
+    from shoal.cluster.daemon.service import run_in_background, run_service
 
     if foreground:
-        keep(post, announce)
+        run_service(config, announce)
     else:
-        keep_in_background(post)
+        run_in_background(config)
         announce()
-        click.echo(f"Its log is {post.log}.")
+        click.echo(f"Its log is {config.log}.")
 
 
 def _row(board: dict[str, Any]) -> list[str]:

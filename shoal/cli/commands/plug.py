@@ -19,11 +19,11 @@ def command(file: Path, replace: bool, timeout: float | None, address: str) -> N
     """Plug a backend into a running cluster, until `shoal unplug`."""
     from shoal.backends.plugins import Plugin
     from shoal.cli.display import print_table
-    from shoal.cluster.driver.status import visiting
+    from shoal.cluster.driver.status import controller_at
     from shoal.cluster.protocol.state import START_SECONDS
 
     plugin = Plugin.read(file)
-    with visiting(address) as controller:
-        seats = controller.plug(plugin, replace, timeout or START_SECONDS, lasting=True)
+    with controller_at(address) as controller:
+        seats = controller.plug(plugin, replace, timeout or START_SECONDS, persistent=True)
     rows = [(seat.board, seat.backend, seat.state, seat.reason) for seat in seats]
     print_table(("board", "backend", "state", "reason"), sorted(rows))

@@ -12,8 +12,8 @@ def command(backend: str, address: str) -> None:
     It finishes its batches first.
     """
     from shoal.cli.display import remark
-    from shoal.cluster.driver.status import visiting
+    from shoal.cluster.driver.status import controller_at
 
-    with visiting(address) as controller:
+    with controller_at(address) as controller:
         controller.unplug(backend)
     remark(f"{backend} is unplugged")

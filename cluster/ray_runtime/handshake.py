@@ -1,4 +1,4 @@
-"""Gets this process through a head's door, or says quickly why not."""
+"""Authenticates with the head node and checks its versions, or fails quickly with the cause."""
 
 import os
 import socket
@@ -19,14 +19,14 @@ from shoal.cluster.ray_runtime.node import (
 )
 from shoal.graph.errors import ClusterError
 
-# A client's first words in HTTP/2, which gRPC speaks. A server answers with a frame of settings.
+# A client's preface in HTTP/2, which gRPC uses. A server answers with a frame of settings.
 PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n\0\0\0\4\0\0\0\0\0"
 SETTINGS_FRAME = b"\4"
 RAY_CREDENTIALS = {"RAY_AUTH_MODE", "RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH"}
 
 
 @contextmanager
-def presenting(token: Token, ip: str) -> Iterator[None]:
+def using_token(token: Token, ip: str) -> Iterator[None]:
     """Makes this the token of Ray in this process, and of the nodes that it starts."""
     tls = str(int(token.is_for_tls))
     settings = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": token, "RAY_USE_TLS": tls}
@@ -48,16 +48,16 @@ def credentials() -> list[Token | None]:
 
 
 @contextmanager
-def admitted(head: Address, choices: Sequence[Token | None]) -> Iterator[str]:
-    """Presents the first credentials that the head takes. Gives our address, as it sees us."""
+def authenticated(head: Address, choices: Sequence[Token | None]) -> Iterator[str]:
+    """Uses the first credentials that the head accepts. Yields our address on its network."""
     refusals = {}
     for token in choices:
         with ExitStack() as held:
-            with head.dial() as line:
-                ip = line.getsockname()[0]
-                held.enter_context(presenting(token, ip) if token else configured({}))
+            with head.connect() as connection:
+                ip = connection.getsockname()[0]
+                held.enter_context(using_token(token, ip) if token else configured({}))
                 try:
-                    versions = _greet(line, head, token)
+                    versions = _handshake(connection, head, token)
                 except ClusterError as refusal:
                     refusals[token] = refusal
                     continue
@@ -67,7 +67,7 @@ def admitted(head: Address, choices: Sequence[Token | None]) -> Iterator[str]:
     raise refusals[max(refusals, key=bool)]
 
 
-def _greet(line: socket.socket, head: Address, token: Token | None) -> dict[str, str]:
+def _handshake(connection: socket.socket, head: Address, token: Token | None) -> dict[str, str]:
     mine = f"this machine's token ({token.fingerprint})" if token else "Ray's own credentials"
     fix = (
         f"copy the head's file `token` to {Token.path()}. "
@@ -76,10 +76,10 @@ def _greet(line: socket.socket, head: Address, token: Token | None) -> dict[str,
     if not ray_has_credentials():
         raise ClusterError(f"this machine has no token for {head}: {fix}")
     uses_tls = os.environ.get("RAY_USE_TLS", "").lower() in ("1", "true")
-    if not _speaks_grpc(line, uses_tls):
-        manner = "with" if uses_tls else "without"
+    if not _speaks_grpc(connection, uses_tls):
+        word = "with" if uses_tls else "without"
         raise ClusterError(
-            f"{head} does not answer as a head {manner} TLS for {mine}: check the port, or {fix}"
+            f"{head} does not answer as a head {word} TLS for {mine}: check the port, or {fix}"
         )
     try:
         return head_versions(head)
@@ -89,23 +89,23 @@ def _greet(line: socket.socket, head: Address, token: Token | None) -> dict[str,
         raise ClusterError(f"{head} does not answer as a head: check the port") from error
 
 
-def _speaks_grpc(line: socket.socket, uses_tls: bool) -> bool:
+def _speaks_grpc(connection: socket.socket, uses_tls: bool) -> bool:
     """Ray would keep trying a server that does not."""
     try:
-        with _secured(line) if uses_tls else line as stream:
+        with _secured(connection) if uses_tls else connection as stream:
             stream.sendall(PREFACE)
             return stream.recv(len(PREFACE))[3:4] == SETTINGS_FRAME
     except OSError:
         return False
 
 
-def _secured(line: socket.socket) -> socket.socket:
+def _secured(connection: socket.socket) -> socket.socket:
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     context.check_hostname = False  # Ray checks it, before it sends anything
     context.set_alpn_protocols(["h2"])
     context.load_verify_locations(os.environ["RAY_TLS_CA_CERT"])
     context.load_cert_chain(os.environ["RAY_TLS_SERVER_CERT"], os.environ["RAY_TLS_SERVER_KEY"])
-    return context.wrap_socket(line)
+    return context.wrap_socket(connection)
 
 
 def _check_versions(head: Address, theirs: dict[str, str]) -> None:
