@@ -26,9 +26,9 @@ import shoal
 from shoal.backends import CpuRef
 from shoal.backends.cpu_acc import CpuAcc
 from shoal.backends.cpu_acc.kernels import multipliers
-from shoal.graph.binding import bind
 from shoal.graph.ir import Array, Graph
 from shoal.graph.ops import DynamicDense, Product
+from shoal.graph.shapes.binding import bind
 from shoal.graph.work import operations
 
 TURN = (

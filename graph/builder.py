@@ -8,10 +8,10 @@ from typing import Self
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from shoal.graph.inference import analysed, infer, is_folded, rebuilt
 from shoal.graph.ir import Dim, Graph, Known, Node, Op, Tensor
 from shoal.graph.ops.layout import Identity
 from shoal.graph.quantization import Quantization
+from shoal.graph.shapes.inference import analysed, infer, is_folded, rebuilt
 
 
 class Names:

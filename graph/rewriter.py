@@ -7,11 +7,11 @@ from functools import cache, cached_property, partial
 from typing import Any, cast
 
 from shoal.graph.composer import Composer
-from shoal.graph.inference import is_folded, rebuilt
 from shoal.graph.ir import Graph, Node, Op, Tensor
 from shoal.graph.ops.layout import Transpose
 from shoal.graph.quantization import Quantization
-from shoal.graph.symbols import Symbols
+from shoal.graph.shapes.inference import is_folded, rebuilt
+from shoal.graph.shapes.symbols import Symbols
 
 Replacement = Tensor | Sequence[Tensor] | None
 

@@ -6,10 +6,10 @@ import numpy as np
 
 from shoal.graph import limits, ops
 from shoal.graph.errors import ModelError
-from shoal.graph.inference import infer
 from shoal.graph.ir import Graph, Node, Spec, Tensor
 from shoal.graph.ops.indexing import Scatter
 from shoal.graph.quantization import Quantization
+from shoal.graph.shapes.inference import infer
 
 
 def validate(graph: Graph, depth: int = 0) -> None:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from shoal.backends.advert import Advert
+from shoal.backends.host.advert import Advert
 from shoal.scheduler.planning.offers import Fallback, Offer
 
 Preference = Literal["throughput", "latency", "low_power"]

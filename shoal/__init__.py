@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     from shoal.api.predictor import Predictor as Predictor
     from shoal.api.remote import PreparedNetwork as PreparedNetwork
     from shoal.api.runtime import Runtime as Runtime
-    from shoal.backends.hooks import Prepared as Prepared
+    from shoal.backends.host.hooks import Prepared as Prepared
     from shoal.backends.identity import BackendId as BackendId
     from shoal.backends.identity import DeviceSpec as DeviceSpec
     from shoal.bench import benchmark as benchmark
@@ -50,7 +50,7 @@ _HOMES = {
     "DeviceSpec": "shoal.backends.identity",
     "Model": "shoal.graph.model",
     "Predictor": "shoal.api.predictor",
-    "Prepared": "shoal.backends.hooks",
+    "Prepared": "shoal.backends.host.hooks",
     "PreparedNetwork": "shoal.api.remote",
     "Runtime": "shoal.api.runtime",
     "benchmark": "shoal.bench",

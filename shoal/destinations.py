@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from itertools import chain
 from pathlib import Path
 
-from shoal.backends.plugins import plugin_files
+from shoal.backends.host.plugins import plugin_files
 from shoal.graph.errors import InputError
 from shoal.graph.model import Model
 

@@ -50,8 +50,8 @@ GIVEN = {
     "shoal.Model": "name format inputs outputs operators metadata signatures signature sha256",
     "shoal.PreparedNetwork": f"{NETWORK} run_async",
     "shoal.backends.ModelFile": "name format sha256 data inputs outputs artifact signature",
-    "shoal.backends.advert.Advert": "board backend device_type threads memory power_class fp16 "
-    "speed",
+    "shoal.backends.host.advert.Advert": "board backend device_type threads memory power_class "
+    "fp16 speed",
     "shoal.bench.Benchmark": "model sha256 scenario settings items_per_second items seconds spread "
     "windows latency_ms startup_seconds devices bottleneck peak_memory_bytes trials layers "
     "driver_peak_memory_bytes hardware boards versions date point",

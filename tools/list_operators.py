@@ -15,7 +15,7 @@ import numpy as np
 from onnx import defs
 
 from shoal.backends.conformance.catalogue import cases
-from shoal.backends.cpu_acc import support as cpu_acc
+from shoal.backends.cpu_acc.lowering import support as cpu_acc
 from shoal.backends.cpu_acc.targets import TARGETS
 from shoal.backends.gpu_acc.kernels import table as gpu_acc
 from shoal.graph import ops
@@ -74,9 +74,9 @@ uint8 and int16 are quantised. The operators are the dataclasses of `shoal.ops`.
 2. **If they cannot, define it** in its family's file in `graph/ops/`, and list it in that file's
    `__all__`. It is a subclass of `Op` with attributes, `infer` and `evaluate`; a subclass of
    `Unary` needs only `real`. CpuRef, constant folding and serialisation follow from that.
-3. **For speed, give it a kernel**, and a line in the backend's table: `cpu_acc/support.py` or
+3. **For speed, give it a kernel**, and a line in the backend's table: `lowering/support.py` or
    `gpu_acc/kernels/table.py`. An example in `backends/conformance/` holds both to CpuRef.
-   Inputs are [padded](models.md#inputs-of-changing-size) past it if `graph/masking.py` allows.
+   `graph/shapes/masking.py` says whether inputs may be [padded](models.md#inputs-of-changing-size).
 4. **Test it against a peer** with `check` from `tests/support/`, and run `tools/list_operators.py`
    and `tools/list_interface.py`.
 """

@@ -8,16 +8,16 @@ import shoal.graph
 from shoal.backends.backend import Backend, Program, Unavailable, Unsupported
 from shoal.backends.cache import source_hash
 from shoal.backends.cpu_acc.codegen.compiler import LLVM_VERSION
-from shoal.backends.cpu_acc.host import host_targets
-from shoal.backends.cpu_acc.linking import Linked
-from shoal.backends.cpu_acc.lowering import lower
-from shoal.backends.cpu_acc.program import NativeProgram
-from shoal.backends.cpu_acc.recipe import Recipe, write_recipe
-from shoal.backends.cpu_acc.schedule import Schedule
-from shoal.backends.cpu_acc.store import Store
-from shoal.backends.cpu_acc.support import refusal
-from shoal.backends.cpu_acc.team import Team
-from shoal.backends.resources import usable_cores
+from shoal.backends.cpu_acc.cpu_features import host_targets
+from shoal.backends.cpu_acc.lowering.lower import lower
+from shoal.backends.cpu_acc.lowering.steps import Schedule
+from shoal.backends.cpu_acc.lowering.support import refusal
+from shoal.backends.cpu_acc.runtime.code_cache import Store
+from shoal.backends.cpu_acc.runtime.linker import Linked
+from shoal.backends.cpu_acc.runtime.program import NativeProgram
+from shoal.backends.cpu_acc.runtime.thread_pool import Team
+from shoal.backends.cpu_acc.scheduling.recipe import Recipe, write_recipe
+from shoal.backends.host.resources import usable_cores
 from shoal.graph.ir import Graph, Node
 from shoal.graph.serialization import fingerprint
 

@@ -3,8 +3,8 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
-from shoal.backends.arena import Lifetime, plan_arena
-from shoal.backends.fusion import fuse
+from shoal.backends.compiler.arena import Lifetime, plan_arena
+from shoal.backends.compiler.fusion import fuse
 from shoal.backends.gpu_acc.kernels import table
 from shoal.backends.gpu_acc.kernels.kernel import Kernel
 from shoal.backends.gpu_acc.storage import FAULT, Slot, Storage

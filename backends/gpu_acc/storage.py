@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from shoal.backends.fusion import Fused
+from shoal.backends.compiler.fusion import Fused
 from shoal.graph.ir import Array, DType, Graph, Tensor
 from shoal.graph.ops import Product, View
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from shoal.backends.failures import Failure
+from shoal.backends.host.failures import Failure
 from shoal.graph.ir import Array
 
 Column = Array | Sequence[Any]

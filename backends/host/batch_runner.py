@@ -7,12 +7,12 @@ from functools import partial
 from time import thread_time, time
 from typing import Any
 
-from shoal.backends.advert import Advert
-from shoal.backends.device import Executable
-from shoal.backends.failures import Blame, Failure
-from shoal.backends.hooks import Prepared
+from shoal.backends.host.advert import Advert
 from shoal.backends.host.batch import BatchData, Span, StageTask
-from shoal.backends.resources import usable_cores
+from shoal.backends.host.device import Executable
+from shoal.backends.host.failures import Blame, Failure
+from shoal.backends.host.hooks import Prepared
+from shoal.backends.host.resources import usable_cores
 
 
 class HookPool(ThreadPoolExecutor):

@@ -11,8 +11,8 @@ from typing import Any
 
 import ray
 
-from shoal.backends.plugins import Plugin
-from shoal.backends.registry import SHIPPED
+from shoal.backends.host.plugins import Plugin
+from shoal.backends.host.registry import SHIPPED
 from shoal.cluster.controller.plugin_registry import Owner, PluginEntry, PluginRegistry
 from shoal.cluster.controller.plugin_store import StoredPlugins, write_plugins
 from shoal.cluster.controller.supervisor import Supervisor

@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from shoal.backends.host.plugins import Plugin
+from shoal.backends.host.registry import SHIPPED
 from shoal.backends.identity import BackendId
-from shoal.backends.plugins import Plugin
-from shoal.backends.registry import SHIPPED
 from shoal.cluster.protocol.state import ActorSpec, BackendSettings, Seat, SeatState
 from shoal.graph.errors import BackendError
 

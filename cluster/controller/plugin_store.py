@@ -5,7 +5,7 @@ from pathlib import Path
 
 import msgpack
 
-from shoal.backends.plugins import Plugin
+from shoal.backends.host.plugins import Plugin
 from shoal.cluster.auth.token import store
 
 log = logging.getLogger(__name__)

@@ -11,7 +11,7 @@ import ray
 from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from shoal.backends.plugins import Plugin
+from shoal.backends.host.plugins import Plugin
 from shoal.cluster.protocol.state import ActorSpec, Board, Seat, SeatState
 from shoal.cluster.ray_runtime.errors import cause_of
 from shoal.cluster.worker.actor import BackendActor

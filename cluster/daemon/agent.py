@@ -4,7 +4,7 @@ import logging
 from contextlib import ExitStack
 from multiprocessing.connection import Connection
 
-from shoal.backends.registry import BUILT_IN
+from shoal.backends.host.registry import BUILT_IN
 from shoal.cluster.auth.token import home
 from shoal.cluster.controller.plugin_store import read_plugins
 from shoal.cluster.daemon.service import BoardConfig, as_child

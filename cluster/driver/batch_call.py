@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from shoal.backends.failures import Blame, Failure, describe
 from shoal.backends.host.batch import BatchData, StageTask, stacked
+from shoal.backends.host.failures import Blame, Failure, describe
 from shoal.cluster.driver.item_stream import ItemStream
 from shoal.scheduler.dispatch.state import Batch
 from shoal.scheduler.planning.stage_io import StageIO

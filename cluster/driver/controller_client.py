@@ -14,7 +14,7 @@ from typing import Any
 import ray
 from ray.exceptions import RayError
 
-from shoal.backends.plugins import Plugin
+from shoal.backends.host.plugins import Plugin
 from shoal.cluster.controller.controller import Controller
 from shoal.cluster.protocol.state import (
     START_SECONDS,

@@ -7,9 +7,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from shoal.backends.device import Refusals
-from shoal.backends.failures import Blame, Failure, describe
-from shoal.backends.registry import BUILT_IN, SHIPPED
+from shoal.backends.host.device import Refusals
+from shoal.backends.host.failures import Blame, Failure, describe
+from shoal.backends.host.registry import BUILT_IN, SHIPPED
 from shoal.cluster.driver.actor_pool import ActorPool
 from shoal.cluster.driver.model_loader import ModelLoader
 from shoal.cluster.protocol.state import Seat, SeatState

@@ -9,7 +9,7 @@ from concurrent.futures import Future
 from time import thread_time
 from typing import Any, cast
 
-from shoal.backends.failures import Blame, Failure, describe
+from shoal.backends.host.failures import Blame, Failure, describe
 from shoal.cluster.driver.actor_pool import ActorPool
 from shoal.cluster.driver.batch_call import BatchCall
 from shoal.cluster.driver.controller_client import ControllerClient

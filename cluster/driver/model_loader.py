@@ -10,7 +10,7 @@ import ray
 from ray.exceptions import RayError
 
 from shoal.backends.backend import ModelFile
-from shoal.backends.device import Artifact
+from shoal.backends.host.device import Artifact
 from shoal.cluster.protocol.payloads import SerializedGraph
 from shoal.cluster.protocol.state import Seat
 from shoal.cluster.ray_runtime import object_store

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from shoal.backends.plugins import Plugin, installed_plugins, plugin_files
+from shoal.backends.host.plugins import Plugin, installed_plugins, plugin_files
 from shoal.cluster.driver.controller_client import ControllerClient
 from shoal.graph.errors import BackendError, ClusterError
 

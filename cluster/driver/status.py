@@ -6,7 +6,7 @@ from typing import Any
 
 import ray
 
-from shoal.backends.registry import BUILT_IN
+from shoal.backends.host.registry import BUILT_IN
 from shoal.cluster.driver.controller_client import ControllerClient
 from shoal.cluster.protocol.host_status import HostStatus
 from shoal.cluster.protocol.state import BackendSettings, Seat

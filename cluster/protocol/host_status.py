@@ -5,7 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from shoal.backends.resources import machine_memory, usable_cores
+from shoal.backends.host.resources import machine_memory, usable_cores
 
 
 class HostStatus(NamedTuple):

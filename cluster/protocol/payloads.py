@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from ray import cloudpickle
 
-from shoal.backends.failures import Blame, Failure, describe
-from shoal.backends.hooks import Hooks, Prepared
 from shoal.backends.host.batch import StageTask
+from shoal.backends.host.failures import Blame, Failure, describe
+from shoal.backends.host.hooks import Hooks, Prepared
 from shoal.cluster.ray_runtime import object_store
 from shoal.graph.errors import InputError
 from shoal.graph.ir import Graph, Tensor

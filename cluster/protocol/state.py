@@ -5,9 +5,9 @@ from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from typing import Any, NamedTuple
 
-from shoal.backends.advert import Advert
-from shoal.backends.plugins import Plugin
-from shoal.backends.registry import SHIPPED
+from shoal.backends.host.advert import Advert
+from shoal.backends.host.plugins import Plugin
+from shoal.backends.host.registry import SHIPPED
 
 START_SECONDS = 30.0  # for a plug-in to be imported and constructed
 

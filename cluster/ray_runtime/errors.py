@@ -10,7 +10,7 @@ from ray.exceptions import (
     RayTaskError,
 )
 
-from shoal.backends.failures import describe
+from shoal.backends.host.failures import describe
 
 
 class StageLost(Exception):

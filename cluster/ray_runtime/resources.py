@@ -3,9 +3,9 @@
 import platform
 import shutil
 
-from shoal.backends.advert import board_memory
 from shoal.backends.gpu_acc.discovery import may_have_gpu
-from shoal.backends.resources import machine_memory
+from shoal.backends.host.advert import board_memory
+from shoal.backends.host.resources import machine_memory
 from shoal.cluster.ray_runtime import GPU_LABEL
 
 STORE_SHARE = 0.3  # of a board's memory. It costs nothing until it is used.

@@ -5,16 +5,16 @@ from typing import Any, NamedTuple
 
 import ray
 
-from shoal.backends.advert import Advert, advertise
 from shoal.backends.backend import Backend, DeviceLost, ModelFile, Unavailable
-from shoal.backends.calibration import calibrated_speed, rehearse
-from shoal.backends.device import Artifact, Device, Executable, Refusals, shaped
-from shoal.backends.failures import Blame, Failure, describe
+from shoal.backends.host.advert import Advert, advertise
 from shoal.backends.host.batch import BatchData, StageTask, stacked
 from shoal.backends.host.batch_runner import BatchRunner, HookPool
-from shoal.backends.plugins import Plugin
-from shoal.backends.registry import PEERS, shipped_class, start
-from shoal.backends.resources import usable_cores
+from shoal.backends.host.calibration import calibrated_speed, rehearse
+from shoal.backends.host.device import Artifact, Device, Executable, Refusals, shaped
+from shoal.backends.host.failures import Blame, Failure, describe
+from shoal.backends.host.plugins import Plugin
+from shoal.backends.host.registry import PEERS, shipped_class, start
+from shoal.backends.host.resources import usable_cores
 from shoal.cluster.protocol.payloads import SerializedGraph, with_loaded_hooks
 from shoal.cluster.protocol.state import ActorSpec
 from shoal.cluster.ray_runtime import object_store

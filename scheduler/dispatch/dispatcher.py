@@ -9,7 +9,7 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from shoal.backends.failures import Blame, Failure
+from shoal.backends.host.failures import Blame, Failure
 from shoal.scheduler.dispatch.policy import (
     Capacity,
     Forecast,

@@ -5,12 +5,12 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from shoal.backends.advert import Advert
-from shoal.backends.device import Refusals
+from shoal.backends.host.advert import Advert
+from shoal.backends.host.device import Refusals
 from shoal.graph.errors import InputError, PlacementError
 from shoal.graph.ir import Graph
 from shoal.graph.ops.custom import unknown_operators
-from shoal.graph.sizes import is_shape_arithmetic
+from shoal.graph.shapes.sizes import is_shape_arithmetic
 
 PEER_FOR = {"tflite": "LiteRt", "onnx": "OnnxRuntime"}
 

@@ -7,9 +7,9 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from shoal.backends.advert import Advert
-from shoal.backends.device import Refusals
-from shoal.backends.failures import Blame, Failure
+from shoal.backends.host.advert import Advert
+from shoal.backends.host.device import Refusals
+from shoal.backends.host.failures import Blame, Failure
 from shoal.graph.errors import PlacementError
 from shoal.scheduler.plan import Candidate, Lane, Plan, Preference, Stage
 from shoal.scheduler.planning.cost_model import CostModel

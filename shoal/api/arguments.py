@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from shoal.backends.backend import ModelFile
-from shoal.backends.device import Artifact
+from shoal.backends.host.device import Artifact
 from shoal.backends.identity import BackendId
 from shoal.graph.errors import InputError, ModelError
 from shoal.graph.importers import load

@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
-from shoal.backends.advert import Advert
-from shoal.backends.device import Refusals
+from shoal.backends.host.advert import Advert
+from shoal.backends.host.device import Refusals
 from shoal.cluster.driver.model_loader import GraphUploader
 from shoal.cluster.protocol.state import Seat, SeatState
 from shoal.cluster.ray_runtime import object_store

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from shoal.backends.failures import Blame, Failure
+from shoal.backends.host.failures import Blame, Failure
 from shoal.graph.errors import InputError
 from shoal.graph.ir import Array
 

@@ -18,11 +18,11 @@ from shoal.api.arguments import (
 )
 from shoal.api.local import CompiledNetwork
 from shoal.backends.backend import Backend
-from shoal.backends.device import Device
+from shoal.backends.host.device import Device
+from shoal.backends.host.plugins import Plugin, check_rules, installed_plugins, plugin_files
+from shoal.backends.host.registry import BUILT_IN, SHIPPED, shipped_class, start
+from shoal.backends.host.resources import usable_cores
 from shoal.backends.identity import BackendId
-from shoal.backends.plugins import Plugin, check_rules, installed_plugins, plugin_files
-from shoal.backends.registry import BUILT_IN, SHIPPED, shipped_class, start
-from shoal.backends.resources import usable_cores
 from shoal.graph.errors import BackendError
 from shoal.scheduler.planning.offers import Constraints
 

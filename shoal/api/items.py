@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from shoal.api.arguments import check_choice
-from shoal.backends.device import shaped
-from shoal.backends.failures import Blame, Failure
+from shoal.backends.host.device import shaped
+from shoal.backends.host.failures import Blame, Failure
 from shoal.graph.errors import (
     BackendError,
     ClusterError,

@@ -15,13 +15,13 @@ from shoal.api.chunks import read_chunk, take_copy, take_inputs
 from shoal.api.items import ItemChecker, Outputs, check_map_arguments, delivered, error_for
 from shoal.api.local_deployment import LocalBackends, LocalDeployment
 from shoal.api.network import Errors, Network, Postprocess, Preprocess
-from shoal.backends.advert import Advert, advertise
 from shoal.backends.backend import Program
-from shoal.backends.device import Artifact, Device, Executable
-from shoal.backends.failures import Blame, Failure, describe
-from shoal.backends.hooks import Hooks
+from shoal.backends.host.advert import Advert, advertise
 from shoal.backends.host.batch import BatchData, StageTask
 from shoal.backends.host.batch_runner import NO_THREADS, BatchRunner, HookPool
+from shoal.backends.host.device import Artifact, Device, Executable
+from shoal.backends.host.failures import Blame, Failure, describe
+from shoal.backends.host.hooks import Hooks
 from shoal.graph.errors import InputError
 from shoal.graph.model import Model
 from shoal.scheduler.plan import Plan, Stage

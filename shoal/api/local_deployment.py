@@ -10,12 +10,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from shoal.api.arguments import model_file
-from shoal.backends.advert import Advert
 from shoal.backends.backend import DeviceLost
-from shoal.backends.device import Artifact, Device, Executable, Refusals
-from shoal.backends.failures import Blame, Failure
+from shoal.backends.host.advert import Advert
 from shoal.backends.host.batch import BatchData, StageTask
 from shoal.backends.host.batch_runner import BatchRunner, HookPool
+from shoal.backends.host.device import Artifact, Device, Executable, Refusals
+from shoal.backends.host.failures import Blame, Failure
 from shoal.graph.errors import BackendError
 from shoal.graph.model import Model
 from shoal.scheduler.plan import Stage

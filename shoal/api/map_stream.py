@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from shoal.api.chunks import Chunk, Take, read_chunk
-from shoal.backends.failures import Failure
+from shoal.backends.host.failures import Failure
 from shoal.cluster.driver.deployment import Deployment
 from shoal.cluster.ray_runtime.fork import check_not_forked
 from shoal.scheduler.dispatch.state import BATCH_BYTES, WorkItem

@@ -15,7 +15,7 @@ import msgpack
 
 import shoal
 from shoal.backends.cache import cache_folder
-from shoal.backends.device import Artifact
+from shoal.backends.host.device import Artifact
 from shoal.graph.errors import MISFITS, InputError, ModelError
 from shoal.graph.importers import load
 from shoal.graph.model import Metadata, Model, Signature

@@ -15,7 +15,7 @@ from shoal.api.items import ItemChecker, Outputs, check_map_arguments, conform, 
 from shoal.api.map_stream import MapWindow
 from shoal.api.network import Errors, Network, Postprocess, Preprocess
 from shoal.api.request_stream import Request, RequestItem, RequestSender, dump_arrays
-from shoal.backends.hooks import Hooks
+from shoal.backends.host.hooks import Hooks
 from shoal.cluster.driver.deployment import Deployment
 from shoal.cluster.driver.dispatch_thread import DispatchThread
 from shoal.cluster.driver.item_stream import ItemStream, StreamOptions

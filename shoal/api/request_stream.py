@@ -13,7 +13,7 @@ import numpy as np
 
 from shoal.api.buffers import Buffer, Contents
 from shoal.api.items import error_for
-from shoal.backends.failures import Blame, Failure, describe
+from shoal.backends.host.failures import Blame, Failure, describe
 from shoal.cluster.driver.deployment import Deployment
 from shoal.cluster.driver.dispatch_thread import DispatchThread
 from shoal.cluster.driver.item_stream import ItemStream, StreamOptions

@@ -31,10 +31,10 @@ from shoal.api.buffers import Buffer
 from shoal.api.capabilities import Capability, Support, capabilities, supported_operations
 from shoal.api.model_cache import CacheEntry, Token
 from shoal.api.remote import PreparedNetwork, Priority
-from shoal.backends.device import Artifact
+from shoal.backends.host.device import Artifact
+from shoal.backends.host.plugins import Plugin
+from shoal.backends.host.registry import BUILT_IN, SHIPPED
 from shoal.backends.identity import BackendId
-from shoal.backends.plugins import Plugin
-from shoal.backends.registry import BUILT_IN, SHIPPED
 from shoal.cluster.driver.controller_client import ControllerClient
 from shoal.cluster.driver.deployment import Deployment, PlacementOptions
 from shoal.cluster.driver.device_spec import LiveDeviceSpec

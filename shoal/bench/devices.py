@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from shoal.api.network import Network
-from shoal.backends.device import Device
+from shoal.backends.host.device import Device
 from shoal.bench.machine import Machine, peak_memory, this_machine
 
 

@@ -7,7 +7,7 @@ from dataclasses import asdict
 from typing import Any
 
 from shoal.bench.result import Benchmark
-from shoal.jobs.formats import spreadsheet_safe
+from shoal.jobs.sinks.formats import spreadsheet_safe
 
 VERSION = 1
 

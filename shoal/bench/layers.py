@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from shoal.api.network import Network
-from shoal.backends.device import Device
-from shoal.backends.profiling import Times, profile
+from shoal.backends.host.device import Device
+from shoal.backends.host.profiling import Times, profile
 from shoal.bench.devices import device_facts
 from shoal.bench.split import DeviceUse
 from shoal.bench.workload import Workload

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
 
-from shoal.backends.resources import machine_memory, usable_cores
+from shoal.backends.host.resources import machine_memory, usable_cores
 
 PACKAGES = (
     "shoal",

@@ -13,21 +13,21 @@ import numpy as np
 
 from shoal.api.chunks import size_of
 from shoal.api.opening import NetworkOptions
-from shoal.backends.device import fits
-from shoal.backends.failures import Failure
-from shoal.backends.hooks import Hooks
+from shoal.backends.host.device import fits
+from shoal.backends.host.failures import Failure
+from shoal.backends.host.hooks import Hooks
 from shoal.bench.options import Shapes, Supply
 from shoal.destinations import FileName, network_files
-from shoal.graph.binding import bind
 from shoal.graph.errors import InputError
 from shoal.graph.ir import Array, Graph, Tensor
 from shoal.graph.limits import TENSOR_BYTES
 from shoal.graph.model import Model
+from shoal.graph.shapes.binding import bind
 from shoal.graph.work import ASSUMED_SIZE
-from shoal.jobs.feed import Feed, choose_feed
-from shoal.jobs.heads import Heads
-from shoal.jobs.inputs import Inputs, find_inputs
 from shoal.jobs.options import Options as JobOptions
+from shoal.jobs.postprocess.task_choice import Heads
+from shoal.jobs.preprocess.feed import Feed, choose_feed
+from shoal.jobs.sources.inputs import Inputs, find_inputs
 
 MOST_RANDOM, MOST_REAL = 16, 256  # items
 MOST_BYTES = 64 << 20

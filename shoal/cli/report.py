@@ -10,7 +10,7 @@ from rich.table import Table
 from shoal.cli.display import err, print_table, remark, say
 from shoal.cli.status import Status
 from shoal.jobs import Accuracy, Progress, Summary
-from shoal.jobs.inputs import describe_skipped
+from shoal.jobs.sources.inputs import describe_skipped
 from shoal.wording import count
 
 BAR_WIDTH = 24

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from shoal.backends.failures import describe
+from shoal.backends.host.failures import describe
 from shoal.delegate import abi
 from shoal.graph.errors import BackendError
 from shoal.graph.ir import Array, DType

@@ -9,8 +9,8 @@ import numpy as np
 import shoal
 from shoal.api.opening import NetworkOptions, open_network
 from shoal.backends.gpu_acc import device_count
+from shoal.backends.host.plugins import Plugin, installed_plugins, plugin_files
 from shoal.backends.identity import BackendId
-from shoal.backends.plugins import Plugin, installed_plugins, plugin_files
 from shoal.bench.devices import device_facts
 from shoal.bench.options import check_amount
 from shoal.bench.workload import Workload

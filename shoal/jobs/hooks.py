@@ -12,7 +12,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from shoal.backends.failures import describe
+from shoal.backends.host.failures import describe
 from shoal.graph.errors import InputError
 from shoal.jobs.fingerprint import fingerprint, is_user_code
 

@@ -16,19 +16,19 @@ from shoal.api.opening import NetworkOptions, open_network
 from shoal.destinations import check_distinct, check_inputs_survive, check_writable, network_files
 from shoal.graph.errors import InputError, ItemError, ShoalError
 from shoal.graph.model import Model
-from shoal.jobs.feed import choose_feed
-from shoal.jobs.heads import Heads
-from shoal.jobs.inputs import find_inputs
-from shoal.jobs.items import Id, Item
+from shoal.jobs.evaluation.truth import Truth
 from shoal.jobs.options import FileName, Options
-from shoal.jobs.paths import Paths
-from shoal.jobs.record import Entry
-from shoal.jobs.results import Results, State
-from shoal.jobs.saver import Saver
+from shoal.jobs.postprocess.task_choice import Heads
+from shoal.jobs.postprocess.tasks import Answer, Classify, Raw
+from shoal.jobs.preprocess.feed import choose_feed
 from shoal.jobs.settings import Settings
+from shoal.jobs.sinks.paths import Paths
+from shoal.jobs.sinks.record import Entry
+from shoal.jobs.sinks.results import Results, State
+from shoal.jobs.sinks.saver import Saver
+from shoal.jobs.sources.inputs import find_inputs
+from shoal.jobs.sources.items import Id, Item
 from shoal.jobs.summary import Progress, Summary
-from shoal.jobs.tasks import Answer, Classify, Raw
-from shoal.jobs.truth import Truth
 from shoal.scheduler.stats import Stats
 from shoal.trace import tracing
 from shoal.wording import Notify, count, listing

@@ -9,10 +9,10 @@ from typing import Any
 
 from shoal.graph.errors import InputError
 from shoal.graph.model import Model
-from shoal.jobs.feed import Feed
-from shoal.jobs.inputs import Inputs
-from shoal.jobs.items import Id
-from shoal.jobs.tasks import Classify, Custom, Detect, Raw, Segment, Task
+from shoal.jobs.postprocess.tasks import Classify, Custom, Detect, Raw, Segment, Task
+from shoal.jobs.preprocess.feed import Feed
+from shoal.jobs.sources.inputs import Inputs
+from shoal.jobs.sources.items import Id
 from shoal.wording import Notify
 
 START_OVER = "use --overwrite to start over, or choose other results"

@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from shoal.jobs.items import Id
-from shoal.jobs.truth import Accuracy
+from shoal.jobs.evaluation.truth import Accuracy
+from shoal.jobs.sources.items import Id
 from shoal.scheduler.stats import Stats
 
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from shoal.backends.cpu_acc.host import host_targets
+from shoal.backends.cpu_acc.cpu_features import host_targets
 from shoal.bench import machine
 from shoal.diagnosis import doctor
 

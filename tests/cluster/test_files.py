@@ -9,7 +9,7 @@ import pytest
 
 import shoal.cluster
 from shoal import ClusterError, InputError
-from shoal.backends.plugins import Plugin
+from shoal.backends.host.plugins import Plugin
 from shoal.cluster.auth.address import Address
 from shoal.cluster.auth.token import Token
 from shoal.cluster.controller.plugin_store import read_plugins, write_plugins

@@ -8,7 +8,7 @@ import pytest
 
 import shoal
 from shoal import demo
-from shoal.backends.plugins import Plugin
+from shoal.backends.host.plugins import Plugin
 from shoal.cluster.protocol.state import SeatState
 from shoal.testing import cases, check_backend
 

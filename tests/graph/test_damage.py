@@ -11,12 +11,12 @@ import pytest
 import shoal
 from shoal import InputError, ModelError, ShoalError
 from shoal.graph import ops
-from shoal.graph.binding import bind
 from shoal.graph.builder import Builder
 from shoal.graph.interpreter import Interpreter
 from shoal.graph.ops.custom import unknown_operators
 from shoal.graph.quantization import Quantization
 from shoal.graph.serialization import dumps, loads
+from shoal.graph.shapes.binding import bind
 from shoal.graph.validation import validate
 
 from support.onnx_models import floats, graph_of, integers, parse
@@ -189,7 +189,7 @@ def peak_bytes(refused):
 
 
 def test_constants_that_double_are_not_folded_far(monkeypatch):
-    monkeypatch.setattr("shoal.graph.inference.FOLD_GROWTH_LIMIT", 1 << 10)
+    monkeypatch.setattr("shoal.graph.shapes.inference.FOLD_GROWTH_LIMIT", 1 << 10)
     monkeypatch.setenv("SHOAL_MAX_TENSOR_BYTES", str(16 << 20))
     doubling = " ".join(f"t{n + 1} = Concat <axis = 0> (t{n}, t{n})" for n in range(24))
     model = parse(f"{doubling} y = Neg (t24)", X, t0=floats(1))

@@ -20,7 +20,7 @@ MODEL = echo((1, 2, 3))
 )
 @pytest.mark.parametrize("save", [np.save, np.savez, np.savez_compressed])
 def test_axis_0_is_items(save, stored, monkeypatch):
-    monkeypatch.setattr("shoal.jobs.arrays.BLOCK_BYTES", 50)
+    monkeypatch.setattr("shoal.jobs.sources.arrays.BLOCK_BYTES", 50)
     name = "x.npy" if save is np.save else "x.npz"
     save(name, stored) if save is np.save else save(name, x=stored)
     job(MODEL, name)
@@ -124,7 +124,7 @@ def test_memory_does_not_grow_with_the_arrays():
 
 
 def test_no_row_of_a_damaged_archive_gets_a_result(monkeypatch):
-    monkeypatch.setattr("shoal.jobs.arrays.BLOCK_BYTES", 20_000)
+    monkeypatch.setattr("shoal.jobs.sources.arrays.BLOCK_BYTES", 20_000)
     np.savez("x.npz", x=np.ones((3, 10_000), np.float32))
     write("x.npz", Path("x.npz").read_bytes().replace(b"\x80\x3f", b"\x80\x4f", 1))
     assert job(echo((1, 10_000)), "x.npz").failed == 3

@@ -113,8 +113,8 @@ def test_a_list_file_keeps_its_order_however_it_is_saved(text):
 
 
 FIND_LISTED = """
-from shoal.jobs.inputs import find_inputs
-from shoal.jobs.names import normalized
+from shoal.jobs.sources.inputs import find_inputs
+from shoal.jobs.evaluation.names import normalized
 (item,) = find_inputs(["list.txt"], any_file=False, own=[], notify=print)
 assert item.read() == b""
 assert normalized(item.id) == "\\xe9.png"  # as a table of true classes has it

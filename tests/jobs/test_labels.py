@@ -3,7 +3,7 @@
 import pytest
 
 from shoal import InputError
-from shoal.jobs.labels import read_labels
+from shoal.jobs.postprocess.labels import read_labels
 
 from support.jobs import write
 

@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 
 from shoal import InputError
-from shoal.jobs.record import Record
+from shoal.jobs.sinks.record import Record
 
 from support.jobs import echo, encoded, job, rows, write
 

@@ -82,7 +82,7 @@ def test_a_jpeg_at_the_models_scale_is_cut_without_pillow(subsampling, progressi
     noise = np.random.default_rng(0).integers(0, 256, (64, 85, 3), np.uint8)
     data = encoded(noise, "JPEG", subsampling=subsampling, progressive=progressive)
     expected = opened(data).crop((14, 4, 70, 60))
-    monkeypatch.delattr("shoal.jobs.photos.decode")
+    monkeypatch.delattr("shoal.jobs.preprocess.resize.decode")
     pixels, frame = Fit((56, 56), resize="crop", crop_fraction=0.875)(data)
     assert distance(pixels, expected) == 0
     assert frame == ((85, 64), (14, 4, 70, 60))

@@ -10,7 +10,7 @@ from PIL import Image
 from shoal import InputError
 from shoal.graph.ir import Tensor
 from shoal.graph.quantization import Quantization
-from shoal.jobs.tasks import Detect
+from shoal.jobs.postprocess.tasks import Detect
 
 from support.jobs import digit_job, echo, encoded, job, rows, save_digits, write
 

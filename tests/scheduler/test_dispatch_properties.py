@@ -7,7 +7,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
-from shoal.backends.failures import Blame, Failure
+from shoal.backends.host.failures import Blame, Failure
 from shoal.scheduler.dispatch.dispatcher import (
     MAX_ITEM_FAILURES,
     Deliver,

@@ -5,7 +5,7 @@ import pytest
 from scipy.optimize import linprog
 
 from shoal import PlacementError
-from shoal.backends.advert import POWER_CLASSES, Advert
+from shoal.backends.host.advert import POWER_CLASSES, Advert
 from shoal.graph.work import work
 from shoal.scheduler.plan import Candidate
 from shoal.scheduler.planning.cost_model import CostModel, Link

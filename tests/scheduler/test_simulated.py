@@ -2,7 +2,7 @@
 
 import pytest
 
-from shoal.backends.failures import Blame
+from shoal.backends.host.failures import Blame
 
 from support.cluster import chain
 from support.simulator import Device, Driver, Simulation, mixed_boards

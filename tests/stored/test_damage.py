@@ -8,7 +8,7 @@ from random import Random
 import pytest
 
 from shoal import InputError, ShoalError
-from shoal.jobs.record import Record
+from shoal.jobs.sinks.record import Record
 
 from support import readers
 from support.readers import mutant, sample

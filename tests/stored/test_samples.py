@@ -13,8 +13,8 @@ import pytest
 
 import shoal
 from shoal.api.model_cache import CacheEntry
-from shoal.backends.device import Artifact
-from shoal.backends.plugins import Plugin
+from shoal.backends.host.device import Artifact
+from shoal.backends.host.plugins import Plugin
 from shoal.graph.interpreter import Interpreter
 from shoal.graph.serialization import loads
 

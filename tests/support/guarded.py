@@ -15,10 +15,10 @@ import numpy as np
 
 from shoal.backends import Backend, Unsupported
 from shoal.backends.cpu_acc.codegen.compiler import Function, compile_object
-from shoal.backends.cpu_acc.host import host_targets
-from shoal.backends.cpu_acc.lowering import lower
-from shoal.backends.cpu_acc.schedule import Schedule
-from shoal.backends.cpu_acc.support import refusal
+from shoal.backends.cpu_acc.cpu_features import host_targets
+from shoal.backends.cpu_acc.lowering.lower import lower
+from shoal.backends.cpu_acc.lowering.steps import Schedule
+from shoal.backends.cpu_acc.lowering.support import refusal
 from shoal.backends.cpu_acc.targets import TARGETS
 from shoal.testing import check_backend
 

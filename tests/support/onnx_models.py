@@ -8,7 +8,7 @@ import onnxruntime
 from huggingface_hub import hf_hub_download
 from onnx import helper, numpy_helper
 
-from shoal.backends.device import fits
+from shoal.backends.host.device import fits
 from shoal.graph.importers import load
 from shoal.graph.interpreter import Interpreter
 from shoal.graph.validation import validate

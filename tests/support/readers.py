@@ -21,7 +21,7 @@ from shoal.bench.baseline import Baseline
 from shoal.cluster.controller.plugin_store import read_plugins
 from shoal.graph.model import Model
 from shoal.graph.serialization import dumps, loads
-from shoal.jobs.record import Record
+from shoal.jobs.sinks.record import Record
 
 SAMPLES = Path(__file__).parents[1] / "stored" / "samples" / "1"
 JOBS = {"top.jsonl": {"top_k": 1}, "top.csv": {"top_k": 1}, "raw.npz": {}}

@@ -11,7 +11,7 @@ from collections import Counter, deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from shoal.backends.advert import POWER_CLASSES, Advert
+from shoal.backends.host.advert import POWER_CLASSES, Advert
 from shoal.graph.work import work
 from shoal.scheduler.dispatch.dispatcher import Deliver, Dispatcher, FailItem, Send
 from shoal.scheduler.dispatch.state import PRIORITIES, ItemQueue, NetworkState, WorkItem

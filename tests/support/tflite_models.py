@@ -9,8 +9,8 @@ import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
 from shoal.backends.cpu_ref import CpuRef
-from shoal.graph.binding import bind
 from shoal.graph.importers import load
+from shoal.graph.shapes.binding import bind
 
 from support.litert import assert_matches, random_array, reference
 

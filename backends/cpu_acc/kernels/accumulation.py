@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shoal.backends.cpu_acc.blocks import Block, Cell, Position
+from shoal.backends.cpu_acc.codegen.blocks import Block, Cell, Position
 from shoal.backends.cpu_acc.codegen.code import Variable
+from shoal.backends.cpu_acc.codegen.kernel import Kernel
 from shoal.backends.cpu_acc.codegen.memory import Pointer
 from shoal.backends.cpu_acc.codegen.values import F16, F32, Index, Value, power_of_two
-from shoal.backends.cpu_acc.kernel import Kernel
 from shoal.backends.cpu_acc.kernels.tiling import Tile
 from shoal.graph.ir import Array
 

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from shoal.backends.cpu_acc.streams import Flow, flow
-from shoal.backends.cpu_acc.views import Rearrangement, View
+from shoal.backends.cpu_acc.codegen.views import Rearrangement, View
+from shoal.backends.cpu_acc.scheduling.row_access import Flow, flow
 from shoal.graph.ops.window import Window
 
 

@@ -9,18 +9,18 @@ from operator import itemgetter, methodcaller
 import numpy as np
 
 from shoal.backends.cpu_acc.codegen.values import I16
-from shoal.backends.cpu_acc.epilogue import Epilogue
+from shoal.backends.cpu_acc.codegen.views import View, constant_view, merged, reshaping
 from shoal.backends.cpu_acc.kernels import multipliers
 from shoal.backends.cpu_acc.kernels.accumulation import pack, pack_bias
 from shoal.backends.cpu_acc.kernels.axes import Axes, Axis, as_image, as_plane, window_axes
 from shoal.backends.cpu_acc.kernels.depthwise import MOST_TAPS, depthwise
+from shoal.backends.cpu_acc.kernels.epilogue.stages import Epilogue
 from shoal.backends.cpu_acc.kernels.gemm import Gemm
 from shoal.backends.cpu_acc.kernels.layer import Layer, begin_epilogue, read_layer
 from shoal.backends.cpu_acc.kernels.volumes import stack_depths
 from shoal.backends.cpu_acc.kernels.winograd import LARGEST_VALUE, best_side, winograd
-from shoal.backends.cpu_acc.schedule import Schedule
-from shoal.backends.cpu_acc.store import packed_once
-from shoal.backends.cpu_acc.views import View, constant_view, merged, reshaping
+from shoal.backends.cpu_acc.lowering.steps import Schedule
+from shoal.backends.cpu_acc.runtime.code_cache import packed_once
 from shoal.graph.ir import Array, Node
 from shoal.graph.ops import Conv, ConvTranspose
 

@@ -4,19 +4,19 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from shoal.backends.cpu_acc.blocks import Block
+from shoal.backends.cpu_acc.codegen.blocks import Block
 from shoal.backends.cpu_acc.codegen.instructions import interleave
+from shoal.backends.cpu_acc.codegen.kernel import Kernel
 from shoal.backends.cpu_acc.codegen.values import F32, I8, I32, Value
-from shoal.backends.cpu_acc.epilogue import Epilogue
-from shoal.backends.cpu_acc.kernel import Kernel
+from shoal.backends.cpu_acc.codegen.views import View
 from shoal.backends.cpu_acc.kernels import multipliers
 from shoal.backends.cpu_acc.kernels.axes import Axes
+from shoal.backends.cpu_acc.kernels.epilogue.stages import Epilogue
 from shoal.backends.cpu_acc.kernels.layer import Layer
 from shoal.backends.cpu_acc.kernels.mapping import copy, forward
 from shoal.backends.cpu_acc.kernels.sliding import Combiner, Tap, slide
-from shoal.backends.cpu_acc.schedule import Schedule
+from shoal.backends.cpu_acc.lowering.steps import Schedule
 from shoal.backends.cpu_acc.targets import Target
-from shoal.backends.cpu_acc.views import View
 from shoal.graph.ir import Array, DType
 
 MOST_TAPS = 128  # so that sums of 8-bit products stay below 2**23, and exact in float32

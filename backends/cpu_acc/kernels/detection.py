@@ -2,14 +2,14 @@
 
 from functools import partial
 
+from shoal.backends.cpu_acc.codegen.kernel import Extent, Step
 from shoal.backends.cpu_acc.codegen.values import F32, F64, I64
-from shoal.backends.cpu_acc.elementwise import dequantized
-from shoal.backends.cpu_acc.epilogue import Epilogue
-from shoal.backends.cpu_acc.kernel import Extent, Step
+from shoal.backends.cpu_acc.codegen.views import View, constant_view
+from shoal.backends.cpu_acc.kernels.epilogue.elementwise import dequantized
+from shoal.backends.cpu_acc.kernels.epilogue.stages import Epilogue
 from shoal.backends.cpu_acc.kernels.mapping import apply, copy, fill
 from shoal.backends.cpu_acc.kernels.reductions import fold, largest
-from shoal.backends.cpu_acc.schedule import Schedule
-from shoal.backends.cpu_acc.views import View, constant_view
+from shoal.backends.cpu_acc.lowering.steps import Schedule
 from shoal.graph.ir import Node, Tensor
 from shoal.graph.ops import DetectionPostProcess
 

@@ -3,14 +3,14 @@
 import numpy as np
 
 from shoal.backends.cpu_acc.codegen.values import F32, I16, I32, U8, Value
-from shoal.backends.cpu_acc.epilogue import Epilogue, Register
 from shoal.backends.cpu_acc.kernels.convolution import pointwise
+from shoal.backends.cpu_acc.kernels.epilogue.rescaling import round_ties_even
+from shoal.backends.cpu_acc.kernels.epilogue.stages import Epilogue, Register
 from shoal.backends.cpu_acc.kernels.layer import Layer
 from shoal.backends.cpu_acc.kernels.lines import lines
 from shoal.backends.cpu_acc.kernels.mapping import apply
 from shoal.backends.cpu_acc.kernels.reductions import largest, smallest
-from shoal.backends.cpu_acc.rescaling import round_ties_even
-from shoal.backends.cpu_acc.schedule import Schedule
+from shoal.backends.cpu_acc.lowering.steps import Schedule
 from shoal.graph.ir import Node
 
 

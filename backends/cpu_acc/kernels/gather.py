@@ -5,12 +5,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from shoal.backends.cpu_acc.blocks import Position, address, cover, store_moved
+from shoal.backends.cpu_acc.codegen.blocks import Position, address, cover, store_moved
+from shoal.backends.cpu_acc.codegen.kernel import BAD_INDEX, Extent, Kernel
 from shoal.backends.cpu_acc.codegen.values import I64, Index, offset_of
-from shoal.backends.cpu_acc.kernel import BAD_INDEX, Extent, Kernel
+from shoal.backends.cpu_acc.codegen.views import View, constant_view, merged
 from shoal.backends.cpu_acc.kernels.mapping import copy, forward, reshaped
-from shoal.backends.cpu_acc.schedule import Schedule
-from shoal.backends.cpu_acc.views import View, constant_view, merged
+from shoal.backends.cpu_acc.lowering.steps import Schedule
 from shoal.graph.ir import Array, Node
 from shoal.graph.ops import Gather, GatherElements, GatherNd
 

@@ -12,19 +12,19 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shoal.backends.cpu_acc.blocks import Position, address
+from shoal.backends.cpu_acc.codegen.blocks import Position, address
+from shoal.backends.cpu_acc.codegen.kernel import Extent, Kernel
 from shoal.backends.cpu_acc.codegen.memory import Pointer
 from shoal.backends.cpu_acc.codegen.values import F32, I32, U8, Index, least, offset_of, unravel
-from shoal.backends.cpu_acc.epilogue import Epilogue
-from shoal.backends.cpu_acc.kernel import Extent, Kernel
+from shoal.backends.cpu_acc.codegen.views import View
 from shoal.backends.cpu_acc.kernels.accumulation import Prefetch, Sums, Walk, pack
 from shoal.backends.cpu_acc.kernels.axes import Axes
+from shoal.backends.cpu_acc.kernels.epilogue.stages import Epilogue
 from shoal.backends.cpu_acc.kernels.multipliers import Multiplier
 from shoal.backends.cpu_acc.kernels.staging import Staging
 from shoal.backends.cpu_acc.kernels.tiling import L1_SHARE, L2_SHARE, Sizes, Tile, choose_tile
-from shoal.backends.cpu_acc.schedule import Schedule
+from shoal.backends.cpu_acc.lowering.steps import Schedule
 from shoal.backends.cpu_acc.targets import Target
-from shoal.backends.cpu_acc.views import View
 
 _LARGEST_PANEL = 160 << 10  # bytes: the second cache holds it, the next one, and a band's data
 _SLICE_BYTES = 96 << 10

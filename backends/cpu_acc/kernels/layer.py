@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from shoal.backends.cpu_acc.codegen.values import F32, I16
-from shoal.backends.cpu_acc.epilogue import Epilogue
-from shoal.backends.cpu_acc.rescaling import clamp, requantize
+from shoal.backends.cpu_acc.kernels.epilogue.rescaling import clamp, requantize
+from shoal.backends.cpu_acc.kernels.epilogue.stages import Epilogue
 from shoal.backends.cpu_acc.targets import Target
 from shoal.graph.ir import Array, Node
 from shoal.graph.ops import Product

@@ -8,14 +8,21 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shoal.backends.cpu_acc.blocks import Block, Position, computed_as, cover, in_registers, load
+from shoal.backends.cpu_acc.codegen.blocks import (
+    Block,
+    Position,
+    computed_as,
+    cover,
+    in_registers,
+    load,
+)
 from shoal.backends.cpu_acc.codegen.code import Variable
+from shoal.backends.cpu_acc.codegen.kernel import Extent, Kernel
 from shoal.backends.cpu_acc.codegen.memory import Pointer
 from shoal.backends.cpu_acc.codegen.values import BOOL, F32, F64, Value
-from shoal.backends.cpu_acc.epilogue import Epilogue
-from shoal.backends.cpu_acc.kernel import Extent, Kernel
-from shoal.backends.cpu_acc.schedule import Schedule
-from shoal.backends.cpu_acc.views import View, merged, reshaping
+from shoal.backends.cpu_acc.codegen.views import View, merged, reshaping
+from shoal.backends.cpu_acc.kernels.epilogue.stages import Epilogue
+from shoal.backends.cpu_acc.lowering.steps import Schedule
 from shoal.graph.ir import Array, DType
 
 _CHAINS = 4  # registers that are folded side by side, to hide the latency of each step

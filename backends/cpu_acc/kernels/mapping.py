@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 
-from shoal.backends.cpu_acc.blocks import (
+from shoal.backends.cpu_acc.codegen.blocks import (
     Block,
     load,
     load_stored,
@@ -11,11 +11,11 @@ from shoal.backends.cpu_acc.blocks import (
     sweep,
     sweep_height,
 )
-from shoal.backends.cpu_acc.epilogue import Epilogue
-from shoal.backends.cpu_acc.kernel import Extent, Kernel
-from shoal.backends.cpu_acc.schedule import Schedule
-from shoal.backends.cpu_acc.streams import flow
-from shoal.backends.cpu_acc.views import View, constant_view, merged, reshaping
+from shoal.backends.cpu_acc.codegen.kernel import Extent, Kernel
+from shoal.backends.cpu_acc.codegen.views import View, constant_view, merged, reshaping
+from shoal.backends.cpu_acc.kernels.epilogue.stages import Epilogue
+from shoal.backends.cpu_acc.lowering.steps import Schedule
+from shoal.backends.cpu_acc.scheduling.row_access import flow
 
 
 def apply(schedule: Schedule, source: View, epilogue: Epilogue) -> None:

@@ -3,16 +3,16 @@
 import numpy as np
 
 from shoal.backends.cpu_acc.codegen.values import F32
-from shoal.backends.cpu_acc.epilogue import Epilogue
+from shoal.backends.cpu_acc.codegen.views import View, constant_view
 from shoal.backends.cpu_acc.kernels import multipliers
 from shoal.backends.cpu_acc.kernels.axes import Axis
 from shoal.backends.cpu_acc.kernels.convolution import pointwise
+from shoal.backends.cpu_acc.kernels.epilogue.stages import Epilogue
 from shoal.backends.cpu_acc.kernels.gemm import Gemm
 from shoal.backends.cpu_acc.kernels.layer import begin_epilogue, read_layer
 from shoal.backends.cpu_acc.kernels.mapping import apply, fill
 from shoal.backends.cpu_acc.kernels.tiling import Tile
-from shoal.backends.cpu_acc.schedule import Schedule
-from shoal.backends.cpu_acc.views import View, constant_view
+from shoal.backends.cpu_acc.lowering.steps import Schedule
 from shoal.graph.ir import Node
 
 

@@ -5,10 +5,10 @@ from itertools import accumulate, pairwise
 
 import numpy as np
 
+from shoal.backends.cpu_acc.codegen.views import View
 from shoal.backends.cpu_acc.kernels.gather import take
 from shoal.backends.cpu_acc.kernels.mapping import copy, reshaped
-from shoal.backends.cpu_acc.schedule import Schedule
-from shoal.backends.cpu_acc.views import View
+from shoal.backends.cpu_acc.lowering.steps import Schedule
 from shoal.graph import ops
 from shoal.graph.ir import Node, Tensor
 

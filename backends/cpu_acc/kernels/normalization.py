@@ -4,15 +4,15 @@ import math
 
 import numpy as np
 
-from shoal.backends.cpu_acc.blocks import Block
 from shoal.backends.cpu_acc.codegen import functions
+from shoal.backends.cpu_acc.codegen.blocks import Block
 from shoal.backends.cpu_acc.codegen.instructions import doubling_high_product, rounding_shift
 from shoal.backends.cpu_acc.codegen.values import F32, I32, U32, Value
-from shoal.backends.cpu_acc.epilogue import Epilogue
+from shoal.backends.cpu_acc.kernels.epilogue.rescaling import round_ties_away
+from shoal.backends.cpu_acc.kernels.epilogue.stages import Epilogue
 from shoal.backends.cpu_acc.kernels.lines import Lines, lines, total
 from shoal.backends.cpu_acc.kernels.reductions import largest, smallest
-from shoal.backends.cpu_acc.rescaling import round_ties_away
-from shoal.backends.cpu_acc.schedule import Schedule
+from shoal.backends.cpu_acc.lowering.steps import Schedule
 from shoal.graph.ir import Node
 from shoal.graph.ops import L2Norm, LayerNorm, LogSoftmax, RoundToInt8, Softmax
 from shoal.graph.ops.fixed_math import constant

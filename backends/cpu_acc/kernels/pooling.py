@@ -3,19 +3,19 @@
 import math
 from collections.abc import Callable, Sequence
 
-from shoal.backends.cpu_acc.blocks import Block, computed_as
+from shoal.backends.cpu_acc.codegen.blocks import Block, computed_as
+from shoal.backends.cpu_acc.codegen.kernel import Kernel
 from shoal.backends.cpu_acc.codegen.values import F32, F64, I32, Value
-from shoal.backends.cpu_acc.elementwise import dequantized
-from shoal.backends.cpu_acc.epilogue import Epilogue, Register
-from shoal.backends.cpu_acc.kernel import Kernel
+from shoal.backends.cpu_acc.codegen.views import View
 from shoal.backends.cpu_acc.kernels.axes import Axis, as_image, as_plane, window_axes
+from shoal.backends.cpu_acc.kernels.epilogue.elementwise import dequantized
+from shoal.backends.cpu_acc.kernels.epilogue.rescaling import clamp, quantize
+from shoal.backends.cpu_acc.kernels.epilogue.stages import Epilogue, Register
 from shoal.backends.cpu_acc.kernels.lines import Fold, total
 from shoal.backends.cpu_acc.kernels.mapping import forward
 from shoal.backends.cpu_acc.kernels.reductions import fold, largest
 from shoal.backends.cpu_acc.kernels.sliding import Combiner, Tap, slide
-from shoal.backends.cpu_acc.rescaling import clamp, quantize
-from shoal.backends.cpu_acc.schedule import Schedule
-from shoal.backends.cpu_acc.views import View
+from shoal.backends.cpu_acc.lowering.steps import Schedule
 from shoal.graph.ir import Node, Tensor
 from shoal.graph.ops import AveragePool, Pool
 

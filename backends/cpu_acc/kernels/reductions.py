@@ -6,13 +6,13 @@ from functools import partial
 
 import numpy as np
 
-from shoal.backends.cpu_acc.blocks import Block, computed_as
+from shoal.backends.cpu_acc.codegen.blocks import Block, computed_as
 from shoal.backends.cpu_acc.codegen.values import I32, Value
-from shoal.backends.cpu_acc.epilogue import Epilogue
+from shoal.backends.cpu_acc.codegen.views import View
+from shoal.backends.cpu_acc.kernels.epilogue.rescaling import fixed_multiplier, requantize
+from shoal.backends.cpu_acc.kernels.epilogue.stages import Epilogue
 from shoal.backends.cpu_acc.kernels.lines import Fold, Lines, lines, total
-from shoal.backends.cpu_acc.rescaling import fixed_multiplier, requantize
-from shoal.backends.cpu_acc.schedule import Schedule
-from shoal.backends.cpu_acc.views import View
+from shoal.backends.cpu_acc.lowering.steps import Schedule
 from shoal.graph.errors import BackendError
 from shoal.graph.ir import DType, Node
 from shoal.graph.ops import ArgMax, ArgMin, ReduceMax, ReduceMin, Total

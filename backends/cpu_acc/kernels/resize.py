@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from shoal.backends.cpu_acc.blocks import (
+from shoal.backends.cpu_acc.codegen.blocks import (
     Block,
     Position,
     computed_as,
@@ -14,13 +14,13 @@ from shoal.backends.cpu_acc.blocks import (
     sweep,
     sweep_height,
 )
+from shoal.backends.cpu_acc.codegen.kernel import Extent, Kernel
 from shoal.backends.cpu_acc.codegen.memory import Offsets, Pointer
 from shoal.backends.cpu_acc.codegen.values import F32, I32, I64, U8, Index, Value, offset_of
-from shoal.backends.cpu_acc.epilogue import Epilogue
-from shoal.backends.cpu_acc.kernel import Extent, Kernel
+from shoal.backends.cpu_acc.codegen.views import View, merged, reshaping
+from shoal.backends.cpu_acc.kernels.epilogue.stages import Epilogue
 from shoal.backends.cpu_acc.kernels.mapping import apply, reshaped
-from shoal.backends.cpu_acc.schedule import Schedule
-from shoal.backends.cpu_acc.views import View, merged, reshaping
+from shoal.backends.cpu_acc.lowering.steps import Schedule
 from shoal.graph.ir import Array, DType, Node
 from shoal.graph.ops import Resize
 

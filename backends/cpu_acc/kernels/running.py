@@ -4,11 +4,11 @@ import math
 
 import numpy as np
 
-from shoal.backends.cpu_acc.blocks import computed_as, cover, load
+from shoal.backends.cpu_acc.codegen.blocks import computed_as, cover, load
 from shoal.backends.cpu_acc.codegen.code import Variable
-from shoal.backends.cpu_acc.epilogue import Epilogue
-from shoal.backends.cpu_acc.kernel import Extent
-from shoal.backends.cpu_acc.schedule import Schedule
+from shoal.backends.cpu_acc.codegen.kernel import Extent
+from shoal.backends.cpu_acc.kernels.epilogue.stages import Epilogue
+from shoal.backends.cpu_acc.lowering.steps import Schedule
 from shoal.graph.ir import Array, Node
 from shoal.graph.ops import CumSum
 

@@ -8,14 +8,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shoal.backends.cpu_acc.blocks import Block, Position, address, in_registers
+from shoal.backends.cpu_acc.codegen.blocks import Block, Position, address, in_registers
+from shoal.backends.cpu_acc.codegen.kernel import Extent, Kernel
 from shoal.backends.cpu_acc.codegen.memory import Offsets, Pointer
 from shoal.backends.cpu_acc.codegen.values import Index, Value, least
-from shoal.backends.cpu_acc.epilogue import Epilogue
-from shoal.backends.cpu_acc.kernel import Extent, Kernel
+from shoal.backends.cpu_acc.codegen.views import View, constant_view
 from shoal.backends.cpu_acc.kernels.axes import Axes, Axis
-from shoal.backends.cpu_acc.schedule import Schedule
-from shoal.backends.cpu_acc.views import View, constant_view
+from shoal.backends.cpu_acc.kernels.epilogue.stages import Epilogue
+from shoal.backends.cpu_acc.lowering.steps import Schedule
 
 _MOST_TERMS = 200  # in one tile, to bound the code
 

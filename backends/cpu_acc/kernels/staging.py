@@ -2,12 +2,12 @@
 
 from typing import NamedTuple
 
-from shoal.backends.cpu_acc.blocks import Position, load_stored, sweep, sweep_height
+from shoal.backends.cpu_acc.codegen.blocks import Position, load_stored, sweep, sweep_height
+from shoal.backends.cpu_acc.codegen.kernel import Kernel
 from shoal.backends.cpu_acc.codegen.memory import Pointer
 from shoal.backends.cpu_acc.codegen.values import Index, offset_of
-from shoal.backends.cpu_acc.kernel import Kernel
+from shoal.backends.cpu_acc.codegen.views import View, merged
 from shoal.backends.cpu_acc.kernels.axes import Axes
-from shoal.backends.cpu_acc.views import View, merged
 
 
 class Staging(NamedTuple):

@@ -2,11 +2,11 @@
 
 import numpy as np
 
+from shoal.backends.cpu_acc.codegen.views import View
 from shoal.backends.cpu_acc.kernels.axes import Axis
 from shoal.backends.cpu_acc.kernels.layer import Layer
 from shoal.backends.cpu_acc.kernels.mapping import copy, fill
-from shoal.backends.cpu_acc.schedule import Schedule
-from shoal.backends.cpu_acc.views import View
+from shoal.backends.cpu_acc.lowering.steps import Schedule
 
 
 def stack_depths(schedule: Schedule, x: View, depth: Axis, layer: Layer) -> tuple[View, Layer]:

@@ -16,18 +16,18 @@ from typing import NamedTuple
 import numpy as np
 from numpy.polynomial.polynomial import polyfromroots, polyval
 
-from shoal.backends.cpu_acc.blocks import cover, in_registers, load, store
+from shoal.backends.cpu_acc.codegen.blocks import cover, in_registers, load, store
 from shoal.backends.cpu_acc.codegen.code import Variable
+from shoal.backends.cpu_acc.codegen.kernel import BEYOND_WINOGRAD, Extent
 from shoal.backends.cpu_acc.codegen.values import F32, Value
-from shoal.backends.cpu_acc.epilogue import Epilogue
-from shoal.backends.cpu_acc.kernel import BEYOND_WINOGRAD, Extent
+from shoal.backends.cpu_acc.codegen.views import View
 from shoal.backends.cpu_acc.kernels.axes import Axes, Axis
+from shoal.backends.cpu_acc.kernels.epilogue.stages import Epilogue
 from shoal.backends.cpu_acc.kernels.layer import Layer
 from shoal.backends.cpu_acc.kernels.mapping import forward
 from shoal.backends.cpu_acc.kernels.sliding import line_pointers, tiles_across
-from shoal.backends.cpu_acc.schedule import Schedule
-from shoal.backends.cpu_acc.streams import flow
-from shoal.backends.cpu_acc.views import View
+from shoal.backends.cpu_acc.lowering.steps import Schedule
+from shoal.backends.cpu_acc.scheduling.row_access import flow
 from shoal.graph.ir import Array
 
 # Where the polynomials are evaluated, by the side of a square of output. Points near 1 round less.

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from shoal.backends.fusion import Fused
+from shoal.backends.compiler.fusion import Fused
 from shoal.backends.gpu_acc.kernels.indexing import broadcast_strides, offset
 from shoal.backends.gpu_acc.kernels.kernel import Kernel, Macros, Schedule
 from shoal.backends.gpu_acc.storage import FAULT, HALF, Constant, Memory, Slot, Storage

@@ -4,13 +4,13 @@ from dataclasses import replace
 
 import numpy as np
 
+from shoal.backends.compiler.operands import BYTES, are_constant_when_bound
 from shoal.backends.gpu_acc.kernels import products, reductions
 from shoal.backends.gpu_acc.kernels.code import Code
 from shoal.backends.gpu_acc.kernels.elementwise import channels_of, each, finish
 from shoal.backends.gpu_acc.kernels.indexing import lanes_for
 from shoal.backends.gpu_acc.kernels.kernel import Kernel
 from shoal.backends.gpu_acc.kernels.quantized import per_channel
-from shoal.backends.operands import BYTES, are_constant_when_bound
 from shoal.graph.ir import Array, Node
 from shoal.graph.quantization import Quantization
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from shoal.backends.compiler.operands import BYTES, are_quantized_bytes
 from shoal.backends.gpu_acc.kernels.code import Code, Lanes, literal, register_type
 from shoal.backends.gpu_acc.kernels.indexing import lanes_for
 from shoal.backends.gpu_acc.kernels.kernel import Kernel, flat
@@ -15,7 +16,6 @@ from shoal.backends.gpu_acc.kernels.quantized import (
     quantize,
 )
 from shoal.backends.gpu_acc.storage import HALF
-from shoal.backends.operands import BYTES, are_quantized_bytes
 from shoal.graph import ops
 from shoal.graph.ir import DType, Node, Op, Tensor
 from shoal.graph.ops.numeric import clip

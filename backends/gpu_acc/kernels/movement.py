@@ -5,12 +5,12 @@ from itertools import accumulate
 
 import numpy as np
 
+from shoal.backends.compiler.operands import are_constant_when_bound
 from shoal.backends.gpu_acc.kernels.code import Code, Pointer, literal, register_type, vector_type
 from shoal.backends.gpu_acc.kernels.elementwise import channels_of, each
 from shoal.backends.gpu_acc.kernels.indexing import coordinate, lanes_for, offset, strides_of
 from shoal.backends.gpu_acc.kernels.kernel import Kernel
 from shoal.backends.gpu_acc.storage import FAULT
-from shoal.backends.operands import are_constant_when_bound
 from shoal.graph import ops
 from shoal.graph.ir import Array, Node, Tensor
 

@@ -6,13 +6,13 @@ from functools import partial
 
 import numpy as np
 
+from shoal.backends.compiler.operands import BYTES, are_constant_when_bound, are_quantized_bytes
 from shoal.backends.gpu_acc.kernels import depthwise, tiling
 from shoal.backends.gpu_acc.kernels.code import Code
 from shoal.backends.gpu_acc.kernels.indexing import broadcast_strides, lanes_for, offset
 from shoal.backends.gpu_acc.kernels.kernel import Kernel, Macros
 from shoal.backends.gpu_acc.kernels.sums import finish_sums, real_weights, term, unit_macros
 from shoal.backends.gpu_acc.kernels.windows import Sweep
-from shoal.backends.operands import BYTES, are_constant_when_bound, are_quantized_bytes
 from shoal.graph.ir import Array, Node, Shape, Tensor
 from shoal.graph.ops import Conv, ConvTranspose, Dense, MatMul, Product
 from shoal.graph.ops.linear import DEEPEST_SUM

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from shoal.backends.compiler.operands import BYTES
 from shoal.backends.gpu_acc.kernels.code import Code, Lanes, literal
-from shoal.backends.operands import BYTES
 from shoal.graph.ir import Array, Tensor
 from shoal.graph.quantization import Rounding, fixed_points
 

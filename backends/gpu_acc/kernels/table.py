@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shoal.backends.fusion import Fused
+from shoal.backends.compiler.fusion import Fused
+from shoal.backends.compiler.operands import are_constant_when_bound, are_quantized_bytes
 from shoal.backends.gpu_acc.kernels import (
     dynamic,
     elementwise,
@@ -19,7 +20,6 @@ from shoal.backends.gpu_acc.kernels.code import C_TYPES, Code
 from shoal.backends.gpu_acc.kernels.kernel import Kernel
 from shoal.backends.gpu_acc.storage import HALF, Storage
 from shoal.backends.gpu_acc.target import Target
-from shoal.backends.operands import are_constant_when_bound, are_quantized_bytes
 from shoal.graph import ops
 from shoal.graph.ir import Node, Op
 

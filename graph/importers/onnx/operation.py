@@ -16,7 +16,7 @@ from shoal.graph.composer import Composer, Size
 from shoal.graph.importers.onnx.tensors import NeedsSizes, UnsupportedUse
 from shoal.graph.ir import Array, DType, Op, Spec, Tensor
 from shoal.graph.ops.shapes import product
-from shoal.graph.symbols import Symbols
+from shoal.graph.shapes.symbols import Symbols
 
 MICROSOFT = "com.microsoft"
 NEEDS_CONSTANT = "an input that acts as a setting is not a constant"

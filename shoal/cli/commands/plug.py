@@ -17,7 +17,7 @@ from shoal.cli import options
 @options.cluster
 def command(file: Path, replace: bool, timeout: float | None, address: str) -> None:
     """Plug a backend into a running cluster, until `shoal unplug`."""
-    from shoal.backends.plugins import Plugin
+    from shoal.backends.host.plugins import Plugin
     from shoal.cli.display import print_table
     from shoal.cluster.driver.status import controller_at
     from shoal.cluster.protocol.state import START_SECONDS

@@ -1,0 +1,127 @@
+"""A function being generated for one step of a network, with the memory that it uses."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from shoal.backends.cpu_acc.codegen.code import Code
+from shoal.backends.cpu_acc.codegen.memory import Pointer
+from shoal.backends.cpu_acc.codegen.values import I64, U8, Index, Value, least, unravel
+from shoal.backends.cpu_acc.codegen.views import Buffer, View, constant_view
+from shoal.backends.cpu_acc.scheduling.row_access import Flow
+from shoal.backends.cpu_acc.targets import Target
+from shoal.graph.ir import DType
+
+ALIGNMENT = 64
+# What a kernel returns if it fails. The driver reports the largest.
+BAD_INDEX, BEYOND_WINOGRAD = 1, 2
+
+
+def aligned(nbytes: int) -> int:
+    return -(-nbytes // ALIGNMENT) * ALIGNMENT
+
+
+class Extent(NamedTuple):
+    """The work of a step: rows by parts, which threads share by ranges of either.
+
+    A range of rows is never shorter than `grain`. `cycles` is a rough estimate for all of it.
+    """
+
+    rows: int
+    cycles: float
+    grain: int = 1
+    parts: int = 1
+
+
+class Step(NamedTuple):
+    nodes: tuple[str, ...]
+    source: str
+    arguments: tuple[View, ...]
+    scratch_bytes: int
+    extent: Extent
+    reads: Flow | None = None
+    writes: Flow | None = None
+
+
+class Kernel(Code):
+    """`run(arguments, scratch, first row, end row, first part, end part)`.
+
+    It returns 0 unless it fails. Weights and other numbers of the model stay out of the code as far
+    as they can, so that equal layers share one function.
+    """
+
+    def __init__(self, target: Target) -> None:
+        super().__init__(target, parameters=6)
+        self.rows = self.parameters[2], self.parameters[3]
+        self.parts = self.parameters[4], self.parameters[5]
+        self._arguments: list[View] = []
+        self._pointers: dict[tuple[Buffer, int], Pointer] = {}
+        self._pool = bytearray()  # small constants, behind the first argument
+        self._pooled: dict[bytes, int] = {}
+        self._pool_pointer = self._argument(0, constant=True)
+        self._scratch_bytes = 0
+
+    def pointer(self, view: View) -> Pointer:
+        """To the view's first element."""
+        key = view.buffer, view.byte_offset
+        if key not in self._pointers:
+            self._arguments.append(view)
+            constant = view.buffer.place == "constant"
+            self._pointers[key] = self._argument(len(self._arguments), constant)
+        return self._pointers[key].to(view.stored)
+
+    def constant(self, values: ArrayLike, dtype: DType) -> Pointer:
+        data = np.asarray(values).astype(dtype).tobytes()
+        if data not in self._pooled:
+            self._pooled[data] = len(self._pool)
+            self._pool += data.ljust(aligned(len(data)), b"\0")
+        return (self._pool_pointer + self._pooled[data]).to(dtype)
+
+    def splat(self, number: float, dtype: DType) -> Value:
+        """A register full of a number that is kept out of the code."""
+        return self.constant(number, dtype).load().splat(self.target.lanes)
+
+    def scratch(self, count: int, dtype: DType) -> Pointer:
+        """Memory of the calling thread, for this call alone."""
+        start = self._scratch_bytes
+        self._scratch_bytes += aligned(count * dtype.itemsize)
+        with self.at_entry():
+            return (self.pointer_at(self.parameters[1], U8) + start).to(dtype)
+
+    def spans(
+        self, total: int, span: int, among: tuple[Index, Index] | None = None
+    ) -> Iterator[tuple[Index, int]]:
+        """Cuts `total` into spans, and gives the start and the fixed length of each.
+
+        The body is generated twice if the last is shorter. `among` is a range of span numbers.
+        """
+        whole, rest = divmod(total, span)
+        first, end = among if among and total > span else (0, whole + 1)
+        if whole:
+            for number in self.range(first, least(end, whole)):
+                yield number * span, span
+        if rest and isinstance(end, int):
+            yield whole * span, rest
+        elif rest:
+            with self.when(self.index(end) > whole):
+                yield whole * span, rest
+
+    def positions(
+        self, shape: Sequence[int], among: tuple[Index, Index] | None = None
+    ) -> Iterator[tuple[Index, ...]]:
+        """Loops over every position in a shape, or over those with a range of flat numbers."""
+        count = math.prod(shape)
+        for number in self.range(*(among if among and count > 1 else (0, count))):
+            yield unravel(number, shape)
+
+    def step(self, nodes: tuple[str, ...], extent: Extent) -> Step:
+        pool = constant_view(np.frombuffer(self._pool, U8))
+        return Step(nodes, self.text(), (pool, *self._arguments), self._scratch_bytes, extent)
+
+    def _argument(self, position: int, constant: bool) -> Pointer:
+        with self.at_entry():
+            address = (self.pointer_at(self.parameters[0], I64) + position).load()
+            return self.pointer_at(address, U8, constant)

@@ -1,0 +1,220 @@
+"""Turns an elementwise node into a stage of an epilogue, whatever the types of its tensors."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from shoal.backends.compiler.operands import BYTES
+from shoal.backends.cpu_acc.codegen.blocks import computed_as
+from shoal.backends.cpu_acc.codegen.instructions import lookup_byte
+from shoal.backends.cpu_acc.codegen.values import BOOL, F16, F32, I8, I32, I64, U8, Value
+from shoal.backends.cpu_acc.codegen.views import constant_view
+from shoal.backends.cpu_acc.kernels.epilogue.formulas import ON_BOOLEANS, ON_FLOATS, ON_INTEGERS
+from shoal.backends.cpu_acc.kernels.epilogue.linear_fit import fit_plane
+from shoal.backends.cpu_acc.kernels.epilogue.rescaling import (
+    clamp,
+    fixed_multiplier,
+    quantize,
+    requantize,
+)
+from shoal.backends.cpu_acc.kernels.epilogue.stages import Epilogue, Register
+from shoal.backends.cpu_acc.lowering.steps import Schedule
+from shoal.graph import ops
+from shoal.graph.ir import Array, Node, Tensor
+from shoal.graph.ops.numeric import Binary, Numeric, Unary
+from shoal.graph.quantization import fixed_points
+
+Formula = Callable[[Register, Sequence[Value]], Value]
+Method = Callable[[Schedule, Epilogue, Node], Formula]
+
+# Float arithmetic that rounds the same everywhere, so that it may feed a quantiser.
+_EXACT = (ops.Add, ops.Sub, ops.Mul, ops.Div, ops.Quantize, ops.Dequantize)
+
+
+def method(node: Node) -> Method | None:
+    """How the node is computed, or None if it cannot be."""
+    op, output = node.op, node.outputs[0]
+    if isinstance(op, ops.Select):
+        return _select if len({t.quantization for t in (*node.inputs[1:], output)}) == 1 else None
+    if not isinstance(op, Unary | Binary):
+        return None
+    quantizations = [t.quantization for t in (*node.inputs, output) if t.quantization]
+    if any(len(quantization.scales) > 1 for quantization in quantizations):
+        return None
+    if all(t.dtype in BYTES for t in node.inputs) and output.dtype.itemsize == 1:
+        if len(_varying(node)) == 1:
+            return _by_small_table
+        if len(quantizations) == 3 and type(op) in _EXACT:
+            if isinstance(op, ops.Add | ops.Sub) and op.rounding in ("double", "float"):
+                return _quantized_sum
+            if op.rounding == "float":
+                return _on_reals
+            if op.rounding == "double" and isinstance(op, ops.Mul):
+                return _quantized_product
+        return _by_large_table if len(node.inputs) == 2 else None
+    if quantizations and not isinstance(op, ops.Cast):
+        is_real = [t.quantization is None for t in (*node.inputs, output)]
+        converts = isinstance(op, ops.Quantize | ops.Dequantize) and any(is_real)
+        is_narrow = output.dtype.itemsize <= 2 or not output.quantization
+        return _on_reals if converts and is_narrow and node.inputs[0].dtype != I64 else None
+    return _plain if _plain_formula(node) else None
+
+
+def append(schedule: Schedule, epilogue: Epilogue, node: Node, carried: Tensor) -> None:
+    """Adds the node as a stage. `carried` is the input that arrives in registers."""
+    choice = method(node)
+    assert choice is not None
+    formula = choice(schedule, epilogue, node)
+    sources = [
+        None if tensor.name == carried.name else epilogue.operand(schedule.read(tensor))
+        for tensor in node.inputs
+    ]
+
+    def stage(register: Register, value: Value) -> Value:
+        return formula(register, [source(register) if source else value for source in sources])
+
+    epilogue.stages.append(stage)
+
+
+def only_flips(node: Node) -> bool:
+    """Whether the node just turns int8 into uint8, or back, with the top bit inverted."""
+    if method(node) is not _by_small_table or {t.dtype for t in (*node.inputs, node.output)} != {
+        *BYTES
+    }:
+        return False
+    lowest = np.iinfo(node.output.dtype).min
+    return len(node.inputs) == 1 and np.array_equal(_table(node), np.arange(256) + lowest)
+
+
+def _table(node: Node) -> Array:
+    """The result for each value of the one input that varies, from its lowest up."""
+    (x,) = _varying(node)
+    values = np.arange(np.iinfo(x.dtype).min, np.iinfo(x.dtype).max + 1).astype(x.dtype)
+    return node.evaluate(*(values if t is x else t.constant.ravel() for t in node.inputs))[0]
+
+
+def dequantized(value: Value, tensor: Tensor) -> Value:
+    if tensor.quantization is None:
+        return value.to(F32)
+    return (value - tensor.quantization.zero_point).to(F32) * tensor.quantization.scale
+
+
+def _varying(node: Node) -> list[Tensor]:
+    return [t for t in node.inputs if t.value is None or t.value.size != 1]
+
+
+def _plain_formula(node: Node) -> Callable[..., Value] | None:
+    first, *others = (tensor.dtype for tensor in node.inputs)
+    kind = type(node.op)
+    if first in (F16, F32):
+        is_uniform = kind is ops.Pow or all(other.kind == "f" for other in others)
+        return ON_FLOATS.get(kind) if is_uniform else None
+    if any(other != first for other in others):
+        return None
+    if first == BOOL:
+        return ON_BOOLEANS.get(kind)
+    return ON_INTEGERS.get(kind) if first in (I32, I64) or kind is ops.Cast else None
+
+
+def _plain(_: Schedule, __: Epilogue, node: Node) -> Formula:
+    compute, clamped = _plain_formula(node), clamp(node)
+    assert compute is not None
+    exponent = node.inputs[-1].value if isinstance(node.op, ops.Pow) else None
+
+    def formula(register: Register, values: Sequence[Value]) -> Value:
+        first, *others = values
+        if exponent is not None and exponent.size == 1 and exponent.item() in (1, 2, 3, 4):
+            result = first
+            for _ in range(int(exponent.item()) - 1):
+                result *= first
+        else:
+            result = compute(node.op, first, *(other.to(first.dtype) for other in others))
+        return clamped(register, result.to(computed_as(node.output.dtype)))
+
+    return formula
+
+
+def _select(*_: object) -> Formula:
+    return lambda _, values: values[0].equals(0).select(values[2], values[1])
+
+
+def _on_reals(_: Schedule, __: Epilogue, node: Node) -> Formula:
+    op, output, clamped = node.op, node.output, clamp(node)
+    assert isinstance(op, Numeric)
+
+    def formula(register: Register, values: Sequence[Value]) -> Value:
+        real = ON_FLOATS[type(op)](op, *map(dequantized, values, node.inputs))
+        return clamped(
+            register, quantize(real, output, op.rounding) if output.quantization else real
+        )
+
+    return formula
+
+
+def _by_small_table(_: Schedule, __: Epilogue, node: Node) -> Formula:
+    (x,), table = _varying(node), _table(node).astype(np.int64)
+    at, lowest = node.inputs.index(x), np.iinfo(x.dtype).min
+    values = np.arange(256) + lowest
+    low, high = int(table.min()), int(table.max())
+    shift = int((table - values)[np.argmax(table > low)])
+    if np.array_equal(table, np.clip(values + shift, low, high)):
+        return lambda _, inputs: (inputs[at] + shift).at_least(low).at_most(high)
+    by_low_byte, dtype = np.roll(table, lowest), I8 if node.output.dtype == I8 else U8
+    return lambda r, inputs: lookup_byte(r.kernel.constant(by_low_byte, dtype), inputs[at])
+
+
+def _by_large_table(_: Schedule, __: Epilogue, node: Node) -> Formula:
+    a, b = (np.arange(256).astype(tensor.dtype) for tensor in node.inputs)
+    table = constant_view(node.evaluate(a[:, None], b[None])[0])
+
+    def formula(register: Register, values: Sequence[Value]) -> Value:
+        indices = (values[0].frozen() & 255) << 8 | values[1].frozen() & 255
+        return register.kernel.pointer(table).lookup(indices).to(I32)
+
+    return formula
+
+
+def _quantized_sum(schedule: Schedule, epilogue: Epilogue, node: Node) -> Formula:
+    op = node.op
+    assert isinstance(op, ops.Add | ops.Sub)
+    if plane := fit_plane(node):
+        terms, clamped = [epilogue.constant(term, I32) for term in plane], clamp(node)
+
+        def on_plane(register: Register, values: Sequence[Value]) -> Value:
+            a, b, offset, shift = (term(register) for term in terms)
+            return clamped(register, (values[0] * a + (values[1] * b + offset)) >> shift)
+
+        return on_plane
+    if op.rounding == "float":
+        return _on_reals(schedule, epilogue, node)
+    (*scales, scale), headroom = op.scales(node), op.headroom(node)
+    rescales = [fixed_multiplier(schedule.target, epilogue, *fixed_points(s)) for s in scales]
+    finish = requantize(schedule.target, epilogue, node, scale, op.rounding)
+
+    def formula(register: Register, values: Sequence[Value]) -> Value:
+        a, b = (
+            centred << headroom - 1 if share == 0.5 else rescale(register, centred << headroom)
+            for centred, share, rescale in zip(
+                _centred(node, values), scales, rescales, strict=True
+            )
+        )
+        return finish(register, a + b if op.sign > 0 else a - b)
+
+    return formula
+
+
+def _quantized_product(schedule: Schedule, epilogue: Epilogue, node: Node) -> Formula:
+    op = node.op
+    assert isinstance(op, ops.Mul)
+    products = -(255**2), 255**2
+    finish = requantize(schedule.target, epilogue, node, op.scale(node), op.rounding, products)
+
+    def formula(register: Register, values: Sequence[Value]) -> Value:
+        a, b = _centred(node, values)
+        return finish(register, a * b)
+
+    return formula
+
+
+def _centred(node: Node, values: Sequence[Value]) -> list[Value]:
+    return [v - t.quantized.zero_point for v, t in zip(values, node.inputs, strict=True)]

@@ -1,0 +1,78 @@
+"""What happens to a kernel's results in its registers, on their way to memory."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from shoal.backends.cpu_acc.codegen.blocks import Block, load, store
+from shoal.backends.cpu_acc.codegen.kernel import Kernel
+from shoal.backends.cpu_acc.codegen.values import Value
+from shoal.backends.cpu_acc.codegen.views import Rearrangement, View, constant_view
+from shoal.backends.cpu_acc.scheduling.row_access import Flow, flow
+from shoal.graph.ir import DType
+
+
+class Register(NamedTuple):
+    """The place in the output for which a register is being computed."""
+
+    kernel: Kernel
+    block: Block
+    operands: Sequence[View]
+
+
+Operand = Callable[[Register], Value]
+Stage = Callable[[Register, Value], Value]
+
+
+@dataclass
+class Epilogue:
+    """Stages, and the operands that they read, which are all broadcast to the output's shape."""
+
+    output: View
+    operands: list[View] = field(default_factory=list)
+    stages: list[Stage] = field(default_factory=list)
+
+    @property
+    def views(self) -> list[View]:
+        return [self.output, *self.operands]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.output.shape
+
+    def operand(self, view: View) -> Operand:
+        at = len(self.operands)
+        self.operands.append(view.broadcast(self.shape))
+        return lambda register: load(register.kernel, register.operands[at], register.block)
+
+    def constant(self, numbers: ArrayLike, dtype: DType) -> Operand:
+        values = np.asarray(numbers).astype(dtype)
+        if (values == values.flat[0]).all():
+            return lambda register: register.kernel.splat(values.flat[0], dtype)
+        return self.operand(constant_view(values))
+
+    def begin_with(self, stage: Stage) -> None:
+        self.stages.insert(0, stage)
+
+    def map(self, rearrange: Rearrangement) -> "Epilogue":
+        output, *operands = (view.map(rearrange) for view in self.views)
+        return Epilogue(output, operands, list(self.stages))
+
+    def flows(self, reads: Flow | None, axis: int) -> tuple[Flow | None, Flow | None]:
+        """Of a kernel with rows along this axis. Its input has none if a stage reads it too."""
+        is_shared = reads and any(operand.buffer is reads[0] for operand in self.operands)
+        return None if is_shared else reads, flow(self.output, axis)
+
+    def register(self, kernel: Kernel, block: Block) -> Register:
+        return Register(kernel, block, self.operands)
+
+    def finish(self, kernel: Kernel, blocks: Sequence[Block], values: Iterable[Value]) -> None:
+        def finished(block: Block, value: Value) -> Value:
+            for stage in self.stages:
+                value = stage(self.register(kernel, block), value)
+            return value
+
+        store(kernel, self.output, blocks, map(finished, blocks, values))

@@ -1,0 +1,54 @@
+"""The steps that a graph becomes, and the views in which they leave its tensors."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from shoal.backends.cpu_acc.codegen.kernel import Extent, Kernel, Step
+from shoal.backends.cpu_acc.codegen.values import I8, U8
+from shoal.backends.cpu_acc.codegen.views import Buffer, View, constant_view
+from shoal.backends.cpu_acc.scheduling.row_access import Flow
+from shoal.backends.cpu_acc.targets import Target
+from shoal.graph.ir import DType, Tensor
+
+
+class Schedule:
+    """What kernel generators add their work to, in running order."""
+
+    def __init__(self, target: Target, fp16: bool, winograd: bool = True) -> None:
+        self.target = target
+        self.fp16 = fp16
+        self.may_use_winograd = winograd and not fp16
+        self.has_winograd = False
+        self.steps: list[Step] = []
+        self.nodes: tuple[str, ...] = ()  # those that new steps are for
+        self.views: dict[str, View] = {}
+        # Where a tensor is wanted later, as in a concatenation. Writing it there saves a copy.
+        self.homes: dict[str, View] = {}
+
+    def kernel(self) -> Kernel:
+        return Kernel(self.target)
+
+    def add(
+        self, kernel: Kernel, extent: Extent, reads: Flow | None = None, writes: Flow | None = None
+    ) -> None:
+        """With flows, the step may be chained to its neighbours."""
+        self.steps.append(kernel.step(self.nodes, extent)._replace(reads=reads, writes=writes))
+
+    def read(self, tensor: Tensor) -> View:
+        if tensor.name not in self.views:
+            self.views[tensor.name] = constant_view(tensor.constant)
+        return self.views[tensor.name]
+
+    def home(self, tensor: Tensor) -> View:
+        if tensor.name not in self.homes:
+            self.homes[tensor.name] = self.temporary(tensor.dims, tensor.dtype)
+        return self.homes[tensor.name]
+
+    def write(self, tensor: Tensor) -> View:
+        self.views[tensor.name] = self.home(tensor)
+        return self.views[tensor.name]
+
+    def temporary(self, shape: Sequence[int], dtype: DType) -> View:
+        buffer = Buffer("arena", np.empty(shape, dtype))
+        return View(buffer, buffer.array, flipped=dtype == (U8 if self.target.is_arm else I8))

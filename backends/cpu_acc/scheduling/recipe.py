@@ -1,0 +1,121 @@
+"""A compiled subgraph as plain data, which is what the disk cache keeps."""
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import msgpack
+import numpy as np
+
+from shoal.backends.compiler.arena import Lifetime, plan_arena
+from shoal.backends.cpu_acc.codegen.kernel import ALIGNMENT, Step, aligned
+from shoal.backends.cpu_acc.codegen.views import Buffer
+from shoal.backends.cpu_acc.lowering.lower import Lowered
+from shoal.backends.cpu_acc.runtime import task_runner as driver
+from shoal.backends.cpu_acc.runtime.code_cache import Store
+from shoal.backends.cpu_acc.scheduling.layer_fusion import Chain, find_chains
+from shoal.backends.cpu_acc.scheduling.row_access import Stream
+
+_OWN_ENTRY = 64 << 10  # constants of this size are stored apart, for other shapes to share
+
+Address = tuple[str, int, int]  # a place, which of its kind, and a byte offset into that
+
+
+class Call(NamedTuple):
+    nodes: Sequence[str]
+    function: str
+    arguments: Sequence[Address]
+    rows: int
+    cycles: float
+    grain: int
+    parts: int
+    reads: Stream | None  # of the links to its neighbours in a chain
+    writes: Stream | None
+
+
+class Recipe(NamedTuple):
+    """Functions and constants are keys in the store."""
+
+    chains: Sequence[tuple[Sequence[Call], int]]  # each with the rows of its strips
+    mover: str
+    constants: Sequence[str]
+    arena_bytes: int
+    scratch_bytes: int
+    input_bytes: Sequence[int]
+    outputs: Sequence[tuple[Sequence[int], str]]  # shapes and types
+    flushes: bool
+    has_winograd: bool
+
+    def pack(self) -> bytes:
+        return bytes(msgpack.packb(self))
+
+    @staticmethod
+    def unpack(packed: bytes) -> "Recipe":
+        chains, *rest = msgpack.unpackb(packed)
+        for calls, _ in chains:
+            calls[:] = (Call(*c[:-2], *(s and Stream(*s) for s in c[-2:])) for c in calls)
+        return Recipe(chains, *rest)
+
+
+def write_recipe(lowered: Lowered, inputs: int, store: Store) -> Recipe:
+    steps, arguments, flushes, has_winograd = lowered
+    chains = list(find_chains(steps))
+    offsets, arena_bytes = plan_arena(_lifetimes(steps, chains), ALIGNMENT)
+    constants, addresses = _store_constants(steps, store)
+    addresses |= {buffer: ("argument", at, 0) for at, buffer in enumerate(arguments)}
+    addresses |= {buffer: ("arena", 0, offset) for buffer, offset in offsets.items()}
+
+    def call(at: int, chain: Chain) -> Call:
+        step = steps[at]
+        reads = step.reads if at > chain.steps[0] else None
+        writes = step.writes if at < chain.steps[-1] else None
+        links = {f[0]: (place, 0, 0) for f, place in ((reads, "read"), (writes, "written")) if f}
+        bases = [links.get(view.buffer) or addresses[view.buffer] for view in step.arguments]
+        located = [
+            (place, number, offset + view.byte_offset)
+            for (place, number, offset), view in zip(bases, step.arguments, strict=True)
+        ]
+        streams = reads and reads[1], writes and writes[1]
+        return Call(step.nodes, store.add_function(step.source), located, *step.extent, *streams)
+
+    return Recipe(
+        [([call(at, chain) for at in chain.steps], chain.strip) for chain in chains],
+        store.add_function(driver.move(store.target)),
+        constants,
+        arena_bytes,
+        max((step.scratch_bytes for step in steps), default=0),
+        [buffer.array.nbytes for buffer in arguments[:inputs]],
+        [(buffer.array.shape, buffer.array.dtype.name) for buffer in arguments[inputs:]],
+        flushes,
+        has_winograd,
+    )
+
+
+def _buffers(steps: Iterable[Step], place: str) -> list[Buffer]:
+    buffers = (view.buffer for step in steps for view in step.arguments)
+    return [buffer for buffer in dict.fromkeys(buffers) if buffer.place == place]
+
+
+def _store_constants(
+    steps: Sequence[Step], store: Store
+) -> tuple[list[str], dict[Buffer, Address]]:
+    small, keys, addresses = bytearray(), list[str](), dict[Buffer, Address]()
+    for buffer in _buffers(steps, "constant"):
+        if buffer.array.nbytes >= _OWN_ENTRY:
+            keys.append(store.add_constant(buffer.array))
+            addresses[buffer] = "constant", len(keys), 0
+        else:
+            addresses[buffer] = "constant", 0, len(small)
+            small += buffer.array.tobytes().ljust(aligned(buffer.array.nbytes), b"\0")
+    return [store.add_constant(np.frombuffer(small, np.uint8)), *keys], addresses
+
+
+def _lifetimes(steps: Sequence[Step], chains: Sequence[Chain]) -> dict[Buffer, Lifetime]:
+    """Counted in chains, as the steps of one all run at once."""
+    lifetimes: dict[Buffer, Lifetime] = {}
+    for at, chain in enumerate(chains):
+        members = [steps[number] for number in chain.steps]
+        links = {step.reads[0] for step in members[1:] if step.reads}
+        for buffer in (buffer for buffer in _buffers(members, "arena") if buffer not in links):
+            first = lifetimes[buffer].first if buffer in lifetimes else at
+            lifetimes[buffer] = Lifetime(buffer.array.nbytes, first, at)
+    return lifetimes

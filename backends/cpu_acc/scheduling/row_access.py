@@ -1,0 +1,35 @@
+"""Which bytes of a buffer each row of a step touches, where that is simple enough to say."""
+
+from typing import NamedTuple
+
+from shoal.backends.cpu_acc.codegen.views import Buffer, View
+
+Range = tuple[int, int]
+
+
+class Stream(NamedTuple):
+    """Row `r` touches `span` slices of `pitch` bytes, from slice `r * stride - before`."""
+
+    nbytes: int
+    pitch: int
+    stride: int = 1
+    span: int = 1
+    before: int = 0
+
+    def touched(self, rows: Range) -> Range:
+        first = rows[0] * self.stride - self.before
+        end = (rows[1] - 1) * self.stride - self.before + self.span
+        return max(first * self.pitch, 0), min(end * self.pitch, self.nbytes)
+
+
+Flow = tuple[Buffer, Stream]
+
+
+def flow(view: View, axis: int, stride: int = 1, span: int = 1, before: int = 0) -> Flow | None:
+    """None unless the view's slices along the axis follow each other through its buffer."""
+    size, pitch = view.dtype.itemsize, view.strides[axis]
+    reach = sum((n - 1) * step for n, step in zip(view.shape, view.strides, strict=True))
+    within_slice = view.byte_offset // size + reach - (view.shape[axis] - 1) * pitch
+    if min(view.strides) < 0 or within_slice >= pitch:
+        return None
+    return view.buffer, Stream(view.buffer.array.nbytes, pitch * size, stride, span, before)

@@ -1,0 +1,97 @@
+"""Runs a chain of calls strip by strip, with each link as a window that slides through scratch."""
+
+from collections.abc import Iterator, Sequence
+from itertools import accumulate, pairwise
+from typing import NamedTuple
+
+from shoal.backends.cpu_acc.codegen.kernel import ALIGNMENT, aligned
+from shoal.backends.cpu_acc.scheduling.recipe import Call
+from shoal.backends.cpu_acc.scheduling.row_access import Range
+
+
+class Piece(NamedTuple):
+    """Ranges of a call's rows and parts.
+
+    `links` are where, in scratch memory, the link that it reads and the one that it writes would
+    begin if they were whole.
+    """
+
+    call: Call
+    rows: Range
+    parts: Range
+    links: tuple[int, int] = (0, 0)
+
+
+class Move(NamedTuple):
+    """Takes what the next strip still needs to the start of its window."""
+
+    source: int
+    destination: int
+    nbytes: int
+
+
+Task = list[Piece | Move]
+
+
+def in_strips(calls: Sequence[Call], rows: Range, strip: int, start: int) -> tuple[Task, int]:
+    """The work for some of the last call's rows, and the end of windows that begin at `start`."""
+    count = -(-((rows[1] - rows[0]) // calls[-1].grain) // max(strip // calls[-1].grain, 1))
+    turns = list(_turns(calls, ranges(rows, count, calls[-1].grain)))
+    windows = [list(_windows(calls, turns, link)) for link in range(len(calls) - 1)]
+    sizes = [aligned(max(high - low for low, high in window)) for window in windows]
+    places = list(accumulate(sizes, initial=start))
+    task: Task = []
+    for number, turn in enumerate(turns):
+        for window, place in zip(windows, places, strict=False):
+            (old, filled), (new, _) = window[max(number - 1, 0)], window[number]
+            if old < new < filled:
+                task.append(Move(place + new - old, place, filled - new))
+        origins = [0, *(p - w[number][0] for w, p in zip(windows, places, strict=False)), 0]
+        task += [
+            Piece(call, span, (0, call.parts), links)
+            for call, span, links in zip(calls, turn, pairwise(origins), strict=True)
+            if span
+        ]
+    return task, places[-1]
+
+
+def ranges(whole: Range, count: int, grain: int) -> Iterator[Range]:
+    """Even pieces of whole grains. The last takes what is left over."""
+    first, end = whole
+    grains = (end - first) // grain
+    return pairwise([*(first + n * grains // count * grain for n in range(count)), end])
+
+
+def _turns(calls: Sequence[Call], strips: Iterator[Range]) -> Iterator[list[Range | None]]:
+    """For each strip, the rows that each call must do: those that are needed and not yet there."""
+    done = [(0, 0)] * len(calls)
+    for strip in strips:
+        turn: list[Range | None] = [None] * len(calls)
+        turn[-1] = strip
+        for at in reversed(range(len(calls) - 1)):
+            call, reads, wanted = calls[at], calls[at + 1].reads, turn[at + 1]
+            if not (wanted and reads and call.writes):
+                break
+            low, high = reads.touched(wanted)
+            first, end = low // call.writes.pitch, min(-(-high // call.writes.pitch), call.rows)
+            oldest, first = done[at] if done[at][0] <= first <= done[at][1] else (first, first)
+            if first < end:
+                end = min(end + (first - end) % call.grain, call.rows)
+                turn[at] = min(first, end - call.grain), end
+                done[at] = oldest, end
+        yield turn
+
+
+def _windows(
+    calls: Sequence[Call], turns: Sequence[Sequence[Range | None]], link: int
+) -> Iterator[Range]:
+    """For each strip, the bytes of a link that are in use, or that a later strip needs."""
+    streams = calls[link].writes, calls[link + 1].reads
+    uses = [
+        [s.touched(rows) for s, rows in zip(streams, turn[link:], strict=False) if s and rows]
+        for turn in turns
+    ]
+    highs = list(accumulate((max((high for _, high in use), default=0) for use in uses), max))
+    lows = (min((low for low, _ in use), default=highs[-1]) for use in reversed(uses))
+    for low, high in zip(reversed(list(accumulate(lows, min))), highs, strict=True):
+        yield low - low % ALIGNMENT, max(high, low)

@@ -1,0 +1,57 @@
+"""Orders a recipe's calls: as one task for one thread, or as phases of tasks for many."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from shoal.backends.cpu_acc.runtime.task_runner import MOST_TASKS
+from shoal.backends.cpu_acc.scheduling.recipe import Call, Recipe
+from shoal.backends.cpu_acc.scheduling.row_tiling import Piece, Task, in_strips, ranges
+
+_TASKS_A_THREAD = 4  # so that a thread that is ahead finds work to take
+_SMALLEST_TASK = 6000  # cycles, against about a thousand for a phase's meeting
+_MOST_REPEATED = 1.08  # tasks of a chain each compute the rows that they share
+
+
+class Plan(NamedTuple):
+    phases: list[list[Task]]
+    scratch_bytes: int
+
+
+def make_plan(recipe: Recipe, threads: int) -> Plan:
+    phases: list[list[Task]] = []
+    scratch_bytes = recipe.scratch_bytes
+    for calls, strip in recipe.chains:
+        wanted = int(sum(call.cycles for call in calls) // _SMALLEST_TASK)
+        wanted = min(wanted, _TASKS_A_THREAD * threads, MOST_TASKS) if threads > 1 else 1
+        wanted = wanted - wanted % threads if wanted > threads else max(wanted, 1)
+        if len(calls) == 1:
+            tasks: list[Task] = [[piece] for piece in _cut(calls[0], wanted)]
+        else:
+            tasks, ends = _cut_chain(calls, strip, wanted, threads, recipe.scratch_bytes)
+            scratch_bytes = max(scratch_bytes, *ends)
+        if len(tasks) == 1 and phases and len(phases[-1]) == 1:
+            phases[-1][0] += tasks[0]
+        else:
+            phases.append(tasks)
+    return Plan(phases or [[[]]], scratch_bytes)
+
+
+def _cut(call: Call, count: int) -> Iterator[Piece]:
+    by_parts = min(count, call.parts)
+    by_rows = max(min(count // by_parts, call.rows // call.grain), 1)
+    for parts in ranges((0, call.parts), by_parts, 1):
+        for rows in ranges((0, call.rows), by_rows, call.grain):
+            yield Piece(call, rows, parts)
+
+
+def _cut_chain(
+    calls: Sequence[Call], strip: int, count: int, threads: int, start: int
+) -> tuple[list[Task], list[int]]:
+    last = calls[-1]
+    spans = ranges((0, last.rows), min(count, last.rows // last.grain), last.grain)
+    cuts = [in_strips(calls, rows, strip, start) for rows in spans]
+    pieces = [piece for task, _ in cuts for piece in task if isinstance(piece, Piece)]
+    cycles = sum((rows[1] - rows[0]) * call.cycles / call.rows for call, rows, _, _ in pieces)
+    if count > threads and cycles > _MOST_REPEATED * sum(call.cycles for call in calls):
+        return _cut_chain(calls, strip, max(count // 2, threads), threads, start)
+    return [task for task, _ in cuts], [end for _, end in cuts]

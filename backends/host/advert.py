@@ -1,0 +1,62 @@
+"""What a backend on a board tells the scheduler about itself."""
+
+import os
+from dataclasses import dataclass
+
+from shoal.backends.host.device import Device
+from shoal.backends.host.failures import describe
+from shoal.backends.host.resources import machine_memory
+
+POWER_CLASSES = {"accelerator": 1, "cpu": 2, "gpu": 3}
+
+
+@dataclass(frozen=True)
+class Advert:
+    backend: str
+    board: str
+    device_type: str = "accelerator"
+    description: str = ""
+    threads: int = 1  # items that it works on side by side within one batch
+    concurrency: int = 1  # batches that it works on at once
+    memory: int | None = None  # bytes, if the device has a limit of its own
+    board_memory: int | None = None
+    power_class: int = 1
+    fp16: bool = False
+    # Work each second, as `graph.work` counts it. None until the backend has run something.
+    speed: float | None = None
+    last_resort: bool = False
+    host_driven: bool = False
+    whole_only: bool = False
+    takes_models: bool = False
+    reads_files: bool = False
+
+
+def advertise(device: Device, board: str, speed: float | None) -> Advert:
+    backend = device.backend
+    try:
+        description = str(backend.describe())
+    except Exception as error:
+        description = f"describe() raised {describe(error)}"
+    return Advert(
+        backend=str(device.id),
+        board=board,
+        device_type=backend.device_type,
+        description=description,
+        threads=max(1, backend.batch_width),
+        concurrency=1 if device.is_built_in else max(1, backend.concurrency),
+        memory=backend.memory,
+        board_memory=board_memory(),
+        power_class=backend.power_class or POWER_CLASSES.get(backend.device_type, 1),
+        fp16=backend.fp16,
+        speed=speed,
+        last_resort=backend.last_resort,
+        host_driven=backend.host_driven,
+        whole_only=not device.takes_parts,
+        takes_models=device.takes_models,
+        reads_files=device.reads_files,
+    )
+
+
+def board_memory() -> int:
+    """The bytes of weights that this board can hold. Backends keep a packed copy beside each."""
+    return int(os.environ.get("SHOAL_MEMORY_LIMIT") or machine_memory() // 2)

@@ -1,0 +1,241 @@
+"""A backend in use: Shoal's side of the contract, which trusts the backend with nothing."""
+
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from dataclasses import replace
+from typing import NamedTuple, TypeGuard
+
+import numpy as np
+
+from shoal.backends.backend import Backend, DeviceLost, ModelFile, Program, Unsupported
+from shoal.backends.files import scratch_folder
+from shoal.backends.host.compile_policy import Rationed
+from shoal.backends.host.failures import Blame, Failure, describe
+from shoal.backends.host.registry import BUILT_IN
+from shoal.backends.host.specialization import Specialized, close_program, needs_binding, run_batch
+from shoal.backends.identity import BackendId
+from shoal.backends.lru import LruCache
+from shoal.graph.errors import BackendError, InputError
+from shoal.graph.ir import Array, Graph, Known, Node, Tensor
+from shoal.graph.shapes.binding import binding_key
+from shoal.graph.shapes.sizes import is_shape_arithmetic
+
+REFUSED_SHAPES = 4096  # that are remembered
+
+Refusals = Sequence[str | None]
+"""For each node of a graph, why a backend does not take it, or None if it does."""
+
+Watch = Callable[[str], AbstractContextManager[object]]
+"""Surrounds each call into a backend ("supports", "compile" or "run"), so that a hang is seen."""
+
+
+class Artifact(NamedTuple):
+    """A backend's own precompiled file for a model."""
+
+    name: str
+    data: bytes
+
+
+class Device:
+    """Turns whatever a backend raises or returns into an answer, a result or a `ShoalError`."""
+
+    def __init__(self, backend: Backend, watch: Watch = nullcontext) -> None:
+        self.backend = backend
+        self.id = BackendId(backend.id)
+        self.watch = watch
+        self.is_built_in = type(backend).__module__.startswith("shoal.") and self.id in BUILT_IN
+        self.takes_models = _overrides(backend, "compile_model")
+        self.reads_files = _overrides(backend, "compile_part")
+        self.takes_parts = (
+            _overrides(backend, "compile") or self.reads_files or not self.takes_models
+        )
+        # Held around every call into the backend. A plain lock is by far the quicker.
+        self.gate: AbstractContextManager[object] = (
+            threading.Semaphore(backend.concurrency)
+            if backend.concurrency > 1
+            else threading.Lock()
+        )
+
+    def refusals(self, graph: Graph) -> Refusals:
+        if not self.takes_parts:
+            return [None] * len(graph.nodes)
+        with self.gate, self.watch("supports"):
+            return [self._refusal(node) for node in graph.nodes]
+
+    def compile(self, graph: Graph, model: ModelFile | None = None) -> "Executable":
+        """`model` is for a device that `reads_files`, which deals with dynamic shapes itself."""
+        with self.gate:
+            if model:
+                program = self._compiled(lambda: self.backend.compile_part(graph, model))
+                return Executable(self, graph, program)
+            if needs_binding(graph) and not self.backend.dynamic_shapes:
+                if self.is_built_in:
+                    return Executable(self, graph, Rationed(graph, self._compile_bound, self.id))
+                return Executable(self, graph, Specialized(graph, self._compile_bound))
+            return Executable(self, graph, self._compiled(lambda: self.backend.compile(graph)))
+
+    def compile_model(self, model: ModelFile, artifact: Artifact | None) -> "Executable":
+        with self.gate, ExitStack() as files:
+            if artifact:
+                path = files.enter_context(scratch_folder()) / artifact.name
+                path.write_bytes(artifact.data)
+                model = replace(model, artifact=path)
+            program = self._compiled(lambda: self.backend.compile_model(model))
+            executable = Executable(self, Graph(model.inputs, model.outputs, ()), program)
+            executable.resources.push(files.pop_all())
+            return executable
+
+    def _refusal(self, node: Node) -> str | None:
+        if not self.backend.dynamic_shapes:
+            if is_shape_arithmetic(node):
+                return None
+            if any(tensor.known >= Known.NOTHING for tensor in node.inputs + node.outputs):
+                return "its shapes depend on the data"
+        try:
+            answer = self.backend.supports(node)
+        except (Exception, SystemExit) as error:
+            return f"supports() raised {describe(error)}"
+        if isinstance(answer, Unsupported):
+            return answer.reason
+        return None if answer else "not supported"
+
+    def _compile_bound(self, graph: Graph) -> Program:
+        for node in graph.nodes:
+            if reason := self._refusal(node):
+                raise _CompileError(f"{self.id} cannot take {node.name!r} at this shape: {reason}")
+        return self._compiled(lambda: self.backend.compile(graph))
+
+    def _compiled(self, compile_it: Callable[[], Program]) -> Program:
+        try:
+            with self.watch("compile"):
+                program = compile_it()
+        except (Exception, SystemExit) as error:
+            raise _CompileError(f"{self.id} failed to compile: {describe(error)}") from error
+        if not callable(program):
+            raise _CompileError(f"{self.id} compiled to {type(program).__name__}, not a callable")
+        return program
+
+
+class Executable:
+    """A subgraph that is compiled on a device."""
+
+    def __init__(self, device: Device, graph: Graph, program: Program) -> None:
+        self.device = device
+        self.inputs, self.outputs = graph.inputs, graph.outputs
+        self.program = program
+        self.takes_batches = hasattr(program, "batch")
+        self.resources = ExitStack()
+        self._graph = graph
+        self._refused = LruCache[Failure](REFUSED_SHAPES)
+
+    def run(self, items: Sequence[Sequence[Array]]) -> Sequence[Sequence[Array] | Failure]:
+        """Each item's outputs, or why it has none. The caller holds the device's gate."""
+        if not self._refused:
+            return self._run(items)
+        refusals = [self._refused.find(binding_key(self._graph, arrays)) for arrays in items]
+        others = [arrays for arrays, refusal in zip(items, refusals, strict=True) if not refusal]
+        results = iter(self._run(others))
+        return [refusal or next(results) for refusal in refusals]
+
+    def close(self) -> None:
+        with self.resources, self.device.gate:
+            close_program(self.program)
+
+    def _run(self, items: Sequence[Sequence[Array]]) -> Sequence[Sequence[Array] | Failure]:
+        try:
+            return self._attempt(items)
+        except DeviceLost:
+            raise
+        except (Exception, SystemExit) as error:
+            if len(items) == 1 and isinstance(error, InputError | _CompileError):
+                return [self._failure(error, items[0])]
+        results = [self._alone(arrays) for arrays in items]
+        # An item is not the cause if one of zeros, of the same shapes, fails too.
+        kind = Blame.SHAPE if needs_binding(self._graph) else Blame.BACKEND
+        groups: dict[Hashable, list[int]] = defaultdict(list)
+        for at, arrays in enumerate(items):
+            groups[tuple(array.shape for array in arrays)].append(at)
+        for group in groups.values():
+            faults = [r for at in group if _is_item_fault(r := results[at])]
+            if len(faults) == len(group) and _is_item_fault(
+                self._alone([np.zeros_like(array) for array in items[group[0]]])
+            ):
+                for at, fault in zip(group, faults, strict=True):
+                    results[at] = replace(fault, blame=kind)
+        return results
+
+    def _alone(self, arrays: Sequence[Array]) -> Sequence[Array] | Failure:
+        try:
+            return self._attempt([arrays])[0]
+        except DeviceLost:
+            raise
+        except (Exception, SystemExit) as error:
+            return self._failure(error, arrays)
+
+    def _failure(self, error: BaseException, arrays: Sequence[Array]) -> Failure:
+        if isinstance(error, InputError):
+            return Failure(Blame.INPUT, describe(error))
+        if isinstance(error, _CompileError):  # it is remembered, since compiling is slow
+            key = binding_key(self._graph, arrays)
+            return self._refused.get(key, lambda: Failure(Blame.SHAPE, str(error)))
+        return Failure(Blame.ITEM, f"{self.device.id} failed: {describe(error)}")
+
+    def _attempt(self, items: Sequence[Sequence[Array]]) -> list[Sequence[Array]]:
+        if self.takes_batches and len(items) > 1:
+            with self.device.watch("run"):
+                results = run_batch(self.program, items)
+            if len(results) != len(items):
+                raise BackendError(f"it gave {len(results)} results for {len(items)} items")
+            return results if self.device.is_built_in else list(map(self._checked, results))
+        results = []
+        for arrays in items:
+            with self.device.watch("run"):
+                outputs = self.program(*arrays)
+            results.append(outputs if self.device.is_built_in else self._checked(outputs))
+        return results
+
+    def _checked(self, outputs: Sequence[Array]) -> list[Array]:
+        """Copies, since a plug-in may hand back its input, or a buffer that it will use again."""
+        if not isinstance(outputs, Sequence) or len(outputs) != len(self.outputs):
+            raise BackendError(f"it must return a sequence of {len(self.outputs)} arrays")
+        arrays = [np.array(output, order="C") for output in outputs]
+        for tensor, array in zip(self.outputs, arrays, strict=True):
+            if array.dtype != tensor.dtype or not fits(array.shape, tensor):
+                raise BackendError(
+                    f"it returned {array.dtype}{list(array.shape)} for {tensor.name!r}, "
+                    f"which is {tensor.dtype}{list(tensor.shape)}"
+                )
+        return arrays
+
+
+class _CompileError(BackendError):
+    """Tells a failure to compile for a new shape from a failure to run."""
+
+
+def _is_item_fault(result: object) -> TypeGuard[Failure]:
+    return isinstance(result, Failure) and result.blame is Blame.ITEM
+
+
+def fits(shape: tuple[int, ...], tensor: Tensor) -> bool:
+    if tensor.known is Known.NO_RANK:
+        return True
+    return len(shape) == tensor.rank and all(
+        wanted in (None, size) for wanted, size in zip(tensor.shape, shape, strict=True)
+    )
+
+
+def shaped(array: Array, tensor: Tensor) -> Array:
+    """The array as that input, with a leading 1 added if it was left out."""
+    if fits(array.shape, tensor):
+        return array
+    if fits((1, *array.shape), tensor):
+        return array[None]
+    raise InputError(
+        f"input {tensor.name!r} must have shape {list(tensor.shape)}, not {list(array.shape)}"
+    )
+
+
+def _overrides(backend: Backend, method: str) -> bool:
+    return getattr(type(backend), method) is not getattr(Backend, method)

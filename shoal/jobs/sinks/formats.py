@@ -1,0 +1,167 @@
+"""The kinds of results file. Each encodes one row at a time, and lays the rows out as a file."""
+
+import csv
+import io
+import itertools
+import json
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import IO, Any, Protocol
+
+import numpy as np
+
+from shoal.graph.errors import InputError
+from shoal.jobs.postprocess.tasks import Classify, Custom, Detect, Segment, Task
+from shoal.jobs.sources.items import Id
+
+Rows = Callable[[], Iterable[bytes]]  # every encoded row, in order, as often as it is called
+
+FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+
+
+class Format(Protocol):
+    appends: bool  # whether a row can be added to the end of a finished file
+
+    def encode(self, id: Id, fields: Mapping[str, Any]) -> bytes:
+        """Raises TypeError or ValueError for fields that this format cannot hold."""
+
+    def renamed(self, row: bytes, old: Id, new: Id) -> bytes:
+        """An encoded row, under another id."""
+
+    def mask(self, row: bytes) -> str | None:
+        """The file that an encoded row of the segment task names."""
+
+    def write(self, file: IO[bytes], rows: Rows) -> None: ...
+
+    def wrote(self, file: IO[bytes], rows: Rows) -> bool:
+        """Whether the file holds nothing but these rows, of which the last may be torn."""
+
+
+class TextFormat:
+    appends = True
+    header = b""
+    opening = b""  # what every such file starts with
+
+    def write(self, file: IO[bytes], rows: Rows) -> None:
+        file.write(self.header)
+        file.writelines(rows())
+
+    def wrote(self, file: IO[bytes], rows: Rows) -> bool:
+        if not self.opening.startswith(file.read(len(self.opening)).rstrip(b"\0")):
+            return False
+        file.seek(0)
+        ours = (line for row in itertools.chain([self.header], rows()) for line in io.BytesIO(row))
+        known = np.sort(np.fromiter(map(hash, ours), np.int64))
+        found = np.fromiter((hash(line) for line in file if line.endswith(b"\n")), np.int64)
+        return bool((known.searchsorted(found) < known.searchsorted(found, "right")).all())
+
+
+class JsonLines(TextFormat):
+    opening = b'{"id":'
+
+    def encode(self, id: Id, fields: Mapping[str, Any]) -> bytes:
+        return _utf8(to_json({"id": id, **fields}) + "\n")
+
+    def renamed(self, row: bytes, old: Id, new: Id) -> bytes:
+        before, after = (self.encode(id, {}).removesuffix(b"}\n") for id in (old, new))
+        return after + row.removeprefix(before)
+
+    def mask(self, row: bytes) -> str | None:
+        name: str | None = json.loads(row).get("mask")
+        return name
+
+
+class Csv(TextFormat):
+    """One line for each item; for a detector, one for each box."""
+
+    opening = b"id,"
+
+    def __init__(self, task: Task) -> None:
+        self._task = task
+        match task:
+            case Classify(top_k=top_k):
+                parts = ("index", "label", "score")
+                self._columns = [f"{part}_{n + 1}" for n in range(top_k) for part in parts]
+            case Detect():
+                self._columns = ["index", "label", "score", "left", "top", "right", "bottom"]
+            case Segment():
+                self._columns = ["mask", "labels"]
+            case Custom():
+                self._columns = ["result"]
+            case _:
+                raise InputError("raw tensors do not fit a .csv file: use .jsonl or .npz")
+        self.header = _csv([["id", *self._columns, "error"]])
+
+    def encode(self, id: Id, fields: Mapping[str, Any]) -> bytes:
+        error = fields.get("error")
+        lines = list(self._lines(fields)) if error is None else []
+        return _csv([id, *cells, error] for cells in lines or [[None] * len(self._columns)])
+
+    def renamed(self, row: bytes, old: Id, new: Id) -> bytes:
+        before, after = (b"\r\n" + _csv([[id, None]]).removesuffix(b"\r\n") for id in (old, new))
+        lines = -1 if isinstance(self._task, Detect) else 1
+        return (b"\r\n" + row).replace(before, after, lines)[2:]
+
+    def mask(self, row: bytes) -> str | None:
+        name = next(csv.reader(io.StringIO(row.decode(), newline="")))[1]
+        return name[1:] if spreadsheet_safe(name[1:]) == name else name or None
+
+    def _lines(self, fields: Mapping[str, Any]) -> Iterator[list[Any]]:
+        match self._task:
+            case Classify():
+                yield [value for entry in fields["top"] for value in entry.values()]
+            case Detect():
+                for box in fields["boxes"]:
+                    yield [box["index"], box["label"], box["score"], *box["box"]]
+            case Segment():
+                names = (entry["label"] or str(entry["index"]) for entry in fields["classes"])
+                yield [fields["mask"], "; ".join(names)]
+            case _:
+                result = fields["result"] if fields.keys() == {"result"} else fields
+                is_plain = isinstance(result, str | int | float | np.generic)
+                yield [result if is_plain else to_json(result)]
+
+
+def to_json(value: Any) -> str:
+    try:
+        return _encoder.encode(value)
+    except ValueError:  # JSON has no NaN or infinity
+        return _encoder.encode(_finite(value))
+
+
+def _from_numpy(value: Any) -> Any:
+    if isinstance(value, np.ndarray | np.generic):
+        return value.tolist()
+    raise TypeError(f"a {type(value).__name__} cannot be written as JSON")
+
+
+_encoder = json.JSONEncoder(ensure_ascii=False, allow_nan=False, default=_from_numpy)
+
+
+def _finite(value: Any) -> Any:
+    match value:
+        case float():
+            return value if math.isfinite(value) else None
+        case np.ndarray() | np.generic():
+            return _finite(value.tolist())
+        case dict():
+            return {key: _finite(entry) for key, entry in value.items()}
+        case list() | tuple():
+            return [_finite(entry) for entry in value]
+    return value
+
+
+def _csv(lines: Iterable[list[Any]]) -> bytes:
+    text = io.StringIO()
+    csv.writer(text).writerows(map(spreadsheet_safe, line) for line in lines)
+    return _utf8(text.getvalue())
+
+
+def spreadsheet_safe(cell: Any) -> Any:
+    """A leading quote keeps a spreadsheet from running text as a formula."""
+    return f"'{cell}" if isinstance(cell, str) and cell.startswith(FORMULA_STARTS) else cell
+
+
+def _utf8(text: str) -> bytes:
+    r"""A byte of a file name that is not UTF-8 becomes `\udcXX`, which JSON reads back."""
+    return text.encode(errors="backslashreplace")

@@ -1,0 +1,241 @@
+"""A job's rows: the results file, kept in step with the resume record and the masks."""
+
+import shutil
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from enum import IntEnum
+from itertools import chain, islice
+
+from shoal.graph.errors import InputError
+from shoal.jobs.postprocess.tasks import Answer, Segment, Task
+from shoal.jobs.settings import START_OVER, Settings
+from shoal.jobs.sinks.formats import Csv, Format, JsonLines
+from shoal.jobs.sinks.masks import Masks
+from shoal.jobs.sinks.npz import Npz
+from shoal.jobs.sinks.paths import Paths, sync, writing
+from shoal.jobs.sinks.record import Entry, Record
+from shoal.jobs.sources.inputs import Inputs
+from shoal.jobs.sources.items import Id, Item
+
+FORMATS: dict[str, Callable[[Task], Format]] = {
+    ".jsonl": lambda task: JsonLines(),
+    ".csv": Csv,
+    ".npz": Npz,
+}
+
+
+class State(IntEnum):
+    LEFT = 0
+    DONE = 1
+    FAILED = 2
+
+
+class Results:
+    """Locks the files, and changes nothing in them until `start`.
+
+    A row leaves the record only when another replaces it, or when it is pruned.
+    """
+
+    def __init__(
+        self,
+        paths: Paths,
+        inputs: Inputs,
+        task: Task,
+        settings: Settings,
+        *,
+        overwrite: bool,
+        prune: bool,
+    ) -> None:
+        self.states = bytearray(len(inputs))  # a State for each item
+        self.changed = 0  # items to run again, as their content is not what their row was made from
+        self.outdated = 0  # such items beyond the limit, which keep their rows
+        self.missing: list[Id] = []  # rows whose input is gone or out of reach
+        self.prune = prune
+        self._paths = paths
+        self._inputs = inputs
+        self._settings = settings
+        self._has_masks = isinstance(task, Segment)
+        self._masks = Masks(paths.masks)
+        self._format = FORMATS[paths.suffix](task)
+        self._afresh = True
+        self._has_good_row = bytearray(len(inputs))  # in the record, whatever the state
+        self._old_ids: dict[Id, Id] = {}  # by new id, where an INPUT is now spelled otherwise
+        self._unlisted: dict[Id | None, list[Id]] = {}  # rows of no item, by the item before them
+        self._dropped: list[Id] = []
+        self._last = -1  # a row before this position cannot be appended
+        self._needs_rewrite = False
+        with writing(paths.results):
+            paths.results.parent.mkdir(parents=True, exist_ok=True)
+        self._record = Record(paths.record, overwrite=overwrite)
+
+    def resume(self, total: int, *, retry_failed: bool, keep_rows: bool) -> None:
+        """Takes up the rows of an earlier run, to go on with the first `total` items."""
+        if not self._has_earlier_run():
+            return
+        record = self._record
+        self._settings.take_over(record.settings(), self._paths.results, keep_rows=keep_rows)
+        with self._paths.results.open("rb") as file:
+            if not self._format.wrote(file, record.all_rows):
+                raise InputError(
+                    f"{self._paths.results} holds what Shoal did not write: {START_OVER}"
+                )
+        self._afresh = False
+        if self._has_masks:
+            for id, row in zip(record.ids(), record.all_rows(), strict=True):
+                self._masks.adopt(id, self._format.mask(row))
+        self._old_ids = self._settings.old_ids(record.ids(), (item.id for item in self._inputs))
+        for new, old in self._old_ids.items():
+            self._masks.rename(old, new)
+        if self._take_states(total, retry_failed or keep_rows) < len(record):
+            self._find_unlisted()
+
+    def _has_earlier_run(self) -> bool:
+        paths = self._paths
+        if not self._record.is_blank:
+            return paths.results.exists()
+        for path in (paths.results, paths.masks)[: 1 + self._has_masks]:
+            if path.is_dir() or (path.exists() and path.stat().st_size):
+                raise InputError(f"{path} exists, with no record that Shoal wrote it: {START_OVER}")
+        return False
+
+    def _take_states(self, total: int, retry_failed: bool) -> int:
+        """Returns how many items have a row."""
+        found = 0
+        stored = self._record.states(self._old_ids.get(item.id, item.id) for item in self._inputs)
+        for position, (item, state) in enumerate(zip(self._inputs, stored, strict=True)):
+            if state is None:
+                continue
+            found += 1
+            stamp, failed = state
+            if stamp and not item.stamp:  # a list names it, but it is not there
+                self.missing.append(item.id)
+                again = self.prune
+            elif position >= total:
+                self.outdated += stamp != item.stamp
+                again = False
+            elif stamp != item.stamp:
+                self.changed += bool(stamp)
+                again = True
+            elif failed:
+                again = retry_failed
+            else:
+                again = self._has_masks and not self._masks.is_whole(item.id)
+            self._has_good_row[position] = not failed
+            if not again:
+                self.states[position] = State.FAILED if failed else State.DONE
+        return found
+
+    def _find_unlisted(self) -> None:
+        listed = {item.id for item in self._inputs}
+        new_ids = {old: new for new, old in self._old_ids.items()}
+        unlisted, before = defaultdict(list), None
+        for id in self._record.ids():
+            if id in listed or id in new_ids:
+                before = new_ids.get(id, id)
+            elif next(self._record.states([id])) == ("", True):  # it only says "out of reach"
+                self._dropped.append(id)
+            else:
+                unlisted[before].append(id)
+        self.missing += chain.from_iterable(unlisted.values())
+        self._unlisted = {} if self.prune else unlisted
+
+    def start(self) -> None:
+        """From here on, the file holds the rows that are finished, and only those.
+
+        It never holds one that the record lacks, so a crash at any step can be resumed.
+        """
+        record, settings = self._record, self._settings.values
+        if self._afresh:
+            with writing(self._paths.results):
+                self._paths.results.unlink(missing_ok=True)
+            if self._has_masks or not record.is_blank:
+                self._masks.clear()
+        record.start(settings if self._afresh else {}, afresh=self._afresh)
+        record.add(self._renamed(old, new) for new, old in self._old_ids.items())
+        dropped = [*self._dropped, *self._old_ids.values(), *(self.missing if self.prune else ())]
+        if self._format.appends or self._afresh or dropped:
+            self._rewrite()
+        else:
+            self._needs_rewrite = True
+        for id in dropped:
+            self._masks.remove(id)
+        record.update(settings, dropped)
+        finished = self.states.rstrip(bytes([State.LEFT]))
+        self._last = len(self.states if self._unlisted else finished)
+
+    def _renamed(self, old: Id, new: Id) -> Entry:
+        entry = self._record.entry(old)
+        return entry._replace(id=new, row=self._format.renamed(entry.row, old, new))
+
+    def keep(self, position: int) -> bool:
+        """For an item that cannot be read now: gives it back its earlier row, if it has one."""
+        if self.prune or not self._has_good_row[position]:
+            return False
+        self.states[position] = State.DONE
+        self._needs_rewrite = True
+        return True
+
+    def entry(self, item: Item, answer: Answer) -> Entry:
+        """Raises TypeError or ValueError for an answer that cannot be stored."""
+        fields = answer.fields
+        if answer.mask is not None:
+            fields = {"mask": self._masks.write(item.id, answer.mask), **fields}
+        row = self._format.encode(item.id, fields)
+        return Entry(item.id, item.stamp, None if answer.failed else answer.ranking, row)
+
+    def save(self, entries: Mapping[int, Entry]) -> None:
+        """Takes rows by position. Masks reach the disk first, then the record, then the file."""
+        failed = [entry.id for entry in entries.values() if entry.ranking is None]
+        self._masks.sync(entry.id for entry in entries.values() if entry.ranking is not None)
+        self._record.add(entries.values())
+        for position, entry in entries.items():
+            self.states[position] = State.FAILED if entry.ranking is None else State.DONE
+        if not self._format.appends or min(entries) < self._last:
+            self._needs_rewrite = True
+        if self._format.appends:
+            with writing(self._paths.results), self._paths.results.open("ab") as file:
+                file.write(b"".join(entry.row for entry in entries.values()))
+        for id in failed:
+            self._masks.remove(id)
+
+    def finish(self) -> None:
+        """Puts rows that came late, such as those of new files, where they belong."""
+        try:
+            self._settings.note_hooks()
+            self._record.update(self._settings.values)
+        finally:
+            if self._needs_rewrite:
+                self._rewrite()
+
+    def rankings(self, count: int) -> Iterator[list[int] | None]:
+        """None for an item that failed, or whose scores could not be ranked."""
+        stored = self._record.rankings(item.id for item in islice(self._inputs, count))
+        return (ranking or None for ranking in stored)
+
+    def close(self) -> None:
+        self._record.close()
+
+    def _ids(self) -> Iterator[Id]:
+        """Of the rows that the file is to hold, in order."""
+        yield from self._unlisted.get(None, ())
+        end = None if self._unlisted else len(self.states.rstrip(bytes([State.LEFT])))
+        for item, state in islice(zip(self._inputs, self.states, strict=True), end):
+            if state:
+                yield item.id
+            yield from self._unlisted.get(item.id, ())
+
+    def _rewrite(self) -> None:
+        results, draft = self._paths.results, self._paths.draft
+        try:
+            with writing(results):
+                draft.unlink(missing_ok=True)
+                with draft.open("wb") as file:
+                    self._format.write(file, lambda: self._record.rows(self._ids()))
+                sync(draft)
+                if results.exists():
+                    shutil.copymode(results, draft)
+                draft.replace(results)
+                sync(results.parent)  # a job whose results are lost starts over
+        finally:
+            draft.unlink(missing_ok=True)
+        self._needs_rewrite = False

@@ -1,0 +1,250 @@
+"""Turns INPUT arguments into items: folders, files, globs and list files."""
+
+import glob
+import itertools
+import os
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from shoal.graph.errors import InputError
+from shoal.jobs.sources.arrays import Rows
+from shoal.jobs.sources.items import File, Files, Item, Lines, Source
+from shoal.jobs.text import read_text
+from shoal.wording import Notify, count, listing
+
+PHOTO_SUFFIXES = (
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".heic", ".heif", ".hif", ".avif"),
+    *(".png", ".apng", ".gif", ".bmp", ".webp", ".tif", ".tiff"),
+)
+ARRAY_SUFFIXES = (".npy", ".npz")
+LIST_SUFFIXES = (".txt", ".lst", ".list")
+# Files that go with a folder's items, and may outnumber them.
+SIDECAR_SUFFIXES = ("", ".txt", ".csv", ".json", ".xml", ".xmp", ".aae")
+
+# Thumbnails, bins and snapshots. Those of Linux desktops and most of macOS's start with a dot.
+SYSTEM_FOLDERS = frozenset(
+    name.casefold()
+    for name in (
+        *("@eaDir", "#recycle", "#snapshot", "@sharesnap", "@tmp"),  # Synology
+        *("@Recycle", "@Recently-Snapshot", "@__thumb", "@Transcode"),  # QNAP
+        *("$RECYCLE.BIN", "RECYCLER", "System Volume Information", "~snapshot"),  # Windows shares
+        *("__MACOSX", "Network Trash Folder", "Temporary Items"),  # macOS
+        *("lost+found", "LOST.DIR"),  # Linux, Android
+    )
+)
+
+
+@dataclass
+class Inputs:
+    """Every item of a job, in the order of its results."""
+
+    sources: list[Source] = field(default_factory=list)
+    # The folders and files that ids count from, each with what its ids start with.
+    origins: dict[Path, str] = field(default_factory=dict)
+    paths: dict[str, str] = field(default_factory=dict)  # of each file, by its id
+    skipped: Counter[str] = field(default_factory=Counter)  # by extension, or by kind
+
+    def __len__(self) -> int:
+        return sum(map(len, self.sources))
+
+    def __iter__(self) -> Iterator[Item]:
+        return itertools.chain.from_iterable(self.sources)
+
+    def files(self) -> Iterator[str | Path]:
+        """All that are read: lists, and the files that hold items."""
+        return itertools.chain(self.origins, self.paths.values())
+
+    @property
+    def arrays(self) -> list[Rows]:
+        return [source for source in self.sources if isinstance(source, Rows)]
+
+    @property
+    def has_files(self) -> bool:
+        return any(isinstance(source, Files) for source in self.sources)
+
+
+def find_inputs(
+    arguments: Sequence[str], *, any_file: bool, own: Sequence[Path], notify: Notify
+) -> Inputs:
+    """`any_file` says that the job brings its own decoding. `own` are the paths that it writes."""
+    finder = Finder(several=len(arguments) > 1, any_file=any_file, own=own)
+    for argument in arguments:
+        finder.add(argument)
+    skipped = f"{describe_skipped(finder.inputs.skipped)}: {listing(finder.skipped)}"
+    if not len(finder.inputs):
+        raise InputError(
+            f"no photos or array rows in {listing(list(arguments))}"
+            + (f" (skipped {skipped})" if finder.skipped else "")
+        )
+    if finder.skipped:
+        notify(f"skipped {skipped}")
+    if finder.repeated:
+        notify(f"{count(len(finder.repeated), 'file')} given again: {listing(finder.repeated)}")
+    return finder.inputs
+
+
+def describe_skipped(skipped: Mapping[str, int]) -> str:
+    return ", ".join(f"{number:,} {kind}" for kind, number in Counter(skipped).most_common())
+
+
+class Finder:
+    def __init__(self, several: bool, any_file: bool, own: Sequence[Path]) -> None:
+        self.inputs = Inputs()
+        self.skipped: list[str] = []
+        self.repeated: list[str] = []
+        self._several = several
+        self._any_file = any_file
+        self._own = {str(path.resolve()) for path in own}
+
+    def add(self, argument: str) -> None:
+        path = Path(argument)
+        name = argument if self._several else path.name
+        suffix = path.suffix.lower()
+        if not argument or not os.path.exists(argument):  # noqa: PTH110 - never raises
+            self._add_pattern(argument)
+        elif str(path.resolve()) in self._own:
+            raise InputError(f"{argument} is both an input and where the results go")
+        elif self._several and path.name.casefold() in SYSTEM_FOLDERS:  # from the shell's *
+            self._skip(argument, "system folder")
+        elif path.is_dir():
+            prefix = argument.rstrip("/") + "/" if self._several else ""
+            files = list(self._walk(str(path.resolve()), prefix, ()))
+            self._add_files(path, prefix, self._choose(files))
+        elif suffix in ARRAY_SUFFIXES or (suffix == ".txt" and self._any_file):
+            if self._is_new(File.at(argument, name)):
+                source = Rows if suffix in ARRAY_SUFFIXES else Lines
+                self.inputs.sources.append(source(path, name if self._several else None))
+                self.inputs.origins[path.resolve()] = f"{name}#" if self._several else ""
+        elif suffix in LIST_SUFFIXES:
+            self._add_list(path)
+        else:
+            self._add_files(path.parent, name.removesuffix(path.name), [File.at(argument, name)])
+
+    def _add_pattern(self, pattern: str) -> None:
+        if pattern.startswith("@"):
+            self._add_list(Path(pattern[1:]))
+            return
+        if not glob.has_magic(pattern):
+            raise InputError(f"no such file or folder: {pattern}")
+        root = Path(*itertools.takewhile(lambda p: not glob.has_magic(p), Path(pattern).parts))
+        matches = sorted(glob.glob(pattern, recursive=True), key=Path)  # noqa: PTH207
+        if not matches:
+            raise InputError(f"nothing matches {pattern}")
+        files: list[File] = []
+        named = {part.casefold() for part in Path(pattern).parts}
+        for match in matches:
+            path = Path(match)
+            id = match if self._several else str(path.relative_to(root))
+            if self._own.intersection(map(str, (path.resolve(), *path.resolve().parents))):
+                continue
+            if (SYSTEM_FOLDERS - named).intersection(map(str.casefold, path.parts)):
+                if not path.is_dir() or "**" not in pattern:
+                    self._skip(id, "system folder" if path.is_dir() else "in system folders")
+            elif not path.is_dir():
+                files.append(File.at(match, id))
+            elif "**" not in pattern:  # which matches the files inside by itself
+                files += self._walk(str(path.resolve()), id.rstrip("/") + "/", ())
+        fixed = re.split(r"[^/]*[*?[]", pattern)[0]  # the root, as it was typed
+        self._add_files(root, fixed if self._several else "", self._choose(files))
+
+    def _add_list(self, path: Path) -> None:
+        lines = read_text(path, errors="surrogateescape").split("\n")
+        files = [listed_file(line, path) for line in lines if line.strip()]
+        if files and not any(file.stamp for file in files):
+            raise InputError(
+                f"{path} is read as a list of files, and none of them exists (the first is "
+                f"{files[0].id[:80]!r}); lines of text need --preprocess"
+            )
+        self._add_files(path, "", files)
+
+    def _walk(self, folder: str, prefix: str, above: tuple[str, ...]) -> Iterator[File]:
+        """`folder` is a real path. Links are followed, unless they lead back to one `above`."""
+        try:
+            entries = sorted(os.scandir(folder), key=lambda entry: entry.name)
+        except OSError:  # it may hold items, so it gets an error row, which gives the cause
+            yield File(prefix or "./", folder, "")
+            return
+        for entry in entries:
+            id = prefix + entry.name
+            if entry.path in self._own:
+                continue
+            if entry.name.startswith("."):
+                self._skip(id, "hidden")
+            elif entry.name.casefold() in SYSTEM_FOLDERS:
+                self._skip(id, "system folder")
+            elif not os.path.isdir(entry):  # noqa: PTH112 - never raises
+                yield File.at(entry.path, id)
+            elif (real := os.path.realpath(entry)) not in (*above, folder):
+                yield from self._walk(real, id + "/", (*above, folder))
+
+    def _choose(self, files: list[File]) -> list[File]:
+        """The photos; failing those, the arrays; failing those, what the job's own code reads."""
+        kinds = Counter(_suffix(file.id) for file in files)
+        wanted = next((s for s in (PHOTO_SUFFIXES, ARRAY_SUFFIXES) if kinds.keys() & s), ())
+        if not wanted and self._any_file:
+            return files
+        taken = sum(kinds[suffix] for suffix in wanted)
+        for suffix, number in kinds.items():
+            is_usable = suffix in ARRAY_SUFFIXES or self._any_file
+            if is_usable and number > taken and suffix not in SIDECAR_SUFFIXES:
+                own = next(kind for kind in kinds if kind in wanted)
+                raise InputError(
+                    f"the input has more {suffix} files than {own} files, and either could be "
+                    f"meant: choose with a glob, such as 'FOLDER/**/*{suffix}'"
+                )
+        chosen = []
+        for file in files:
+            if file.id.endswith("/") and wanted == ARRAY_SUFFIXES:
+                raise InputError(f"cannot read the folder {file.path}")
+            if _suffix(file.id) in wanted or file.id.endswith("/"):
+                chosen.append(file)
+            else:
+                self._skip(file.id, _suffix(file.id) or "without extension")
+        return chosen
+
+    def _skip(self, id: str, kind: str) -> None:
+        self.skipped.append(id)
+        self.inputs.skipped[kind] += 1
+
+    def _add_files(self, origin: Path, prefix: str, files: list[File]) -> None:
+        self.inputs.origins[origin.resolve()] = prefix
+        for is_array, run in itertools.groupby(
+            filter(self._is_new, files), lambda file: file.id.lower().endswith(ARRAY_SUFFIXES)
+        ):
+            if is_array:
+                self.inputs.sources += [Rows(Path(file.path), file.id) for file in run]
+            else:
+                self.inputs.sources.append(Files(list(run)))
+
+    def _is_new(self, file: File) -> bool:
+        earlier = self.inputs.paths.get(file.id)
+        if earlier is None:
+            self.inputs.paths[file.id] = file.path
+            return True
+        if os.path.realpath(earlier) != os.path.realpath(file.path):
+            raise InputError(f"{earlier} and {file.path} would both get the id {file.id}")
+        self.repeated.append(file.id)
+        return False
+
+
+def _suffix(name: str) -> str:
+    return os.path.splitext(name)[1].lower()  # noqa: PTH122 - a Path costs more than the call
+
+
+def listed_file(line: str, list_file: Path) -> File:
+    """A relative path counts from the list's folder or from here, wherever the file is."""
+    line = os.fsdecode(line.encode(errors="surrogateescape"))  # the locale may not be UTF-8
+    tidy = line.strip().strip('"').replace("\\", "/")
+    for name in dict.fromkeys((line, tidy)):
+        beside, here = File.at(str(list_file.parent / name), name), File.at(name, name)
+        if beside.stamp and here.stamp and not Path(beside.path).samefile(name):
+            raise InputError(
+                f"{list_file} names {name}, which is both beside the list and in the current "
+                "folder: give its full path"
+            )
+        if beside.stamp or here.stamp:
+            return beside if beside.stamp else here
+    return beside
