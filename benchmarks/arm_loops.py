@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from shoal.backends.conformance.case import FLAVOURS, Sketch
 from shoal.backends.cpu_acc.codegen.compiler import assembly
 from shoal.backends.cpu_acc.lowering.lower import lower
-from shoal.backends.cpu_acc.lowering.steps import Schedule
+from shoal.backends.cpu_acc.lowering.steps import Steps
 from shoal.backends.cpu_acc.targets import TARGETS
 from shoal.graph.ops import Conv
 
@@ -38,7 +38,7 @@ def inner_loop(name: str, layer: str) -> list[str]:
     graph = sketch.finish(
         {"y": sketch.layer(Conv((2, 2), padding="same"), sketch.data(x), weights)}
     )
-    (step,) = lower(graph, Schedule(TARGETS[target], fp16)).steps
+    (step,) = lower(graph, Steps(TARGETS[target], fp16)).steps
     loops = _loops(assembly(step.source, TARGETS[target]))
     return max(loops, key=lambda loop: len(products(loop, multiplies)))
 

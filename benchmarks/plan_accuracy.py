@@ -8,7 +8,7 @@ from cpu_suite import model_path
 
 import shoal
 from shoal.api.opening import NetworkOptions
-from shoal.bench.options import Supply
+from shoal.bench.options import InputOptions
 from shoal.diagnosis.outline import outline
 
 MODELS = ("ResNet-8 float", "Wake words int8", "MobileNet v2 uint8", "SSD uint8", "UltraFace")
@@ -23,7 +23,7 @@ def main():
     with shoal.Runtime():
         for name in names:
             model = shoal.load(model_path(name))
-            predicted = outline(model, NetworkOptions(), Supply()).items_per_second
+            predicted = outline(model, NetworkOptions(), InputOptions()).items_per_second
             result = shoal.benchmark(model, time=seconds)
             errors.append(predicted / result.items_per_second - 1)
             rates = f"{predicted:,.1f} | {result.items_per_second:,.1f}"

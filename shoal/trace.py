@@ -17,7 +17,7 @@ SHORTEST_HOOK = 2e-4  # seconds: anything less is only the packing of a batch
 DRIVER = "driver", "in flight"
 
 
-class Slice(NamedTuple):
+class TraceSlice(NamedTuple):
     start: float
     end: float
     track: tuple[str, str]  # a group of tracks, and the name of one
@@ -78,20 +78,20 @@ def _naming(kind: str, name: str, pid: int, tid: int) -> list[dict[str, Any]]:
     ]
 
 
-def _slices(trips: Sequence[Trip]) -> Iterator[Slice]:
+def _slices(trips: Sequence[Trip]) -> Iterator[TraceSlice]:
     offsets = _clock_offsets(trips)
     for number, trip in enumerate(trips, 1):
         name = f"batch {number}"
-        yield Slice(trip.sent, trip.returned, DRIVER, name, {"items": trip.items})
+        yield TraceSlice(trip.sent, trip.returned, DRIVER, name, {"items": trip.items})
         for stage, span in enumerate(trip.spans, 1):
             times = span.arrived, span.decoded, span.began, span.computed, span.left
             arrived, decoded, began, computed, left = (t + offsets[span.board] for t in times)
             group = f"board {span.board}"
             details = {"items": span.items, "stage": stage, "queued_ms": span.queue * 1e3}
-            yield Slice(began, computed, (group, span.backend), name, details)
+            yield TraceSlice(began, computed, (group, span.backend), name, details)
             for what, start, end in ("decode", arrived, decoded), ("finish", computed, left):
                 if end - start >= SHORTEST_HOOK:
-                    yield Slice(start, end, (group, f"{span.backend} {what}"), name, details)
+                    yield TraceSlice(start, end, (group, f"{span.backend} {what}"), name, details)
 
 
 def _clock_offsets(trips: Sequence[Trip]) -> dict[str, float]:

@@ -38,8 +38,8 @@ INTERNAL = {"BackendId.resolve", "Fit.crop_exact", "Fit.max_pixels", "LiteRt.for
 
 # The dataclass whose fields a function takes as `**options`.
 KEYWORDS = {
-    "shoal.run_job": "shoal.jobs.options.Options",
-    "shoal.benchmark": "shoal.bench.options.Options",
+    "shoal.run_job": "shoal.jobs.options.JobOptions",
+    "shoal.benchmark": "shoal.bench.options.BenchOptions",
 }
 
 # Users are given these, and do not make them. Only the members named here are public.

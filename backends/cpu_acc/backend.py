@@ -10,12 +10,12 @@ from shoal.backends.cache import source_hash
 from shoal.backends.cpu_acc.codegen.compiler import LLVM_VERSION
 from shoal.backends.cpu_acc.cpu_features import host_targets
 from shoal.backends.cpu_acc.lowering.lower import lower
-from shoal.backends.cpu_acc.lowering.steps import Schedule
+from shoal.backends.cpu_acc.lowering.steps import Steps
 from shoal.backends.cpu_acc.lowering.support import refusal
-from shoal.backends.cpu_acc.runtime.code_cache import Store
+from shoal.backends.cpu_acc.runtime.code_cache import CodeCache
 from shoal.backends.cpu_acc.runtime.linker import Linked
 from shoal.backends.cpu_acc.runtime.program import NativeProgram
-from shoal.backends.cpu_acc.runtime.thread_pool import Team
+from shoal.backends.cpu_acc.runtime.thread_pool import ThreadPool
 from shoal.backends.cpu_acc.scheduling.recipe import Recipe, write_recipe
 from shoal.backends.host.resources import usable_cores
 from shoal.graph.ir import Graph, Node
@@ -39,8 +39,8 @@ class CpuAcc(Backend):
         self.target = targets[target or list(targets)[-1]]
         self.threads = self.batch_width = threads or usable_cores()
         self.fp16 = fp16 and "fullfp16" in self.target.features
-        self._store = Store(self.target)
-        self._team: Team | None = None
+        self._store = CodeCache(self.target)
+        self._team: ThreadPool | None = None
 
     def supports(self, node: Node) -> bool | Unsupported:
         reason = refusal(node, self.target)
@@ -59,7 +59,7 @@ class CpuAcc(Backend):
 
     def _compile(self, graph: Graph, winograd: bool) -> NativeProgram:
         try:
-            self._team = self._team or Team(self.threads, self.target, self._store)
+            self._team = self._team or ThreadPool(self.threads, self.target, self._store)
             direct = partial(self._compile, graph, winograd=False)
             return NativeProgram(self._link(graph, winograd), self._team, direct)
         finally:
@@ -71,7 +71,7 @@ class CpuAcc(Backend):
         if (packed := self._store.disk.get(key)) is not None:
             with suppress(KeyError):  # a part has left the cache
                 return Linked(Recipe.unpack(packed), self._store)
-        lowered = lower(graph, Schedule(self.target, self.fp16, winograd))
+        lowered = lower(graph, Steps(self.target, self.fp16, winograd))
         recipe = write_recipe(lowered, len(graph.inputs), self._store)
         self._store.disk.put(key, recipe.pack())
         return Linked(recipe, self._store)

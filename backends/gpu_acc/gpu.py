@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 import pyopencl as cl
 
-from shoal.backends.gpu_acc.target import Dot, Target, Tiling
+from shoal.backends.gpu_acc.target import Dot, GpuTarget, Tiling
 from shoal.graph.ir import Array
 
 OPTIONS = ["-w", "-cl-std=CL1.2"]
@@ -59,10 +59,10 @@ class Gpu:
         return program
 
 
-def target_of(device: cl.Device, tiling: Tiling | None, fp16: bool) -> Target:
+def target_of(device: cl.Device, tiling: Tiling | None, fp16: bool) -> GpuTarget:
     # A Mali has no local memory of its own, whatever its driver says.
     is_local = device.local_mem_type == cl.device_local_mem_type.LOCAL and "Mali" not in device.name
-    return Target(
+    return GpuTarget(
         tiling or ("tiles" if is_local else "blocks"),
         _dot(device),
         device.max_compute_units,

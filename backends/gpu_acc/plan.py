@@ -6,15 +6,15 @@ from collections.abc import Sequence
 from shoal.backends.compiler.arena import Lifetime, plan_arena
 from shoal.backends.compiler.fusion import fuse
 from shoal.backends.gpu_acc.kernels import table
-from shoal.backends.gpu_acc.kernels.kernel import Kernel
+from shoal.backends.gpu_acc.kernels.kernel import ClKernel
 from shoal.backends.gpu_acc.storage import FAULT, Slot, Storage
-from shoal.backends.gpu_acc.target import Target
+from shoal.backends.gpu_acc.target import GpuTarget
 from shoal.graph.errors import BackendError
 from shoal.graph.ir import Graph
 
 
-class Plan:
-    def __init__(self, graph: Graph, target: Target) -> None:
+class GpuPlan:
+    def __init__(self, graph: Graph, target: GpuTarget) -> None:
         for node in graph.nodes:
             if reason := table.refusal(node):
                 raise BackendError(f"GpuAcc cannot take {node.name!r}: {reason}")
@@ -39,7 +39,7 @@ class Plan:
         return max(min(nbytes // max(item_bytes, 1), table.MOST_ELEMENTS // max(largest, 1)), 1)
 
 
-def _shares(kernels: Sequence[Kernel], excluded: Sequence[Slot]) -> list[list[Slot]]:
+def _shares(kernels: Sequence[ClKernel], excluded: Sequence[Slot]) -> list[list[Slot]]:
     """The intermediate tensors, in sets that can take turns in one buffer.
 
     Whole buffers, and not parts of one: NVIDIA's driver can crash as it releases sub-buffers.

@@ -9,7 +9,7 @@ import pyopencl as cl
 from shoal.backends.backend import DeviceLost
 from shoal.backends.gpu_acc.gpu import Gpu, duration
 from shoal.backends.gpu_acc.kernels.kernel import ceil_div, program_source
-from shoal.backends.gpu_acc.plan import Plan
+from shoal.backends.gpu_acc.plan import GpuPlan
 from shoal.backends.gpu_acc.program_cache import ProgramCache
 from shoal.backends.gpu_acc.storage import Constant, Memory
 from shoal.backends.gpu_acc.tuner import Tuner
@@ -34,7 +34,7 @@ class GpuProgram:
     """Any number of threads may call it at once."""
 
     def __init__(self, graph: Graph, gpu: Gpu, tuner: Tuner, cache: ProgramCache) -> None:
-        plan = Plan(graph, gpu.target)
+        plan = GpuPlan(graph, gpu.target)
         launches = {size: tuner.launches(plan.kernels, size) for size in gpu.target.batch_sizes}
         source = program_source([x for layout in launches.values() for x in layout], gpu.target)
         used = dict.fromkeys(memory for kernel in plan.kernels for memory in kernel.memories)

@@ -11,7 +11,7 @@ Dot = Literal["ptx", "arm", "khr", "none"]
 
 
 @dataclass(frozen=True)
-class Target:
+class GpuTarget:
     tiling: Tiling
     dot: Dot = "none"
     units: int = 1  # compute units

@@ -14,7 +14,7 @@ import pyopencl as cl
 from shoal.backends.cache import cache_folder
 from shoal.backends.gpu_acc import files
 from shoal.backends.gpu_acc.gpu import Gpu, bound, duration
-from shoal.backends.gpu_acc.kernels.kernel import Kernel, Launch, program_source
+from shoal.backends.gpu_acc.kernels.kernel import ClKernel, Launch, program_source
 from shoal.backends.gpu_acc.storage import Constant
 
 log = logging.getLogger(__name__)
@@ -39,7 +39,7 @@ class Tuner:
         self._gpu, self._breadth = gpu, LEVELS[level]
         self._path = path or cache_folder() / "gpu-tuning.json"
 
-    def launches(self, kernels: Sequence[Kernel], items: int) -> list[Launch]:
+    def launches(self, kernels: Sequence[ClKernel], items: int) -> list[Launch]:
         """For batches of about this size. Layers that the file lacks are tuned first."""
         choices = files.read(self._path, _parse) or {}
         known = choices.setdefault(self._gpu.name, {})
@@ -97,7 +97,7 @@ def _with_progress(keys: Sequence[str], title: str) -> Iterable[str]:
     return track(keys, title, console=Console(stderr=True))
 
 
-def _chosen(kernel: Kernel, items: int, label: str) -> Launch:
+def _chosen(kernel: ClKernel, items: int, label: str) -> Launch:
     """The file only picks among schedules that are generated here: its text is never compiled."""
     schedules = kernel.schedules(items)
     saved = (schedule for schedule in schedules if label and schedule.label == label)

@@ -8,7 +8,7 @@ import pyopencl as cl
 
 from shoal.backends.gpu_acc.gpu import Gpu, bound
 from shoal.backends.gpu_acc.kernels.kernel import Launch
-from shoal.backends.gpu_acc.plan import Plan
+from shoal.backends.gpu_acc.plan import GpuPlan
 from shoal.backends.gpu_acc.storage import FAULT, Constant, Memory, Slot
 from shoal.graph.errors import InputError
 from shoal.graph.ir import Array
@@ -19,7 +19,7 @@ _OVERWRITE = cl.map_flags.WRITE_INVALIDATE_REGION
 class Built(NamedTuple):
     """What all workspaces of a subgraph share."""
 
-    plan: Plan
+    plan: GpuPlan
     program: cl.Program
     constants: Mapping[Memory, cl.Buffer]
     launches: Mapping[int, Sequence[Launch]]  # by the batch size that they are laid out for

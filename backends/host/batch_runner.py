@@ -10,7 +10,7 @@ from typing import Any
 from shoal.backends.host.advert import Advert
 from shoal.backends.host.batch import BatchData, Span, StageTask
 from shoal.backends.host.device import Executable
-from shoal.backends.host.failures import Blame, Failure
+from shoal.backends.host.failures import Failure, FailureKind
 from shoal.backends.host.hooks import Prepared
 from shoal.backends.host.resources import usable_cores
 
@@ -56,7 +56,9 @@ class BatchRunner:
             began = time()
             for at, seconds in batch.seconds_left.items():
                 if began - arrived >= seconds:
-                    batch.failures.setdefault(at, Failure(Blame.DEADLINE, "the deadline passed"))
+                    batch.failures.setdefault(
+                        at, Failure(FailureKind.DEADLINE, "the deadline passed")
+                    )
             count = _compute(batch, executable, task.stage)
             if self.advert.concurrency == 1:  # where batches overlap, that time counts once
                 began = max(began, self._last_computed)

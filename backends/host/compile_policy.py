@@ -34,13 +34,13 @@ COMPILING_WORK = 50_000_000
 INTERPRETING_WORK = 200_000
 
 
-class _Call(NamedTuple):
+class _Request(NamedTuple):
     program: Program
     arrays: Sequence[Array]
     finish: Callable[[Sequence[Array]], Sequence[Array]] = list
 
 
-class Rationed:
+class CompileOnDemand:
     """The program. `name` tells this backend from others in the disk cache."""
 
     def __init__(self, graph: Graph, compile_fixed: Callable[[Graph], Program], name: str) -> None:
@@ -81,7 +81,7 @@ class Rationed:
         first = self._first
         return first[1] if first and first[0] == [array.shape for array in arrays] else None
 
-    def _call(self, arrays: Sequence[Array]) -> _Call:
+    def _call(self, arrays: Sequence[Array]) -> _Request:
         key = binding_key(self._graph, arrays)
         with self._lock:
             if key not in self._exact.kept and (call := self._padded_call(arrays)):
@@ -94,9 +94,9 @@ class Rationed:
                 program = None  # kernels take no empty tensors, and there is nothing to compute
             if program and not (self._first or self._takes_sizes):
                 self._first = [array.shape for array in arrays], program
-            return _Call(program or self._interpreted, arrays)
+            return _Request(program or self._interpreted, arrays)
 
-    def _padded_call(self, arrays: Sequence[Array]) -> _Call | None:
+    def _padded_call(self, arrays: Sequence[Array]) -> _Request | None:
         pattern, lengths = pattern_of(self._graph, arrays)
         key = pattern, tuple(map(capacity, lengths))
         if not lengths or key in self._refused:
@@ -111,8 +111,8 @@ class Rationed:
             self._refused.add(key)
             return None
         if program is None:
-            return _Call(self._interpreted, arrays)
-        return _Call(program, padded, partial(padding.crop, lengths=lengths))
+            return _Request(self._interpreted, arrays)
+        return _Request(program, padded, partial(padding.crop, lengths=lengths))
 
     def _padding(self, pattern: Pattern) -> Padding | None:
         try:

@@ -11,8 +11,8 @@ import numpy as np
 
 from shoal.backends.backend import Backend, DeviceLost, ModelFile, Program, Unsupported
 from shoal.backends.files import scratch_folder
-from shoal.backends.host.compile_policy import Rationed
-from shoal.backends.host.failures import Blame, Failure, describe
+from shoal.backends.host.compile_policy import CompileOnDemand
+from shoal.backends.host.failures import Failure, FailureKind, describe
 from shoal.backends.host.registry import BUILT_IN
 from shoal.backends.host.specialization import Specialized, close_program, needs_binding, run_batch
 from shoal.backends.identity import BackendId
@@ -72,7 +72,9 @@ class Device:
                 return Executable(self, graph, program)
             if needs_binding(graph) and not self.backend.dynamic_shapes:
                 if self.is_built_in:
-                    return Executable(self, graph, Rationed(graph, self._compile_bound, self.id))
+                    return Executable(
+                        self, graph, CompileOnDemand(graph, self._compile_bound, self.id)
+                    )
                 return Executable(self, graph, Specialized(graph, self._compile_bound))
             return Executable(self, graph, self._compiled(lambda: self.backend.compile(graph)))
 
@@ -153,7 +155,7 @@ class Executable:
                 return [self._failure(error, items[0])]
         results = [self._alone(arrays) for arrays in items]
         # An item is not the cause if one of zeros, of the same shapes, fails too.
-        kind = Blame.SHAPE if needs_binding(self._graph) else Blame.BACKEND
+        kind = FailureKind.SHAPE if needs_binding(self._graph) else FailureKind.BACKEND
         groups: dict[Hashable, list[int]] = defaultdict(list)
         for at, arrays in enumerate(items):
             groups[tuple(array.shape for array in arrays)].append(at)
@@ -176,11 +178,11 @@ class Executable:
 
     def _failure(self, error: BaseException, arrays: Sequence[Array]) -> Failure:
         if isinstance(error, InputError):
-            return Failure(Blame.INPUT, describe(error))
+            return Failure(FailureKind.INPUT, describe(error))
         if isinstance(error, _CompileError):  # it is remembered, since compiling is slow
             key = binding_key(self._graph, arrays)
-            return self._refused.get(key, lambda: Failure(Blame.SHAPE, str(error)))
-        return Failure(Blame.ITEM, f"{self.device.id} failed: {describe(error)}")
+            return self._refused.get(key, lambda: Failure(FailureKind.SHAPE, str(error)))
+        return Failure(FailureKind.ITEM, f"{self.device.id} failed: {describe(error)}")
 
     def _attempt(self, items: Sequence[Sequence[Array]]) -> list[Sequence[Array]]:
         if self.takes_batches and len(items) > 1:
@@ -215,7 +217,7 @@ class _CompileError(BackendError):
 
 
 def _is_item_fault(result: object) -> TypeGuard[Failure]:
-    return isinstance(result, Failure) and result.blame is Blame.ITEM
+    return isinstance(result, Failure) and result.blame is FailureKind.ITEM
 
 
 def fits(shape: tuple[int, ...], tensor: Tensor) -> bool:

@@ -6,7 +6,7 @@ from enum import Enum, auto
 from shoal.graph.errors import ShoalError
 
 
-class Blame(Enum):
+class FailureKind(Enum):
     INPUT = auto()  # it does not fit the model, and would fail anywhere
     HOOK = auto()  # the user's preprocessing or postprocessing raised
     ITEM = auto()  # the backend failed on it, but not on others
@@ -19,7 +19,7 @@ class Blame(Enum):
 
 @dataclass(frozen=True)
 class Failure:
-    blame: Blame
+    blame: FailureKind
     message: str
     stage: int = 0  # where in its lane it happened
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from shoal.backends.host.failures import Blame, Failure, describe
+from shoal.backends.host.failures import Failure, FailureKind, describe
 from shoal.graph.errors import InputError
 from shoal.graph.ir import Array
 
@@ -28,12 +28,12 @@ class Hooks:
         try:
             made = self.preprocess(item) if self.preprocess else item
         except (Exception, SystemExit) as error:
-            return Failure(Blame.HOOK, describe(error))
+            return Failure(FailureKind.HOOK, describe(error))
         inputs, context = made if isinstance(made, Prepared) else (made, None)
         try:
             return Prepared(self.check(inputs), context)
         except InputError as error:
-            return Failure(Blame.INPUT, describe(error))
+            return Failure(FailureKind.INPUT, describe(error))
 
     def after(self, outputs: dict[str, Array] | Failure, context: Any) -> Any:
         if self.postprocess is None or isinstance(outputs, Failure):
@@ -41,4 +41,4 @@ class Hooks:
         try:
             return self.postprocess(outputs, context)
         except (Exception, SystemExit) as error:
-            return Failure(Blame.HOOK, describe(error))
+            return Failure(FailureKind.HOOK, describe(error))

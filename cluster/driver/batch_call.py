@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from shoal.backends.host.batch import BatchData, StageTask, stacked
-from shoal.backends.host.failures import Blame, Failure, describe
+from shoal.backends.host.failures import Failure, FailureKind, describe
 from shoal.cluster.driver.item_stream import ItemStream
 from shoal.scheduler.dispatch.state import Batch
 from shoal.scheduler.planning.stage_io import StageIO
@@ -75,4 +75,4 @@ def _unpickled(data: Any) -> Any:
     try:
         return pickle.loads(data)
     except BaseException as error:  # it runs the user's code, on a thread that no signal reaches
-        return Failure(Blame.HOOK, f"the result cannot be unpickled: {describe(error)}")
+        return Failure(FailureKind.HOOK, f"the result cannot be unpickled: {describe(error)}")

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from shoal.backends.host.device import Refusals
-from shoal.backends.host.failures import Blame, Failure, describe
+from shoal.backends.host.failures import Failure, FailureKind, describe
 from shoal.backends.host.registry import BUILT_IN, SHIPPED
 from shoal.cluster.driver.actor_pool import ActorPool
 from shoal.cluster.driver.model_loader import ModelLoader
@@ -132,7 +132,7 @@ class Deployment:
 
     def fail_if_closed(self) -> None:
         if self.closed_by:
-            failure = Failure(Blame.CLUSTER, str(self.closed_by))
+            failure = Failure(FailureKind.CLUSTER, str(self.closed_by))
             self._dispatcher.fail_network(self.network, failure)
 
     @contextmanager

@@ -9,7 +9,7 @@ from concurrent.futures import Future
 from time import thread_time
 from typing import Any, cast
 
-from shoal.backends.host.failures import Blame, Failure, describe
+from shoal.backends.host.failures import Failure, FailureKind, describe
 from shoal.cluster.driver.actor_pool import ActorPool
 from shoal.cluster.driver.batch_call import BatchCall
 from shoal.cluster.driver.controller_client import ControllerClient
@@ -92,7 +92,7 @@ class DispatchThread:
                 case Reroute():
                     self.loop.post(self._reroute, instruction)
                 case FailItem(ItemStream() as stream, item, failure):
-                    stream.deployment.stats.failed += failure.blame is not Blame.CANCELLED
+                    stream.deployment.stats.failed += failure.blame is not FailureKind.CANCELLED
                     stream.options.receiver([item], [failure], None)
 
     def _send(self, batch: Batch) -> None:
@@ -189,9 +189,9 @@ class DispatchThread:
 
     def _failure(self, error: BaseException) -> Failure:
         if not self.controller.is_connected():
-            return Failure(Blame.CLUSTER, str(self.controller.error))
+            return Failure(FailureKind.CLUSTER, str(self.controller.error))
         log.error("a batch failed on the driver", exc_info=error)
-        return Failure(Blame.ITEM, f"its batch failed on the driver: {describe(error)}")
+        return Failure(FailureKind.ITEM, f"its batch failed on the driver: {describe(error)}")
 
     def _recover(self, error: BaseException) -> None:
         """The scheduler's own state may be damaged. All networks fail, and later ones work."""

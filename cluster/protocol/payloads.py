@@ -14,7 +14,7 @@ import numpy as np
 from ray import cloudpickle
 
 from shoal.backends.host.batch import StageTask
-from shoal.backends.host.failures import Blame, Failure, describe
+from shoal.backends.host.failures import Failure, FailureKind, describe
 from shoal.backends.host.hooks import Hooks, Prepared
 from shoal.cluster.ray_runtime import object_store
 from shoal.graph.errors import InputError
@@ -96,7 +96,9 @@ def with_loaded_hooks(task: StageTask, board: str) -> StageTask:
         hooks = _get_hooks(reference)
         before, after = partial(_before, hooks), partial(_after, hooks)
     except (Exception, SystemExit) as error:
-        failure = Failure(Blame.HOOK, f"the hooks cannot be loaded on {board}: {describe(error)}")
+        failure = Failure(
+            FailureKind.HOOK, f"the hooks cannot be loaded on {board}: {describe(error)}"
+        )
         before = after = lambda *_: failure
     return task._replace(
         preprocess=task.preprocess and before, postprocess=task.postprocess and after
@@ -113,7 +115,7 @@ def _before(hooks: Hooks, data: bytes) -> Prepared | Failure:
     try:
         item = pickle.loads(data)
     except (Exception, SystemExit) as error:
-        return Failure(Blame.INPUT, f"the item cannot be unpickled: {describe(error)}")
+        return Failure(FailureKind.INPUT, f"the item cannot be unpickled: {describe(error)}")
     return hooks.before(item)
 
 
@@ -122,7 +124,7 @@ def _after(hooks: Hooks, outputs: dict[str, Any], context: Any) -> bytes | Failu
     try:
         return result if isinstance(result, Failure) else pickled(result, "the result")
     except InputError as error:
-        return Failure(Blame.HOOK, str(error))
+        return Failure(FailureKind.HOOK, str(error))
 
 
 def _own_module(function: Callable[..., Any] | None) -> ModuleType | None:

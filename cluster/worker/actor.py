@@ -11,7 +11,7 @@ from shoal.backends.host.batch import BatchData, StageTask, stacked
 from shoal.backends.host.batch_runner import BatchRunner, HookPool
 from shoal.backends.host.calibration import calibrated_speed, rehearse
 from shoal.backends.host.device import Artifact, Device, Executable, Refusals, shaped
-from shoal.backends.host.failures import Blame, Failure, describe
+from shoal.backends.host.failures import Failure, FailureKind, describe
 from shoal.backends.host.plugins import Plugin
 from shoal.backends.host.registry import PEERS, shipped_class, start
 from shoal.backends.host.resources import usable_cores
@@ -151,7 +151,7 @@ def _fetch_buffers(batch: BatchData, inputs: Sequence[Tensor]) -> None:
             try:
                 batch.columns[tensor.name] = [shaped(object_store.get(value), tensor)]
             except ShoalError as error:
-                batch.failures[0] = Failure(Blame.INPUT, str(error))
+                batch.failures[0] = Failure(FailureKind.INPUT, str(error))
 
 
 def _measure(executable: Executable, advert: Advert, predicted: float) -> float | None:

@@ -9,7 +9,7 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from shoal.backends.host.failures import Blame, Failure
+from shoal.backends.host.failures import Failure, FailureKind
 from shoal.scheduler.dispatch.policy import (
     Capacity,
     Forecast,
@@ -154,7 +154,7 @@ class Dispatcher:
         if not lane.is_measured:
             self._capacities.pop(lane.network, None)
         # A lane that only refuses shapes must get full batches too, or the fallback would starve.
-        if sum(f.blame is not Blame.SHAPE for f in failures.values()) < len(batch.items):
+        if sum(f.blame is not FailureKind.SHAPE for f in failures.values()) < len(batch.items):
             lane.measure(now - max(batch.sent, actor.last_return), len(batch.items), transfer)
         self._remove_batch(batch, now)
         self._expire(now)
@@ -176,7 +176,7 @@ class Dispatcher:
             for item in batch.items:
                 item.suspect = True
             if batch.is_alone:
-                self._count_failure(batch, batch.items[0], Failure(Blame.ITEM, crash))
+                self._count_failure(batch, batch.items[0], Failure(FailureKind.ITEM, crash))
         self._requeue(batch, batch.items)
 
     def step(self, now: float) -> list[Instruction]:
@@ -282,12 +282,12 @@ class Dispatcher:
 
     def _item_failed(self, batch: Batch, item: WorkItem, failure: Failure) -> None:
         lane = batch.lane
-        if failure.blame is Blame.SHAPE:
+        if failure.blame is FailureKind.SHAPE:
             if not (item.ended or item.queued or item.copies):  # or another copy will decide
                 self.hold(batch.queue, item)
                 stage = lane.planned.stages[failure.stage]
                 self._instructions.append(Reroute(batch.queue, item, stage, failure))
-        elif failure.blame is Blame.ITEM and can_avoid(lane.network, lane.actor):
+        elif failure.blame is FailureKind.ITEM and can_avoid(lane.network, lane.actor):
             self._count_failure(batch, item, failure)
         else:
             self.fail(batch.queue, item, failure)
@@ -304,7 +304,7 @@ class Dispatcher:
     def _expire(self, now: float) -> None:
         while self._deadlines and (self._deadlines[0][0] <= now or self._deadlines[0][3].ended):
             _, _, queue, item = heapq.heappop(self._deadlines)
-            self.fail(queue, item, Failure(Blame.DEADLINE, "the deadline passed"))
+            self.fail(queue, item, Failure(FailureKind.DEADLINE, "the deadline passed"))
 
     def _reissue_late(self, now: float) -> None:
         """A late batch's items are sent again, once only: one of them may be what hangs."""
@@ -328,7 +328,7 @@ class Dispatcher:
                 network.no_lane_since = now
             elif now - network.no_lane_since >= self.lane_timeout:
                 message = f"no lane for {self.lane_timeout:g} s: {network.no_lane_reason}"
-                self.fail_network(network, Failure(Blame.CLUSTER, message))
+                self.fail_network(network, Failure(FailureKind.CLUSTER, message))
             for queue in [queue for queue in network.queues if not queue.head()]:
                 queue.passed_over = 0
                 del network.queues[queue]

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from shoal.backends.host.advert import Advert
 from shoal.backends.host.device import Refusals
-from shoal.backends.host.failures import Blame, Failure
+from shoal.backends.host.failures import Failure, FailureKind
 from shoal.graph.errors import PlacementError
 from shoal.scheduler.plan import Candidate, Lane, Plan, Preference, Stage
 from shoal.scheduler.planning.cost_model import CostModel
@@ -118,7 +118,7 @@ class Reconciler:
 
     def should_retry(self, stages: Sequence[Stage], failures: Mapping[int, Failure]) -> bool:
         """Whether a batch failed through one of its backends, and a new plan may avoid that."""
-        fault = next((f for f in failures.values() if f.blame is Blame.BACKEND), None)
+        fault = next((f for f in failures.values() if f.blame is FailureKind.BACKEND), None)
         return fault is not None and self.avoid(stages[fault.stage], fault.message)
 
     def refused_shape(self, stage: Stage, reason: str) -> Constraints:

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from shoal.backends.host.failures import Blame, Failure
+from shoal.backends.host.failures import Failure, FailureKind
 from shoal.graph.errors import InputError
 from shoal.graph.ir import Array
 
@@ -74,7 +74,7 @@ def read_chunk(source: Iterator[Any], count: int, take: Take) -> Chunk:
             try:
                 item, size = take(item)
             except InputError as error:
-                item, size = Failure(Blame.INPUT, str(error)), 0
+                item, size = Failure(FailureKind.INPUT, str(error)), 0
             chunk.items.append(item)
             chunk.sizes.append(size)
             room -= size

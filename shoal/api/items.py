@@ -7,7 +7,7 @@ import numpy as np
 
 from shoal.api.arguments import check_choice
 from shoal.backends.host.device import shaped
-from shoal.backends.host.failures import Blame, Failure
+from shoal.backends.host.failures import Failure, FailureKind
 from shoal.graph.errors import (
     BackendError,
     ClusterError,
@@ -96,15 +96,15 @@ class FailedItem(ItemError, BackendError):
 
 def error_for(failure: Failure, index: int = 0) -> ShoalError:
     match failure.blame:
-        case Blame.INPUT:
+        case FailureKind.INPUT:
             return BadItem(failure.message, index)
-        case Blame.HOOK:
+        case FailureKind.HOOK:
             return ItemError(failure.message, index)
-        case Blame.ITEM | Blame.BACKEND | Blame.SHAPE:
+        case FailureKind.ITEM | FailureKind.BACKEND | FailureKind.SHAPE:
             return FailedItem(failure.message, index)
-        case Blame.DEADLINE:
+        case FailureKind.DEADLINE:
             return DeadlineExceeded(failure.message)
-        case Blame.CLUSTER | Blame.CANCELLED:
+        case FailureKind.CLUSTER | FailureKind.CANCELLED:
             return ClusterError(failure.message)
 
 

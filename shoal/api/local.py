@@ -20,7 +20,7 @@ from shoal.backends.host.advert import Advert, advertise
 from shoal.backends.host.batch import BatchData, StageTask
 from shoal.backends.host.batch_runner import NO_THREADS, BatchRunner, HookPool
 from shoal.backends.host.device import Artifact, Device, Executable
-from shoal.backends.host.failures import Blame, Failure, describe
+from shoal.backends.host.failures import Failure, FailureKind, describe
 from shoal.backends.host.hooks import Hooks
 from shoal.graph.errors import InputError
 from shoal.graph.model import Model
@@ -98,7 +98,7 @@ class CompiledNetwork(Network):
                 return dict(zip(self._task.outputs, outputs, strict=False))
             except InputError as error:
                 self._stats.failed += 1
-                raise error_for(Failure(Blame.INPUT, describe(error))) from None
+                raise error_for(Failure(FailureKind.INPUT, describe(error))) from None
             except Exception:
                 pass  # the batch runner meets it again, and finds the cause
         (result,) = self._run_batch([arrays], self._task, NO_THREADS)

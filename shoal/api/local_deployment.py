@@ -15,7 +15,7 @@ from shoal.backends.host.advert import Advert
 from shoal.backends.host.batch import BatchData, StageTask
 from shoal.backends.host.batch_runner import BatchRunner, HookPool
 from shoal.backends.host.device import Artifact, Device, Executable, Refusals
-from shoal.backends.host.failures import Blame, Failure
+from shoal.backends.host.failures import Failure, FailureKind
 from shoal.graph.errors import BackendError
 from shoal.graph.model import Model
 from shoal.scheduler.plan import Stage
@@ -93,7 +93,9 @@ class LocalDeployment:
             try:
                 backends.runners[stage.backend].run(batch, own, backends.executables[stage], pool)
             except DeviceLost as error:  # there is no actor to restart
-                batch.failures |= dict.fromkeys(batch.live, Failure(Blame.BACKEND, str(error), at))
+                batch.failures |= dict.fromkeys(
+                    batch.live, Failure(FailureKind.BACKEND, str(error), at)
+                )
                 return
         spans = tuple(batch.spans.values())
         trip = Trip(batch.count, spans[0].arrived, spans[-1].left, spans)
@@ -110,9 +112,9 @@ class LocalDeployment:
             should_retry = self.reconciler.should_retry(stages, failures)
             self._reconcile()
             for at, failure in failures.items():
-                if failure.blame is Blame.BACKEND and should_retry:
+                if failure.blame is FailureKind.BACKEND and should_retry:
                     retries[self].append(at)
-                elif failure.blame is Blame.SHAPE:
+                elif failure.blame is FailureKind.SHAPE:
                     retries[self._without(stages[failure.stage], failure.message)].append(at)
         return {deployment: at for deployment, at in retries.items() if deployment.stages}
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from shoal.api.buffers import Buffer, Contents
 from shoal.api.items import error_for
-from shoal.backends.host.failures import Blame, Failure, describe
+from shoal.backends.host.failures import Failure, FailureKind, describe
 from shoal.cluster.driver.deployment import Deployment
 from shoal.cluster.driver.dispatch_thread import DispatchThread
 from shoal.cluster.driver.item_stream import ItemStream, StreamOptions
@@ -112,7 +112,7 @@ class RequestSender:
         stream = self._streams.get(options) or self._streams.setdefault(
             options, ItemStream(self._deployment, options)
         )
-        loop, cancelled = self._dispatch.loop, Failure(Blame.CANCELLED, "it was cancelled")
+        loop, cancelled = self._dispatch.loop, Failure(FailureKind.CANCELLED, "it was cancelled")
         on_cancel = partial(loop.post, self._dispatch.dispatcher.fail, stream, item, cancelled)
         request = item.request = Request(self._callback_thread, on_cancel)
         for name, buffer in into.items():  # its later readers wait for this request
@@ -136,7 +136,7 @@ class RequestSender:
                 dispatch.loop.when(contents, self._submit, stream, item)
                 return
             if error := contents.exception():
-                dispatch.dispatcher.fail(stream, item, Failure(Blame.INPUT, str(error)))
+                dispatch.dispatcher.fail(stream, item, Failure(FailureKind.INPUT, str(error)))
                 return
             item.payload[at] = contents.result()
         dispatch.submit(stream, [item])

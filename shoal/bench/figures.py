@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from shoal.bench.traffic import Answer
+from shoal.bench.traffic import Completion
 from shoal.graph.ir import Array
 
 WINDOWS = 10
@@ -26,7 +26,7 @@ class Latency:
 
 
 @dataclass(frozen=True)
-class Window:
+class TimeWindow:
     items_per_second: float
     latency_ms: Latency | None  # None if no item came back in it
 
@@ -47,10 +47,10 @@ class Figures:
     items: int
     seconds: float  # until the last item was back
     spread: Spread
-    windows: tuple[Window, ...]
+    windows: tuple[TimeWindow, ...]
 
 
-def figures(answers: Sequence[Answer], least_seconds: float = 0.0) -> Figures:
+def figures(answers: Sequence[Completion], least_seconds: float = 0.0) -> Figures:
     """A server's run lasts `least_seconds`, even if nothing arrives towards its end."""
     at, latency, items = np.array(sorted(answers), np.float64).T
     seconds = max(float(at[-1]), least_seconds)
@@ -61,7 +61,7 @@ def figures(answers: Sequence[Answer], least_seconds: float = 0.0) -> Figures:
     cuts = np.searchsorted(at, edges[1:-1], side="right")
     latencies = zip(np.split(latency, cuts), np.split(items, cuts), strict=True)
     windows = [
-        Window(float(rate), _latency(each, counts) if len(each) else None)
+        TimeWindow(float(rate), _latency(each, counts) if len(each) else None)
         for rate, (each, counts) in zip(rates, latencies, strict=True)
     ]
     stdev = rates.std(ddof=1) if len(rates) > 1 else 0.0

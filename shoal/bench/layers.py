@@ -19,7 +19,7 @@ from shoal.graph.work import operations
 
 
 @dataclass(frozen=True)
-class Layer:
+class LayerTime:
     """One node, or several that a backend has fused."""
 
     nodes: tuple[str, ...]
@@ -30,7 +30,9 @@ class Layer:
     gflops: float
 
 
-def profile_layers(network: Network, workload: Workload, uses: Sequence[DeviceUse]) -> list[Layer]:
+def profile_layers(
+    network: Network, workload: Workload, uses: Sequence[DeviceUse]
+) -> list[LayerTime]:
     """All the nodes of a backend that runs from a file are one layer, with its time from `uses`."""
     graph, facts = workload.graph, device_facts(network)
     nodes = {node.name: node for node in graph.nodes if not _is_constant(node)}
@@ -74,9 +76,9 @@ def _profile_packed(
     return profile(device, loads(graph), arrays)
 
 
-def _layer(nodes: Sequence[Node], backend: str, seconds: float) -> Layer:
+def _layer(nodes: Sequence[Node], backend: str, seconds: float) -> LayerTime:
     count = sum(operations(node) for node in nodes if not node.op.moves_data)
     names, kinds = tuple(n.name for n in nodes), tuple(n.op.kind for n in nodes)
-    return Layer(
+    return LayerTime(
         names, kinds, backend, seconds * 1e3, count, count / seconds / 1e9 if seconds else 0
     )

@@ -19,10 +19,10 @@ from shoal.bench.devices import device_facts
 from shoal.bench.figures import Figures, Latency, figures, highest_rate
 from shoal.bench.layers import profile_layers
 from shoal.bench.machine import peak_memory, reset_peak_memory, this_machine, versions
-from shoal.bench.options import Options
+from shoal.bench.options import BenchOptions
 from shoal.bench.result import Benchmark, Startup, Trial
 from shoal.bench.split import bottleneck, device_use
-from shoal.bench.traffic import Answer, Tap, Traffic, poisson
+from shoal.bench.traffic import Completion, Recorder, Traffic, poisson
 from shoal.bench.workload import Workload, make_workload
 from shoal.destinations import FileName, check_inputs_survive, check_writable
 from shoal.graph.errors import InputError
@@ -57,7 +57,7 @@ def measure(
     outputs: Sequence[FileName] = (),
 ) -> Iterator[Benchmark]:
     """`sweep`, for a caller that will write to `outputs`, which must not be among the inputs."""
-    runs = [(point, Options(**options | point)) for point in points(values, options)]
+    runs = [(point, BenchOptions(**options | point)) for point in points(values, options)]
     shared = runs[0][1]
     if shared.trace and len(runs) > 1:
         raise InputError("--trace records one run, and a sweep has several")
@@ -79,7 +79,7 @@ def measure(
             yield replace(result, point=point)
 
 
-def _measure(workload: Workload, options: Options, load_seconds: float) -> Benchmark:
+def _measure(workload: Workload, options: BenchOptions, load_seconds: float) -> Benchmark:
     times = [perf_counter()]  # the start, and then when Ray was joined, if it is used
     with open_network(
         workload.model, options, on_connected=lambda: times.append(perf_counter())
@@ -99,7 +99,7 @@ def points(values: Mapping[str, Sequence[Any]], options: Mapping[str, Any]) -> l
     return [dict(zip(values, point, strict=True)) for point in itertools.product(*values.values())]
 
 
-def _check_sweep(workload: Workload, runs: Sequence[Options], resources: ExitStack) -> None:
+def _check_sweep(workload: Workload, runs: Sequence[BenchOptions], resources: ExitStack) -> None:
     """Meets now what a late run would be refused for, and keeps one Ray up for all the runs."""
     if not runs[0].in_process:
         runtime = resources.enter_context(shoal.Runtime(runs[0].address))
@@ -120,7 +120,7 @@ class _Run(NamedTuple):
 class _Session:
     """One network's first item, warm-up and steady state."""
 
-    def __init__(self, network: Network, workload: Workload, options: Options) -> None:
+    def __init__(self, network: Network, workload: Workload, options: BenchOptions) -> None:
         self._network = network
         self._workload, self._options = workload, options
         self._trials: dict[Trial, _Run] = {}
@@ -188,7 +188,9 @@ class _Session:
         found = figures(answers, seconds if rate and not count else 0.0)
         return _Run(found, before, self._network.stats(), cpu_seconds)
 
-    def _offer(self, seconds: float, count: int | None, rate: float | None = None) -> list[Answer]:
+    def _offer(
+        self, seconds: float, count: int | None, rate: float | None = None
+    ) -> list[Completion]:
         workload, options, submit = self._workload, self._options, self._network.submit
         traffic = Traffic(workload.items, seconds, count)
         if rate:
@@ -203,8 +205,8 @@ class _Session:
         return traffic.in_batches(partial(self._network.map, preprocess=workload.decode), self._tap)
 
     @cached_property
-    def _tap(self) -> Tap:
-        self._network.observe(tap := Tap())
+    def _tap(self) -> Recorder:
+        self._network.observe(tap := Recorder())
         return tap
 
     def _settings(self) -> dict[str, Any]:

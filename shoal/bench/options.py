@@ -18,7 +18,7 @@ DEFAULT_SECONDS = 5.0
 
 
 @dataclass(frozen=True)
-class Supply:
+class InputOptions:
     """What a model is given: real inputs, or random ones."""
 
     inputs: FileName | Sequence[FileName] = ()
@@ -37,7 +37,7 @@ class Supply:
 
 
 @dataclass(frozen=True)
-class Options(NetworkOptions, Supply):
+class BenchOptions(NetworkOptions, InputOptions):
     scenario: Scenario = "offline"
     concurrency: int | None = None
     rate: float | None = None
@@ -50,7 +50,7 @@ class Options(NetworkOptions, Supply):
 
     def __post_init__(self) -> None:
         NetworkOptions.__post_init__(self)
-        Supply.__post_init__(self)
+        InputOptions.__post_init__(self)
         check_choice(self.scenario, get_args(Scenario), "--scenario")
         for name in ("concurrency", "iterations"):
             check_count(getattr(self, name), flag(name))

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from shoal.bench.figures import Figures
-from shoal.bench.layers import Layer
+from shoal.bench.layers import LayerTime
 from shoal.bench.machine import Machine
 from shoal.bench.split import Bottleneck, DeviceUse
 
@@ -40,7 +40,7 @@ class Benchmark(Figures):
     peak_memory_bytes: int  # of the driver and every actor
     driver_peak_memory_bytes: int
     trials: tuple[Trial, ...]
-    layers: tuple[Layer, ...]
+    layers: tuple[LayerTime, ...]
     hardware: Machine  # the driver's
     boards: dict[str, Machine]
     versions: dict[str, str]

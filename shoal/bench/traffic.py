@@ -23,7 +23,7 @@ class Clock(NamedTuple):
     sleep: Callable[[float], None] = time.sleep
 
 
-class Answer(NamedTuple):
+class Completion(NamedTuple):
     """Items that came back together."""
 
     at: float  # seconds from the start
@@ -40,24 +40,24 @@ class Traffic:
     count: int | None = None
     clock: Clock = field(default_factory=Clock)
 
-    def one_by_one(self, run: Callable[[Any], object]) -> list[Answer]:
+    def one_by_one(self, run: Callable[[Any], object]) -> list[Completion]:
         now, answers = self.clock.now, []
         start = now()
         for item in self._due(start):
             sent = now()
             run(item)
             done = now()
-            answers.append(Answer(done - start, done - sent))
+            answers.append(Completion(done - start, done - sent))
         return answers
 
-    def in_batches(self, stream: Stream, tap: "Tap") -> list[Answer]:
+    def in_batches(self, stream: Stream, tap: "Recorder") -> list[Completion]:
         """Every item is there from the start, so latency counts from the sending of its batch."""
         now, answers = self.clock.now, []
         start = now()
 
         def note(trip: Trip) -> None:
             if trip.items:
-                answers.append(Answer(now() - start, trip.returned - trip.sent, trip.items))
+                answers.append(Completion(now() - start, trip.returned - trip.sent, trip.items))
 
         tap.listener = note
         for _ in stream(self._due(start)):
@@ -70,14 +70,16 @@ class Traffic:
         start = self.clock.now()
         return sum(1 for _ in stream(self._due(start))) / (self.clock.now() - start)
 
-    def in_flight(self, submit: Submit, concurrency: int) -> list[Answer]:
+    def in_flight(self, submit: Submit, concurrency: int) -> list[Completion]:
         """Each answer makes room for one more request."""
         requests = _Requests(submit, concurrency, self.clock)
         for item in self._due(requests.start):
             requests.send(item)
         return requests.finish()
 
-    def arriving(self, submit: Submit, arrivals: Iterable[float], most_out: int) -> list[Answer]:
+    def arriving(
+        self, submit: Submit, arrivals: Iterable[float], most_out: int
+    ) -> list[Completion]:
         """Latency counts from each arrival's time, even if its request had to be sent late."""
         requests = _Requests(submit, most_out, self.clock)
         for item, arrival in zip(self._due(requests.start), arrivals, strict=False):
@@ -105,7 +107,7 @@ def poisson(rate: float, seed: int) -> Iterator[float]:
         at += random.exponential(1 / rate)
 
 
-class Tap:
+class Recorder:
     """An observer of a network's batches that can be turned off."""
 
     listener: Callable[[Trip], None] | None = None
@@ -121,7 +123,7 @@ class _Requests:
     def __init__(self, submit: Submit, most: int, clock: Clock) -> None:
         self._submit, self._most, self._now = submit, most, clock.now
         self._room = threading.Semaphore(most)
-        self._answers: list[Answer] = []
+        self._answers: list[Completion] = []
         self._error: BaseException | None = None
         self.start = clock.now()
 
@@ -130,7 +132,7 @@ class _Requests:
         since = self._now() if due is None else due
         self._submit(item).add_done_callback(partial(self._answered, since))
 
-    def finish(self) -> list[Answer]:
+    def finish(self) -> list[Completion]:
         for _ in range(self._most):
             self._wait_for_room()
         return self._answers
@@ -144,5 +146,5 @@ class _Requests:
         done = self._now()
         if not request.cancelled() and (error := request.exception()):
             self._error = error
-        self._answers.append(Answer(done - self.start, done - since))
+        self._answers.append(Completion(done - self.start, done - since))
         self._room.release()

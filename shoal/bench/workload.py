@@ -16,7 +16,7 @@ from shoal.api.opening import NetworkOptions
 from shoal.backends.host.device import fits
 from shoal.backends.host.failures import Failure
 from shoal.backends.host.hooks import Hooks
-from shoal.bench.options import Shapes, Supply
+from shoal.bench.options import InputOptions, Shapes
 from shoal.destinations import FileName, network_files
 from shoal.graph.errors import InputError
 from shoal.graph.ir import Array, Graph, Tensor
@@ -24,8 +24,8 @@ from shoal.graph.limits import TENSOR_BYTES
 from shoal.graph.model import Model
 from shoal.graph.shapes.binding import bind
 from shoal.graph.work import ASSUMED_SIZE
-from shoal.jobs.options import Options as JobOptions
-from shoal.jobs.postprocess.task_choice import Heads
+from shoal.jobs.options import JobOptions
+from shoal.jobs.postprocess.task_choice import TaskChooser
 from shoal.jobs.preprocess.feed import Feed, choose_feed
 from shoal.jobs.sources.inputs import Inputs, find_inputs
 
@@ -60,7 +60,7 @@ class Workload:
         return {t.name: a.shape for t, a in zip(self.model.inputs, self.items[0], strict=True)}
 
 
-def make_workload(model: Model, supply: Supply, *, may_guess: bool = False) -> Workload:
+def make_workload(model: Model, supply: InputOptions, *, may_guess: bool = False) -> Workload:
     """`may_guess` says that a dynamic size which was not given can have any value."""
     if supply.inputs:
         workload = _real(model, supply)
@@ -75,12 +75,12 @@ def make_workload(model: Model, supply: Supply, *, may_guess: bool = False) -> W
     return workload
 
 
-def _real(model: Model, supply: Supply) -> Workload:
+def _real(model: Model, supply: InputOptions) -> Workload:
     given = [supply.inputs] if isinstance(supply.inputs, str | os.PathLike) else supply.inputs
     names = [os.fspath(name) for name in given]
     options, remarks = JobOptions(mean=supply.mean, std=supply.std), list[str]()
     inputs = find_inputs(names, any_file=False, own=(), notify=remarks.append)
-    classifier = Heads(model, options, remarks.append).scores is not None
+    classifier = TaskChooser(model, options, remarks.append).scores is not None
     feed = choose_feed(model, inputs, options, classifier=classifier, notify=remarks.append)
     hooks = Hooks(feed.check, feed)
     encoded, items, room = [], list[Sequence[Array]](), MOST_BYTES

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from shoal.bench import Benchmark
 from shoal.bench.baseline import RATE, Baseline
-from shoal.bench.layers import Layer
+from shoal.bench.layers import LayerTime
 from shoal.cli.display import print_table, remark, say
 from shoal.wording import count, number, shortened, shown, size, words
 
@@ -126,13 +126,13 @@ def _print_sweep(results: Sequence[Benchmark]) -> None:
     print_table((*map(words, results[0].point), *figures, "bottleneck"), rows, figures)
 
 
-def _print_layers(layers: Sequence[Layer]) -> None:
-    kinds: dict[tuple[str, str], list[Layer]] = {}
+def _print_layers(layers: Sequence[LayerTime]) -> None:
+    kinds: dict[tuple[str, str], list[LayerTime]] = {}
     for layer in layers:
         kinds.setdefault((next(iter(layer.operators), ""), layer.backend), []).append(layer)
     total = sum(layer.ms for layer in layers)
 
-    def figures(some: Sequence[Layer]) -> tuple[str, ...]:
+    def figures(some: Sequence[LayerTime]) -> tuple[str, ...]:
         ms, operations = sum(one.ms for one in some), sum(one.operations for one in some)
         rate = number(operations / ms / 1e6) if operations and ms else ""
         return f"{ms:.3f}", f"{ms / total if total else 0:.1%}", rate

@@ -62,7 +62,7 @@ def ints_to_give(values: Sequence[int]) -> int:
     return int(ctypes.memmove(_malloc(ctypes.sizeof(array)), array, ctypes.sizeof(array)))
 
 
-class Tensor(Structure):
+class TfLiteTensor(Structure):
     _fields_ = (
         ("type", c_int),
         ("data", c_void_p),
@@ -84,7 +84,7 @@ class Tensor(Structure):
     )
 
 
-class DelegateParams(Structure):
+class TfLiteDelegateParams(Structure):
     """One run of nodes that becomes one kernel."""
 
     _fields_ = (
@@ -95,14 +95,14 @@ class DelegateParams(Structure):
     )
 
 
-class Node(Structure):
+class TfLiteNode(Structure):
     _fields_ = (
         ("inputs", c_void_p),
         ("outputs", c_void_p),
         ("intermediates", c_void_p),
         ("temporaries", c_void_p),
         ("user_data", c_void_p),
-        ("builtin_data", POINTER(DelegateParams)),
+        ("builtin_data", POINTER(TfLiteDelegateParams)),
     )
 
 
@@ -110,7 +110,7 @@ class Node(Structure):
 Callback = CFUNCTYPE(c_int, c_void_p, c_void_p)
 
 
-class Registration(Structure):
+class TfLiteRegistration(Structure):
     _fields_ = (
         ("init", c_void_p),
         ("free", c_void_p),
@@ -126,7 +126,7 @@ class Registration(Structure):
     )
 
 
-class Delegate(Structure):
+class TfLiteDelegate(Structure):
     _fields_ = (
         ("data", c_void_p),
         ("prepare", Callback),
@@ -143,19 +143,19 @@ def _method(*arguments: type) -> type:
     return CFUNCTYPE(c_int, c_void_p, *arguments)
 
 
-class Context(Structure):
+class TfLiteContext(Structure):
     """One subgraph of an interpreter."""
 
     _fields_ = (
         ("tensors_size", c_size_t),
         ("get_execution_plan", _method(POINTER(c_void_p))),
-        ("tensors", POINTER(Tensor)),
+        ("tensors", POINTER(TfLiteTensor)),
         ("impl", c_void_p),
-        ("resize_tensor", _method(POINTER(Tensor), c_void_p)),
+        ("resize_tensor", _method(POINTER(TfLiteTensor), c_void_p)),
         ("report_error", CFUNCTYPE(None, c_void_p, c_char_p, c_char_p)),  # as printf
         ("add_tensors", c_void_p),
         ("get_node_and_registration", c_void_p),
-        ("replace_node_subsets", _method(Registration, c_void_p, POINTER(Delegate))),
+        ("replace_node_subsets", _method(TfLiteRegistration, c_void_p, POINTER(TfLiteDelegate))),
         ("recommended_num_threads", c_int),
         ("get_external_context", c_void_p),
         ("set_external_context", c_void_p),
@@ -166,7 +166,10 @@ class Context(Structure):
         ("request_scratch_buffer_in_arena", c_void_p),
         ("get_scratch_buffer", c_void_p),
         ("resize_tensor_explicit", c_void_p),
-        ("preview_partitioning", _method(c_void_p, POINTER(POINTER(DelegateParams)), c_void_p)),
+        (
+            "preview_partitioning",
+            _method(c_void_p, POINTER(POINTER(TfLiteDelegateParams)), c_void_p),
+        ),
         ("get_tensor", c_void_p),
         ("get_eval_tensor", c_void_p),
         ("get_model_metadata", c_void_p),

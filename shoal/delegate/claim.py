@@ -1,18 +1,18 @@
 """Decides which of a subgraph's operators Shoal takes, and compiles them."""
 
-from shoal.delegate.context import Context, Partition
-from shoal.delegate.excerpts import Excerpt, Source
-from shoal.delegate.kernel import Compiler, Kernel
+from shoal.delegate.context import InterpreterContext, Partition
+from shoal.delegate.excerpts import Excerpt, SourceModel
+from shoal.delegate.kernel import Compiler, DelegateKernel
 from shoal.graph.errors import ModelError, PlacementError
 
 
 class Claim:
     """Only what has compiled is claimed, so that anything else is still LiteRT's to run."""
 
-    def __init__(self, source: Source, compile: Compiler) -> None:
+    def __init__(self, source: SourceModel, compile: Compiler) -> None:
         self.source = source
-        self._kernels: dict[Partition, Kernel] = {}
-        self._owners: dict[int, Kernel] = {}
+        self._kernels: dict[Partition, DelegateKernel] = {}
+        self._owners: dict[int, DelegateKernel] = {}
         self._compile = compile
         reasons = map(source.objection, range(len(source.stored.operators)))
         self.left = {at: reason for at, reason in enumerate(reasons) if reason}
@@ -21,7 +21,7 @@ class Claim:
     def operators(self) -> list[int]:
         return [at for at in range(len(self.source.stored.operators)) if at not in self.left]
 
-    def settle(self, context: Context) -> None:
+    def settle(self, context: InterpreterContext) -> None:
         """Gives operators up until every partition of the rest compiles."""
         taken = set(self.operators).difference(context.execution_plan())
         self.left |= dict.fromkeys(taken, "an earlier delegate has it")
@@ -35,7 +35,7 @@ class Claim:
             self._kernels.pop(outgrown).close()
         self._owners = {at: kernel for p, kernel in self._kernels.items() for at in p.operators}
 
-    def kernel_with(self, operator: int) -> Kernel:
+    def kernel_with(self, operator: int) -> DelegateKernel:
         return self._owners[operator]
 
     def close(self) -> None:
@@ -45,7 +45,7 @@ class Claim:
     def _try(self, partition: Partition) -> bool:
         excerpt, blamed = Excerpt(self.source, *partition), {}
         try:
-            self._kernels[partition] = Kernel(self.source, excerpt, self._compile)
+            self._kernels[partition] = DelegateKernel(self.source, excerpt, self._compile)
             return True
         except PlacementError as error:
             blamed = {excerpt.operators[at]: reason for at, reason in error.operators.items()}

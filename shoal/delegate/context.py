@@ -20,16 +20,16 @@ class Partition(NamedTuple):
     outputs: tuple[int, ...]
 
     @classmethod
-    def of(cls, params: abi.DelegateParams) -> "Partition":
+    def of(cls, params: abi.TfLiteDelegateParams) -> "Partition":
         return cls(*(tuple(sorted(abi.read_ints(a))) for a in (params.nodes, params.outputs)))
 
 
-class Context:
+class InterpreterContext:
     """It is valid only inside the callback that was given it."""
 
     def __init__(self, address: int) -> None:
         self.address = address
-        self._c = abi.Context.from_address(address)
+        self._c = abi.TfLiteContext.from_address(address)
 
     def is_subgraph(self, index: int) -> bool:
         other = c_void_p()
@@ -43,12 +43,12 @@ class Context:
         return abi.read_ints(plan.value or 0)
 
     def partitions(self, operators: Sequence[int]) -> list[Partition]:
-        found, count = POINTER(abi.DelegateParams)(), c_int()
+        found, count = POINTER(abi.TfLiteDelegateParams)(), c_int()
         self._call("preview_partitioning", abi.ints(operators), byref(found), byref(count))
         return [Partition.of(found[at]) for at in range(count.value)]
 
     def replace(
-        self, operators: Sequence[int], kernel: abi.Registration, delegate: abi.Delegate
+        self, operators: Sequence[int], kernel: abi.TfLiteRegistration, delegate: abi.TfLiteDelegate
     ) -> None:
         self._call("replace_node_subsets", kernel, abi.ints(operators), byref(delegate))
 
@@ -85,14 +85,14 @@ class Context:
             raise BackendError(f"LiteRT refused {method}")
 
 
-def callback(function: Callable[[Context, int], None]) -> Any:
+def callback(function: Callable[[InterpreterContext, int], None]) -> Any:
     """A C function that turns whatever `function` raises into a failed status."""
 
     def guarded(address: int, argument: int) -> int:
         try:
-            function(Context(address), argument)
+            function(InterpreterContext(address), argument)
         except BaseException as error:
-            Context(address).report(f"Shoal's delegate: {describe(error)}. ")
+            InterpreterContext(address).report(f"Shoal's delegate: {describe(error)}. ")
             return abi.ERROR
         return abi.OK
 

@@ -18,7 +18,7 @@ STATEFUL = ("VAR_HANDLE", "READ_VARIABLE", "ASSIGN_VARIABLE", "CALL_ONCE")
 CALLING = ("IF", "WHILE", "CALL", "STABLEHLO_WHILE", "STABLEHLO_COMPOSITE", "STABLEHLO_CASE")
 
 
-class Source:
+class SourceModel:
     """A subgraph of the file. Operators and tensors go by their indices, as in LiteRT."""
 
     def __init__(self, name: str, file: File, index: int) -> None:
@@ -62,7 +62,9 @@ class Source:
 class Excerpt:
     """Some operators, with those that unpack their weights, wherever LiteRT has put them."""
 
-    def __init__(self, source: Source, operators: Sequence[int], outputs: Sequence[int]) -> None:
+    def __init__(
+        self, source: SourceModel, operators: Sequence[int], outputs: Sequence[int]
+    ) -> None:
         self._source = source
         stored = source.stored
         chosen = set(operators)

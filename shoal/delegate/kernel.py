@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 
 from shoal.api.network import Network
 from shoal.backends.lru import LruCache
-from shoal.delegate.context import Context
-from shoal.delegate.excerpts import Excerpt, Shape, Source
+from shoal.delegate.context import InterpreterContext
+from shoal.delegate.excerpts import Excerpt, Shape, SourceModel
 from shoal.graph.ir import Array, Tensor
 from shoal.graph.model import Model
 
@@ -14,10 +14,10 @@ Compiler = Callable[[Model], Network]
 KEPT_SHAPES = 8
 
 
-class Kernel:
+class DelegateKernel:
     """It compiles for the file's shapes when it is made, and again when its inputs are resized."""
 
-    def __init__(self, source: Source, excerpt: Excerpt, compile: Compiler) -> None:
+    def __init__(self, source: SourceModel, excerpt: Excerpt, compile: Compiler) -> None:
         self._excerpt = excerpt
         self._compile = compile
         self._inputs = [source.indices[tensor] for tensor in excerpt.inputs]
@@ -26,13 +26,13 @@ class Kernel:
         if self._outputs:  # one that only unpacks weights has nothing to do
             self._choose(tuple(source.shapes[tensor] for tensor in excerpt.inputs))
 
-    def prepare(self, context: Context) -> None:
+    def prepare(self, context: InterpreterContext) -> None:
         if self._outputs:
             self._choose(tuple(map(context.shape, self._inputs)))
             for index, tensor in zip(self._outputs, self._network.outputs, strict=True):
                 context.declare(index, tensor.dims if tensor.is_static else None)
 
-    def invoke(self, context: Context) -> None:
+    def invoke(self, context: InterpreterContext) -> None:
         if not self._outputs:
             return
         network = self._network
@@ -61,5 +61,7 @@ def _in_place(network: Network) -> Callable[[list[Array], list[Array]], None] | 
     return None
 
 
-def _views(context: Context, indices: Sequence[int], tensors: Sequence[Tensor]) -> list[Array]:
+def _views(
+    context: InterpreterContext, indices: Sequence[int], tensors: Sequence[Tensor]
+) -> list[Array]:
     return [context.view(at, t.dims, t.dtype) for at, t in zip(indices, tensors, strict=True)]

@@ -28,7 +28,7 @@ VERBOSE = dict.fromkeys(["trace", "debug", "info"], True) | dict.fromkeys(
 
 
 @dataclass
-class Options:
+class DelegateOptions:
     backends: Any = None
     threads: int | None = None
     plugin_dirs: list[str] = field(default_factory=list)
@@ -37,7 +37,7 @@ class Options:
     is_verbose: bool = False
 
 
-def read_options(given: Mapping[str, Any]) -> Options:
+def read_options(given: Mapping[str, Any]) -> DelegateOptions:
     """Values may be text, as LiteRT passes them to a delegate's library, or Python's own."""
     rest, known = dict(given), list(IDLE)
 
@@ -55,7 +55,7 @@ def read_options(given: Mapping[str, Any]) -> Options:
         "cache_file": take("cached-network-filepath", os.fspath, ""),
     }
     by_backend: dict[str, Mapping[str, object]] = {"CpuAcc": fp16, "GpuAcc": {**fp16, **gpu}}
-    options = Options(
+    options = DelegateOptions(
         take("backends", lambda v: split_names(v) if isinstance(v, str) else list(v), None),
         take("number-of-threads", lambda value: int(str(value)), 0) or None,
         take("dynamic-backends-path", lambda value: os.fspath(value).split(":"), []),

@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 from shoal.delegate import abi
 from shoal.delegate.claim import Claim
-from shoal.delegate.context import Context, callback
-from shoal.delegate.excerpts import Source
-from shoal.delegate.kernel import Compiler, Kernel
-from shoal.delegate.options import Options
+from shoal.delegate.context import InterpreterContext, callback
+from shoal.delegate.excerpts import SourceModel
+from shoal.delegate.kernel import Compiler, DelegateKernel
+from shoal.delegate.options import DelegateOptions
 from shoal.graph.errors import PlacementError
 from shoal.graph.importers.tflite.file import File
 
@@ -32,16 +32,16 @@ class LeftOperator(NamedTuple):
 class Session:
     """It must outlive its interpreter's last call. LiteRT calls nothing of it on destruction."""
 
-    def __init__(self, name: str, data: bytes, compile: Compiler, options: Options) -> None:
+    def __init__(self, name: str, data: bytes, compile: Compiler, options: DelegateOptions) -> None:
         file = File(data)
         entries = sorted({0, *(index for index, _ in file.signatures().values())})
-        self.claims = [Claim(Source(name, file, index), compile) for index in entries]
+        self.claims = [Claim(SourceModel(name, file, index), compile) for index in entries]
         self._options = options
         self._by_context: dict[int, Claim] = {}
-        self._delegate = abi.Delegate(
+        self._delegate = abi.TfLiteDelegate(
             prepare=callback(self._claim), flags=abi.ALLOW_DYNAMIC_TENSORS
         )
-        self._registration = abi.Registration(
+        self._registration = abi.TfLiteRegistration(
             prepare=callback(self._prepare),
             invoke=callback(self._invoke),
             custom_name=KERNEL_NAME,
@@ -64,7 +64,7 @@ class Session:
         for claim in self.claims:
             claim.close()
 
-    def _claim(self, context: Context, _: int) -> None:
+    def _claim(self, context: InterpreterContext, _: int) -> None:
         """LiteRT offers each subgraph, and does so again if another delegate cannot resize."""
         for claim in self.claims:
             if context.is_subgraph(claim.source.index):
@@ -81,12 +81,12 @@ class Session:
             for operator in left:
                 print(f"shoal: LiteRT runs {operator}", file=sys.stderr)
 
-    def _prepare(self, context: Context, node: int) -> None:
+    def _prepare(self, context: InterpreterContext, node: int) -> None:
         self._kernel(context, node).prepare(context)
 
-    def _invoke(self, context: Context, node: int) -> None:
+    def _invoke(self, context: InterpreterContext, node: int) -> None:
         self._kernel(context, node).invoke(context)
 
-    def _kernel(self, context: Context, node: int) -> Kernel:
-        params = abi.Node.from_address(node).builtin_data.contents
+    def _kernel(self, context: InterpreterContext, node: int) -> DelegateKernel:
+        params = abi.TfLiteNode.from_address(node).builtin_data.contents
         return self._by_context[context.address].kernel_with(abi.first_int(params.nodes))

@@ -7,7 +7,7 @@ from time import perf_counter
 
 from shoal.api.network import Network
 from shoal.api.opening import NetworkOptions, open_network
-from shoal.bench.options import Supply
+from shoal.bench.options import InputOptions
 from shoal.bench.workload import Workload, make_workload
 from shoal.graph.errors import InputError
 from shoal.graph.ir import Graph, Shape, Tensor
@@ -30,7 +30,7 @@ class Port:
 
 
 @dataclass(frozen=True)
-class Subgraph:
+class SubgraphOutline:
     board: str
     backend: str
     nodes: tuple[str, ...]
@@ -52,7 +52,7 @@ class Cut:
 @dataclass(frozen=True)
 class LaneOutline:
     items_per_second: float
-    subgraphs: tuple[Subgraph, ...]
+    subgraphs: tuple[SubgraphOutline, ...]
     cuts: tuple[Cut, ...]
 
 
@@ -82,7 +82,7 @@ class Outline:
     unused: dict[str, str]
 
 
-def outline(model: Model, site: NetworkOptions, supply: Supply) -> Outline:
+def outline(model: Model, site: NetworkOptions, supply: InputOptions) -> Outline:
     """Prepares the model, and runs trial items until the scheduler has timed each subgraph."""
     workload, untimed = None, None
     with_guess = not (supply.shape or supply.inputs)
@@ -170,7 +170,7 @@ def _lane(lane: Lane, graph: Graph, sized: Graph) -> LaneOutline:
         made_in.update((tensor.name, number) for tensor in part.outputs)
         names, kinds = tuple(n.name for n in part.nodes), tuple(n.op.kind for n in part.nodes)
         place = stage.board, stage.backend
-        subgraphs.append(Subgraph(*place, names, kinds, _weights(part), stage.seconds * 1e3))
+        subgraphs.append(SubgraphOutline(*place, names, kinds, _weights(part), stage.seconds * 1e3))
     cross(graph.outputs, None)
     cuts = (
         Cut(*ends, (*tensors,), sum(nbytes(sized.tensors.get(n, t)) for n, t in tensors.items()))

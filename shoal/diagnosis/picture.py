@@ -9,7 +9,7 @@ from itertools import cycle
 from pathlib import Path
 
 from shoal.bench.plot import SUFFIXES
-from shoal.diagnosis.outline import LaneOutline, Outline, Port, Subgraph
+from shoal.diagnosis.outline import LaneOutline, Outline, Port, SubgraphOutline
 from shoal.graph.errors import InputError, ShoalError
 from shoal.wording import count, listing, number, printable, shortened, size, tallied
 
@@ -90,7 +90,7 @@ def _grouped(lanes: Iterable[LaneOutline]) -> list[list[LaneOutline]]:
     return list(groups.values())
 
 
-def _contents(part: Subgraph, outline: Outline) -> list[str]:
+def _contents(part: SubgraphOutline, outline: Outline) -> list[str]:
     facts = [f"{number(part.ms)} ms"] * bool(part.ms) + [f"{size(part.weight_bytes)} of weights"]
     reasons = dict.fromkeys(
         f"not {refusal.refused_by}: {refusal.reason}"

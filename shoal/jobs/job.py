@@ -17,8 +17,8 @@ from shoal.destinations import check_distinct, check_inputs_survive, check_writa
 from shoal.graph.errors import InputError, ItemError, ShoalError
 from shoal.graph.model import Model
 from shoal.jobs.evaluation.truth import Truth
-from shoal.jobs.options import FileName, Options
-from shoal.jobs.postprocess.task_choice import Heads
+from shoal.jobs.options import FileName, JobOptions
+from shoal.jobs.postprocess.task_choice import TaskChooser
 from shoal.jobs.postprocess.tasks import Answer, Classify, Raw
 from shoal.jobs.preprocess.feed import choose_feed
 from shoal.jobs.settings import Settings
@@ -62,7 +62,7 @@ def run_job(
     starts, and `progress` is called a few times a second, from another thread.
     """
     check_count(limit, "--limit")
-    paths, chosen = Paths.beside(results), Options(**options)
+    paths, chosen = Paths.beside(results), JobOptions(**options)
     if overwrite and keep_rows:
         raise InputError("--overwrite and --keep-rows exclude each other")
     check_distinct([*paths, trace])
@@ -136,7 +136,7 @@ class Job:
         model: Model,
         inputs: FileName | Sequence[FileName],
         paths: Paths,
-        options: Options,
+        options: JobOptions,
         notify: Notify,
     ) -> None:
         self.model, self.notify = model, notify
@@ -147,7 +147,7 @@ class Job:
             own=paths.own(),
             notify=notify,
         )
-        self._heads = Heads(model, options, notify)
+        self._heads = TaskChooser(model, options, notify)
         classifier = self._heads.scores is not None
         self.feed = choose_feed(model, self.inputs, options, classifier=classifier, notify=notify)
         self.task = self._heads.task(paths.suffix)

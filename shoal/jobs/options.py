@@ -17,7 +17,7 @@ PHOTO_OPTIONS = ("mean", "std", "bgr", "resize", "crop_fraction")
 
 
 @dataclass(frozen=True)
-class Options:
+class JobOptions:
     task: TaskName = "auto"
     top_k: int | None = None
     labels: FileName | None = None
@@ -48,7 +48,9 @@ class Options:
 
     def given(self, *names: str) -> list[str]:
         """The flags, among those named, that were not left out."""
-        return [flag(name) for name in names if getattr(self, name) is not getattr(Options, name)]
+        return [
+            flag(name) for name in names if getattr(self, name) is not getattr(JobOptions, name)
+        ]
 
     def refuse(self, *names: str, because: str) -> None:
         """An option that would have no effect is a mistake worth hearing of."""

@@ -9,7 +9,7 @@ from typing import Any
 
 from shoal.graph.errors import InputError
 from shoal.graph.model import Model
-from shoal.jobs.postprocess.tasks import Classify, Custom, Detect, Raw, Segment, Task
+from shoal.jobs.postprocess.tasks import Classify, Detect, HookTask, Raw, Segment, Task
 from shoal.jobs.preprocess.feed import Feed
 from shoal.jobs.sources.inputs import Inputs
 from shoal.jobs.sources.items import Id
@@ -28,7 +28,7 @@ class Settings:
     ) -> None:
         """Inputs are named from the results' `folder`, so that the two can move together."""
         self._notify = notify
-        postprocess = task.hook if isinstance(task, Custom) else None
+        postprocess = task.hook if isinstance(task, HookTask) else None
         hooks = {"--preprocess": feed.hook, "--postprocess": postprocess}
         self.hooks = {flag: hook for flag, hook in hooks.items() if hook}
         self._fingerprints = {flag: [hook.fingerprint()] for flag, hook in self.hooks.items()}
@@ -129,11 +129,11 @@ def _describe(model: Model, feed: Feed, task: Task) -> dict[str, Any]:
             "--bgr": feed.normalize.bgr,
         }
     match task:
-        case Raw(tensors) | Custom(tensors):
+        case Raw(tensors) | HookTask(tensors):
             settings["--output"] = [tensor.name for tensor in tensors]
         case Classify(tensor) | Segment(tensor):
             settings["--output"] = [tensor.name]
-    if isinstance(task, Custom):
+    if isinstance(task, HookTask):
         settings["--postprocess"] = task.hook.description
     if isinstance(task, Classify):
         settings |= {"--top-k": task.top_k, "--softmax": task.softmax}

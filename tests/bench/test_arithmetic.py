@@ -12,7 +12,7 @@ from shoal.api.opening import NetworkOptions
 from shoal.bench.devices import DeviceFacts
 from shoal.bench.figures import Latency, figures, highest_rate
 from shoal.bench.split import bottleneck, device_use
-from shoal.bench.traffic import Answer, Clock, Tap, Traffic, poisson
+from shoal.bench.traffic import Clock, Completion, Recorder, Traffic, poisson
 from shoal.graph.errors import BackendError
 from shoal.scheduler.stats import Span, StatsCollector, Trip
 
@@ -50,7 +50,7 @@ def test_a_time_limit_lets_the_last_item_finish(seconds, items):
 
 
 def test_offline_latency_is_a_batch_s_and_counts_once_for_each_item():
-    device, tap = Sleeper(), Tap()
+    device, tap = Sleeper(), Recorder()
 
     def stream(items):
         for size in (1, 99):
@@ -67,7 +67,7 @@ def test_offline_latency_is_a_batch_s_and_counts_once_for_each_item():
 
 
 def test_the_size_of_batches_is_not_mistaken_for_spread():
-    found = figures([Answer(0.37 * batch, 0.37, 74) for batch in range(1, 14)])
+    found = figures([Completion(0.37 * batch, 0.37, 74) for batch in range(1, 14)])
     assert [window.items_per_second for window in found.windows] == approx([200] * 10)
 
 
@@ -104,7 +104,7 @@ def test_an_overloaded_server_stops_on_time():
 
 
 def test_a_server_s_idle_end_counts():
-    found = figures([Answer(0.01, 0.01), Answer(1.01, 0.01)], least_seconds=10)
+    found = figures([Completion(0.01, 0.01), Completion(1.01, 0.01)], least_seconds=10)
     assert found.items_per_second == approx(0.2)
     assert found.windows[-1].latency_ms is None
 

@@ -6,7 +6,7 @@ import pytest
 
 import shoal
 from shoal.bench.baseline import Baseline
-from shoal.bench.figures import Latency, Window
+from shoal.bench.figures import Latency, TimeWindow
 from shoal.bench.files import as_document
 
 from support.cluster import chain
@@ -20,7 +20,7 @@ def real():
 def run(real, rate=100, ms=10, wobble=0.0, **fields):
     """Its windows are by turns that part above and below the whole."""
     factors = [1 + wobble, 1 - wobble] * 5
-    windows = [Window(rate * factor, Latency(*[ms * factor] * 6)) for factor in factors]
+    windows = [TimeWindow(rate * factor, Latency(*[ms * factor] * 6)) for factor in factors]
     latency = Latency(*[ms] * 6)
     return replace(real, items_per_second=rate, latency_ms=latency, windows=windows, **fields)
 

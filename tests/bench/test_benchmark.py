@@ -10,7 +10,7 @@ from pytest import approx
 import shoal
 from shoal import demo
 from shoal.bench import sweep
-from shoal.bench.options import Supply
+from shoal.bench.options import InputOptions
 from shoal.bench.workload import make_workload
 from shoal.graph.builder import Builder
 from shoal.graph.ops import Add
@@ -152,7 +152,9 @@ def test_shapes_that_cannot_work_are_refused(shape, cause):
 @pytest.mark.parametrize("dtype", [np.float16, np.int8, np.int64])
 def test_random_inputs_follow_the_seed(dtype):
     model = pair((1, 64), dtype)
-    first, again, other = (np.array(make_workload(model, Supply(seed=s)).items) for s in (1, 1, 2))
+    first, again, other = (
+        np.array(make_workload(model, InputOptions(seed=s)).items) for s in (1, 1, 2)
+    )
     assert first.dtype == dtype
     assert (first == again).all() and (first != other).any() and (first[0] != first[1]).any()
 

@@ -7,7 +7,7 @@ from pytest import approx
 import shoal
 from shoal import demo
 from shoal.api.opening import NetworkOptions
-from shoal.bench.options import Supply
+from shoal.bench.options import InputOptions
 from shoal.bench.workload import make_workload
 from shoal.diagnosis.comparison import compare
 
@@ -42,7 +42,7 @@ def plant(when, wrong):
 
 def compared(model, tolerance=None, in_process=True):
     site = NetworkOptions(["Faulty"], in_process=in_process, plugin_dirs=["."])
-    (found,) = compare(make_workload(model, Supply()), site, tolerance)
+    (found,) = compare(make_workload(model, InputOptions()), site, tolerance)
     return found
 
 

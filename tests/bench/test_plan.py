@@ -10,7 +10,7 @@ from pytest import approx
 import shoal
 from shoal import demo
 from shoal.api.opening import NetworkOptions
-from shoal.bench.options import Supply
+from shoal.bench.options import InputOptions
 from shoal.diagnosis.outline import outline
 from shoal.diagnosis.picture import BUILT_IN_COLOURS, draw
 from shoal.graph.builder import Builder
@@ -76,7 +76,7 @@ def test_names_stay_text_in_every_format(capsys, monkeypatch):
 
 def test_boards_that_do_the_same_are_drawn_once():
     tool("dot")
-    found = outline(chain(), NetworkOptions(["CpuRef"], in_process=True), Supply())
+    found = outline(chain(), NetworkOptions(["CpuRef"], in_process=True), InputOptions())
     (lane,) = found.lanes
     lanes = [
         replace(lane, subgraphs=[replace(lane.subgraphs[0], board=board, backend=backend)])
@@ -90,7 +90,7 @@ def test_boards_that_do_the_same_are_drawn_once():
 
 def test_cuts_are_sized_for_the_shape_given():
     found = outline(
-        chain(rows=None), NetworkOptions(["CpuRef"], in_process=True), Supply(shape=(5, 8))
+        chain(rows=None), NetworkOptions(["CpuRef"], in_process=True), InputOptions(shape=(5, 8))
     )
     (lane,) = found.lanes
     assert [cut.bytes for cut in lane.cuts] == [160, 160]

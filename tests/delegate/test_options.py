@@ -7,7 +7,7 @@ from ai_edge_litert.interpreter import Interpreter
 
 import shoal
 from shoal import demo
-from shoal.delegate.options import Options, read_options
+from shoal.delegate.options import DelegateOptions, read_options
 
 from support.cluster import plugin
 
@@ -26,7 +26,7 @@ def test_arm_nns_keys_are_read_from_text():
     }
     gpu = {"fp16": True, "tuning": "rapid", "tuning_file": "tuned", "cache_file": "programs"}
     by_backend = {"CpuAcc": {"fp16": True}, "GpuAcc": gpu}
-    assert read_options(given) == Options(
+    assert read_options(given) == DelegateOptions(
         ["GpuAcc", "CpuAcc"], 3, ["a", "b"], by_backend, fallback=False, is_verbose=True
     )
 

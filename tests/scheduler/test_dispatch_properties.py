@@ -7,7 +7,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
-from shoal.backends.host.failures import Blame, Failure
+from shoal.backends.host.failures import Failure, FailureKind
 from shoal.scheduler.dispatch.dispatcher import (
     MAX_ITEM_FAILURES,
     Deliver,
@@ -61,8 +61,8 @@ class Dispatching(RuleBasedStateMachine):
                         self.endings[item] += 1
                 case FailItem(_, item, failure):
                     assert {
-                        Blame.DEADLINE: item.deadline <= self.now,
-                        Blame.CLUSTER: self.now >= LANE_TIMEOUT,
+                        FailureKind.DEADLINE: item.deadline <= self.now,
+                        FailureKind.CLUSTER: self.now >= LANE_TIMEOUT,
                     }.get(failure.blame, item in self.has_suffered)
                     self.endings[item] += 1
 
@@ -111,7 +111,10 @@ class Dispatching(RuleBasedStateMachine):
         self.step()
 
     @precondition(lambda self: self.out)
-    @rule(index=indices, blames=st.dictionaries(indices, st.sampled_from([Blame.ITEM, Blame.HOOK])))
+    @rule(
+        index=indices,
+        blames=st.dictionaries(indices, st.sampled_from([FailureKind.ITEM, FailureKind.HOOK])),
+    )
     def come_back(self, index, blames):
         batch = self.out.pop(index % len(self.out))
         failures = {at % len(batch.items): Failure(blame, "bad") for at, blame in blames.items()}

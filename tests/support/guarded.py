@@ -17,7 +17,7 @@ from shoal.backends import Backend, Unsupported
 from shoal.backends.cpu_acc.codegen.compiler import Function, compile_object
 from shoal.backends.cpu_acc.cpu_features import host_targets
 from shoal.backends.cpu_acc.lowering.lower import lower
-from shoal.backends.cpu_acc.lowering.steps import Schedule
+from shoal.backends.cpu_acc.lowering.steps import Steps
 from shoal.backends.cpu_acc.lowering.support import refusal
 from shoal.backends.cpu_acc.targets import TARGETS
 from shoal.testing import check_backend
@@ -72,7 +72,7 @@ class Guarded(Backend):
         return Unsupported(reason) if reason else True
 
     def compile(self, graph):
-        steps, arguments, *_ = lower(graph, Schedule(self.target, fp16=False))
+        steps, arguments, *_ = lower(graph, Steps(self.target, fp16=False))
         adapt = str if self.machine is self.target else without_vnni
         functions = {
             s.source: Function(compile_object(adapt(s.source), self.machine)) for s in steps

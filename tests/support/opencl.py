@@ -10,7 +10,7 @@ import pytest
 from shoal.backends import Unavailable
 from shoal.backends.gpu_acc import GpuAcc
 from shoal.backends.gpu_acc.kernels.kernel import Launch, program_source
-from shoal.backends.gpu_acc.plan import Plan
+from shoal.backends.gpu_acc.plan import GpuPlan
 from shoal.testing import check_backend
 
 from support.needs import require
@@ -68,7 +68,7 @@ def one_program(backend, graphs):
     launches = [
         Launch(kernel, kernel.schedules(items)[0])
         for graph in graphs
-        for kernel in Plan(graph, target).kernels
+        for kernel in GpuPlan(graph, target).kernels
         for items in target.batch_sizes
     ]
     with unoptimised(backend), pytest.MonkeyPatch.context() as patch:

@@ -10,7 +10,7 @@ from shoal.backends.cpu_acc.codegen.instructions import narrow, saturate
 from shoal.backends.cpu_acc.codegen.kernel import Kernel
 from shoal.backends.cpu_acc.codegen.memory import Offsets, Pointer
 from shoal.backends.cpu_acc.codegen.values import F32, I32, Index, Value, offset_of
-from shoal.backends.cpu_acc.codegen.views import View
+from shoal.backends.cpu_acc.codegen.views import TensorView
 from shoal.graph.ir import DType
 
 Position = tuple[Index, ...]
@@ -75,29 +75,33 @@ def computed_as(dtype: DType) -> DType:
     return dtype if dtype.itemsize == 8 else F32 if dtype.kind == "f" else I32
 
 
-def address(kernel: Kernel, view: View, position: Position) -> Pointer:
+def address(kernel: Kernel, view: TensorView, position: Position) -> Pointer:
     return kernel.pointer(view) + offset_of(position, view.strides)
 
 
-def load_stored(kernel: Kernel, view: View, block: Block) -> Value:
+def load_stored(kernel: Kernel, view: TensorView, block: Block) -> Value:
     return address(kernel, view, block.origin).gather(block.offsets(view.strides))
 
 
-def store_stored(kernel: Kernel, view: View, block: Block, value: Value) -> None:
+def store_stored(kernel: Kernel, view: TensorView, block: Block, value: Value) -> None:
     address(kernel, view, block.origin).scatter(value, block.offsets(view.strides))
 
 
-def store_moved(kernel: Kernel, source: View, value: Value, view: View, block: Block) -> None:
+def store_moved(
+    kernel: Kernel, source: TensorView, value: Value, view: TensorView, block: Block
+) -> None:
     """Stores what was stored in another view."""
     store_stored(kernel, view, block, value ^ 128 if source.flipped != view.flipped else value)
 
 
-def load(kernel: Kernel, view: View, block: Block) -> Value:
+def load(kernel: Kernel, view: TensorView, block: Block) -> Value:
     """The elements, widened as `computed_as` says."""
     return load_stored(kernel, view, block).to(computed_as(view.dtype)) - view.flip
 
 
-def store(kernel: Kernel, view: View, blocks: Sequence[Block], values: Iterable[Value]) -> None:
+def store(
+    kernel: Kernel, view: TensorView, blocks: Sequence[Block], values: Iterable[Value]
+) -> None:
     """Narrows widened values, saturating integers. The blocks share one origin."""
     stored, pending = view.stored, iter(values)
     if stored.itemsize > 1:
@@ -112,7 +116,7 @@ def store(kernel: Kernel, view: View, blocks: Sequence[Block], values: Iterable[
         store_stored(kernel, view, Block(group[0].origin, cells), packed)
 
 
-def _packs(view: View, blocks: Sequence[Block]) -> list[list[Block]]:
+def _packs(view: TensorView, blocks: Sequence[Block]) -> list[list[Block]]:
     """Groups of up to four blocks. Three that are one long store take on no second store."""
     groups: list[list[Block]] = []
 

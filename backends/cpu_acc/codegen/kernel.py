@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 from shoal.backends.cpu_acc.codegen.code import Code
 from shoal.backends.cpu_acc.codegen.memory import Pointer
 from shoal.backends.cpu_acc.codegen.values import I64, U8, Index, Value, least, unravel
-from shoal.backends.cpu_acc.codegen.views import Buffer, View, constant_view
+from shoal.backends.cpu_acc.codegen.views import Allocation, TensorView, constant_view
 from shoal.backends.cpu_acc.scheduling.row_access import Flow
 from shoal.backends.cpu_acc.targets import Target
 from shoal.graph.ir import DType
@@ -39,7 +39,7 @@ class Extent(NamedTuple):
 class Step(NamedTuple):
     nodes: tuple[str, ...]
     source: str
-    arguments: tuple[View, ...]
+    arguments: tuple[TensorView, ...]
     scratch_bytes: int
     extent: Extent
     reads: Flow | None = None
@@ -57,14 +57,14 @@ class Kernel(Code):
         super().__init__(target, parameters=6)
         self.rows = self.parameters[2], self.parameters[3]
         self.parts = self.parameters[4], self.parameters[5]
-        self._arguments: list[View] = []
-        self._pointers: dict[tuple[Buffer, int], Pointer] = {}
+        self._arguments: list[TensorView] = []
+        self._pointers: dict[tuple[Allocation, int], Pointer] = {}
         self._pool = bytearray()  # small constants, behind the first argument
         self._pooled: dict[bytes, int] = {}
         self._pool_pointer = self._argument(0, constant=True)
         self._scratch_bytes = 0
 
-    def pointer(self, view: View) -> Pointer:
+    def pointer(self, view: TensorView) -> Pointer:
         """To the view's first element."""
         key = view.buffer, view.byte_offset
         if key not in self._pointers:

@@ -16,26 +16,26 @@ Rearrangement = Callable[[Array], Array]  # a NumPy function that makes a view, 
 
 
 @dataclass(frozen=True, eq=False)
-class Buffer:
+class Allocation:
     """`array` is a constant's value. Elsewhere it is never touched, and only lends its geometry."""
 
     place: Place
     array: Array
 
     @property
-    def whole(self) -> "View":
-        return View(self, self.array)
+    def whole(self) -> "TensorView":
+        return TensorView(self, self.array)
 
 
 @dataclass(frozen=True, eq=False)
-class View:
+class TensorView:
     """Part of a buffer.
 
     A `flipped` view holds 8-bit integers with their top bit inverted, as the other signedness,
     because that is the one that the target's dot product takes.
     """
 
-    buffer: Buffer
+    buffer: Allocation
     array: Array
     flipped: bool = False
 
@@ -74,20 +74,20 @@ class View:
         """Whether neighbours along the last axis are neighbours in memory."""
         return self.shape[-1] == 1 or self.strides[-1] == 1
 
-    def map(self, rearrange: Rearrangement) -> "View":
+    def map(self, rearrange: Rearrangement) -> "TensorView":
         return replace(self, array=rearrange(self.array))
 
-    def __getitem__(self, index: tuple[slice, ...]) -> "View":
+    def __getitem__(self, index: tuple[slice, ...]) -> "TensorView":
         return self.map(lambda array: array[*index, ...])  # type: ignore[arg-type]
 
-    def broadcast(self, shape: Sequence[int]) -> "View":
+    def broadcast(self, shape: Sequence[int]) -> "TensorView":
         return self.map(lambda array: np.broadcast_to(array, shape))
 
-    def reshape(self, shape: Sequence[int]) -> "View":
+    def reshape(self, shape: Sequence[int]) -> "TensorView":
         """Raises ValueError where that would take a copy."""
         return self.map(reshaping(shape))
 
-    def coincides(self, other: "View") -> bool:
+    def coincides(self, other: "TensorView") -> bool:
         return self.buffer is other.buffer and all(
             getattr(self, name) == getattr(other, name)
             for name in ("byte_offset", "shape", "strides", "flipped")
@@ -98,11 +98,11 @@ def reshaping(shape: Sequence[int]) -> Rearrangement:
     return lambda array: array.reshape(shape, copy=False)
 
 
-def constant_view(value: ArrayLike, dtype: DType | None = None) -> View:
-    return Buffer("constant", np.asarray(value, dtype, order="C")).whole
+def constant_view(value: ArrayLike, dtype: DType | None = None) -> TensorView:
+    return Allocation("constant", np.asarray(value, dtype, order="C")).whole
 
 
-def merged(views: Sequence[View], axes: Iterable[int]) -> list[int]:
+def merged(views: Sequence[TensorView], axes: Iterable[int]) -> list[int]:
     """The sizes of these neighbouring axes, with as many of them merged as every view allows."""
     sizes: list[int] = []
     previous = 0

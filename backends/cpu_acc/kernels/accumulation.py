@@ -11,7 +11,7 @@ from shoal.backends.cpu_acc.codegen.code import Variable
 from shoal.backends.cpu_acc.codegen.kernel import Kernel
 from shoal.backends.cpu_acc.codegen.memory import Pointer
 from shoal.backends.cpu_acc.codegen.values import F16, F32, Index, Value, power_of_two
-from shoal.backends.cpu_acc.kernels.tiling import Tile
+from shoal.backends.cpu_acc.kernels.tiling import RegisterTile
 from shoal.graph.ir import Array
 
 _UNROLLED = 64  # multiply-adds that need no loop around them
@@ -41,7 +41,7 @@ class Prefetch(NamedTuple):
     lines: int
 
 
-def pack(weights: Array, tile: Tile) -> Array:
+def pack(weights: Array, tile: RegisterTile) -> Array:
     """From `[..., columns, runs, run]` to `[..., panels, values]`, in the order of their use."""
     *outer, columns, runs, run = weights.shape
     pads = [(0, 0)] * len(outer) + [(0, -columns % tile.columns), (0, 0), (0, -run % tile.unit)]
@@ -50,7 +50,7 @@ def pack(weights: Array, tile: Tile) -> Array:
     return np.ascontiguousarray(units.swapaxes(-2, -3)).reshape(*units.shape[:-3], -1)
 
 
-def pack_bias(bias: Array, tile: Tile) -> Array:
+def pack_bias(bias: Array, tile: RegisterTile) -> Array:
     """From `[..., columns]` to `[..., panels, values]`: the registers that a row starts from."""
     pads = [(0, 0)] * (bias.ndim - 1) + [(0, -bias.shape[-1] % tile.columns)]
     vectors = np.pad(bias, pads).reshape(*bias.shape[:-1], -1, 1, tile.vector_columns, 1)
@@ -63,7 +63,7 @@ def pack_bias(bias: Array, tile: Tile) -> Array:
 class Sums:
     """The registers of a tile's first `columns`. They start from the bias."""
 
-    def __init__(self, kernel: Kernel, tile: Tile, columns: int, bias: Pointer) -> None:
+    def __init__(self, kernel: Kernel, tile: RegisterTile, columns: int, bias: Pointer) -> None:
         self._kernel, self._tile, self._columns = kernel, tile, columns
         self._vectors, rows = -(-columns // tile.vector_columns), tile.multiplier.rows
         places = list(product(range(tile.lines), range(tile.pixels)))
@@ -143,7 +143,7 @@ class Sums:
         return [Block(origin, tuple(cells)) for cells, _ in used], [value for _, value in used]
 
 
-def _steps(kernel: Kernel, tile: Tile, walk: Walk, sums: int) -> Iterator[Step]:
+def _steps(kernel: Kernel, tile: RegisterTile, walk: Walk, sums: int) -> Iterator[Step]:
     """Loops over the depth."""
     run = -(-walk.run // tile.unit) * tile.unit
     span, steps = tile.unit * tile.units_loaded, run // tile.unit
@@ -173,7 +173,9 @@ def _steps(kernel: Kernel, tile: Tile, walk: Walk, sums: int) -> Iterator[Step]:
 Register = tuple[list[Cell], Value]
 
 
-def _cells(tile: Tile, group: Sequence[tuple[int, int]], vector: int, columns: int) -> list[Cell]:
+def _cells(
+    tile: RegisterTile, group: Sequence[tuple[int, int]], vector: int, columns: int
+) -> list[Cell]:
     first = vector * tile.vector_columns
     return [
         (*place, column) if column < columns and place not in group[:at] else None
@@ -183,7 +185,7 @@ def _cells(tile: Tile, group: Sequence[tuple[int, int]], vector: int, columns: i
     ]
 
 
-def _tidied(tile: Tile, registers: list[Register], vectors: int) -> list[Register]:
+def _tidied(tile: RegisterTile, registers: list[Register], vectors: int) -> list[Register]:
     """Brings sums to one 32-bit lane for each result, with the columns of a row side by side."""
     lanes = tile.target.lanes
     if tile.multiplier.sums == F16:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from shoal.backends.cpu_acc.codegen.views import Rearrangement, View
+from shoal.backends.cpu_acc.codegen.views import Rearrangement, TensorView
 from shoal.backends.cpu_acc.scheduling.row_access import Flow, flow
 from shoal.graph.ops.window import Window
 
@@ -25,7 +25,7 @@ class Axis(NamedTuple):
     def input(self, output: int, tap: int) -> int:
         return output * self.stride + tap * self.dilation - self.before
 
-    def flow(self, x: View) -> Flow | None:
+    def flow(self, x: TensorView) -> Flow | None:
         """Of `x [..., H, W, C]`, if this is the axis down."""
         return flow(x, -3, self.stride, self.reach(1), self.before)
 

@@ -9,7 +9,7 @@ from operator import itemgetter, methodcaller
 import numpy as np
 
 from shoal.backends.cpu_acc.codegen.values import I16
-from shoal.backends.cpu_acc.codegen.views import View, constant_view, merged, reshaping
+from shoal.backends.cpu_acc.codegen.views import TensorView, constant_view, merged, reshaping
 from shoal.backends.cpu_acc.kernels import multipliers
 from shoal.backends.cpu_acc.kernels.accumulation import pack, pack_bias
 from shoal.backends.cpu_acc.kernels.axes import Axes, Axis, as_image, as_plane, window_axes
@@ -19,7 +19,7 @@ from shoal.backends.cpu_acc.kernels.gemm import Gemm
 from shoal.backends.cpu_acc.kernels.layer import Layer, begin_epilogue, read_layer
 from shoal.backends.cpu_acc.kernels.volumes import stack_depths
 from shoal.backends.cpu_acc.kernels.winograd import LARGEST_VALUE, best_side, winograd
-from shoal.backends.cpu_acc.lowering.steps import Schedule
+from shoal.backends.cpu_acc.lowering.steps import Steps
 from shoal.backends.cpu_acc.runtime.code_cache import packed_once
 from shoal.graph.ir import Array, Node
 from shoal.graph.ops import Conv, ConvTranspose
@@ -27,7 +27,7 @@ from shoal.graph.ops import Conv, ConvTranspose
 MOST_PHASES = 256  # of a transposed convolution, as each is generated on its own
 
 
-def conv(schedule: Schedule, node: Node, epilogue: Epilogue) -> None:
+def conv(schedule: Steps, node: Node, epilogue: Epilogue) -> None:
     op, (x, weights, _) = node.op, node.inputs
     assert isinstance(op, Conv)
     layer = read_layer(node)
@@ -36,7 +36,7 @@ def conv(schedule: Schedule, node: Node, epilogue: Epilogue) -> None:
     _by_planes(schedule, schedule.read(x), axes, layer, epilogue)
 
 
-def conv_transpose(schedule: Schedule, node: Node, epilogue: Epilogue) -> None:
+def conv_transpose(schedule: Steps, node: Node, epilogue: Epilogue) -> None:
     """Outputs that are a stride apart meet the same taps, so each such phase is a convolution."""
     op, (x, weights, _) = node.op, node.inputs
     assert isinstance(op, ConvTranspose)
@@ -54,14 +54,14 @@ def conv_transpose(schedule: Schedule, node: Node, epilogue: Epilogue) -> None:
         _by_planes(schedule, source, axes, layer.map(partial(_taps, taps=taps)), part)
 
 
-def dense(schedule: Schedule, node: Node, epilogue: Epilogue) -> None:
+def dense(schedule: Steps, node: Node, epilogue: Epilogue) -> None:
     layer = read_layer(node)
     begin_epilogue(schedule.target, epilogue, node, layer)
     pointwise(schedule, schedule.read(node.inputs[0]), layer, epilogue)
 
 
 def _by_planes(
-    schedule: Schedule, x: View, axes: Sequence[Axis], layer: Layer, epilogue: Epilogue
+    schedule: Steps, x: TensorView, axes: Sequence[Axis], layer: Layer, epilogue: Epilogue
 ) -> None:
     """A convolution over one, two or three axes, as convolutions over two."""
     if len(axes) < 3:
@@ -73,7 +73,7 @@ def _by_planes(
         convolve(schedule, x.map(volume), as_plane(axes[1:]), layer, epilogue.map(volume))
 
 
-def convolve(schedule: Schedule, x: View, axes: Axes, layer: Layer, epilogue: Epilogue) -> None:
+def convolve(schedule: Steps, x: TensorView, axes: Axes, layer: Layer, epilogue: Epilogue) -> None:
     """`x [N, H, W, C]` and `weights [O, *taps, C / groups]`."""
     if axes[0].outputs == 1 < axes[1].outputs:  # as `as_plane` has it, a long axis runs down
         turn = methodcaller("swapaxes", 1, 2)
@@ -97,7 +97,7 @@ def convolve(schedule: Schedule, x: View, axes: Axes, layer: Layer, epilogue: Ep
     return _multiply(schedule, x.map(by_group), axes, layer, epilogue.map(by_group), groups)
 
 
-def pointwise(schedule: Schedule, x: View, layer: Layer, epilogue: Epilogue) -> None:
+def pointwise(schedule: Steps, x: TensorView, layer: Layer, epilogue: Epilogue) -> None:
     """`x [..., C]` and `weights [O, C]`. All pixels form one column where the views allow."""
     sizes = merged([x, *epilogue.views], range(len(x.shape) - 1))
     sizes = sizes if len(sizes) > 1 else [*sizes, 1]
@@ -106,13 +106,13 @@ def pointwise(schedule: Schedule, x: View, layer: Layer, epilogue: Epilogue) -> 
     _multiply(schedule, x.reshape((*sizes, x.shape[-1])), axes, layer, epilogue)
 
 
-def _by_groups(schedule: Schedule, x: View, layer: Layer, epilogue: Epilogue) -> None:
+def _by_groups(schedule: Steps, x: TensorView, layer: Layer, epilogue: Epilogue) -> None:
     groups, rows, _, _ = x.shape
     _multiply(schedule, x, (Axis(rows, rows), Axis(1, 1)), layer, epilogue, groups)
 
 
 def _multiply(
-    schedule: Schedule, x: View, axes: Axes, layer: Layer, epilogue: Epilogue, groups: int = 1
+    schedule: Steps, x: TensorView, axes: Axes, layer: Layer, epilogue: Epilogue, groups: int = 1
 ) -> None:
     target, weights, shift, offset = schedule.target, layer.weights, 0, 0
     if layer.is_float:

@@ -8,21 +8,21 @@ from shoal.backends.cpu_acc.codegen.blocks import Block
 from shoal.backends.cpu_acc.codegen.instructions import interleave
 from shoal.backends.cpu_acc.codegen.kernel import Kernel
 from shoal.backends.cpu_acc.codegen.values import F32, I8, I32, Value
-from shoal.backends.cpu_acc.codegen.views import View
+from shoal.backends.cpu_acc.codegen.views import TensorView
 from shoal.backends.cpu_acc.kernels import multipliers
 from shoal.backends.cpu_acc.kernels.axes import Axes
 from shoal.backends.cpu_acc.kernels.epilogue.stages import Epilogue
 from shoal.backends.cpu_acc.kernels.layer import Layer
 from shoal.backends.cpu_acc.kernels.mapping import copy, forward
 from shoal.backends.cpu_acc.kernels.sliding import Combiner, Tap, slide
-from shoal.backends.cpu_acc.lowering.steps import Schedule
+from shoal.backends.cpu_acc.lowering.steps import Steps
 from shoal.backends.cpu_acc.targets import Target
 from shoal.graph.ir import Array, DType
 
 MOST_TAPS = 128  # so that sums of 8-bit products stay below 2**23, and exact in float32
 
 
-def depthwise(schedule: Schedule, x: View, axes: Axes, layer: Layer, epilogue: Epilogue) -> None:
+def depthwise(schedule: Steps, x: TensorView, axes: Axes, layer: Layer, epilogue: Epilogue) -> None:
     if (multiplier := epilogue.shape[-1] // x.shape[-1]) > 1:
         repeated = schedule.temporary((*x.shape, multiplier), x.dtype)
         copy(schedule, x.map(lambda array: array[..., None]), repeated)
@@ -76,7 +76,7 @@ class _Floats(Combiner):
 class _Dots(Combiner):
     depth = 4
 
-    def __init__(self, target: Target, x: View, layer: Layer) -> None:
+    def __init__(self, target: Target, x: TensorView, layer: Layer) -> None:
         self._multiplier = multipliers.for_bytes(target, rows=1)
         shift = int(np.iinfo(self._multiplier.data).min - np.iinfo(x.dtype).min)
         self._flips = shift != x.flip

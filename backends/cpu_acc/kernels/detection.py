@@ -4,17 +4,17 @@ from functools import partial
 
 from shoal.backends.cpu_acc.codegen.kernel import Extent, Step
 from shoal.backends.cpu_acc.codegen.values import F32, F64, I64
-from shoal.backends.cpu_acc.codegen.views import View, constant_view
+from shoal.backends.cpu_acc.codegen.views import TensorView, constant_view
 from shoal.backends.cpu_acc.kernels.epilogue.elementwise import dequantized
 from shoal.backends.cpu_acc.kernels.epilogue.stages import Epilogue
 from shoal.backends.cpu_acc.kernels.mapping import apply, copy, fill
 from shoal.backends.cpu_acc.kernels.reductions import fold, largest
-from shoal.backends.cpu_acc.lowering.steps import Schedule
+from shoal.backends.cpu_acc.lowering.steps import Steps
 from shoal.graph.ir import Node, Tensor
 from shoal.graph.ops import DetectionPostProcess
 
 
-def post_process(schedule: Schedule, node: Node) -> None:
+def post_process(schedule: Steps, node: Node) -> None:
     from shoal.backends.cpu_acc.kernels import suppression  # numba takes a second to import
 
     op, (offsets, scores, anchors) = node.op, node.inputs
@@ -43,7 +43,7 @@ def post_process(schedule: Schedule, node: Node) -> None:
         copy(schedule, result, schedule.write(tensor))
 
 
-def _real(schedule: Schedule, tensor: Tensor, view: View) -> View:
+def _real(schedule: Steps, tensor: Tensor, view: TensorView) -> TensorView:
     dense = schedule.temporary(view.shape, F32)
     apply(schedule, view, Epilogue(dense, stages=[lambda _, value: dequantized(value, tensor)]))
     return dense

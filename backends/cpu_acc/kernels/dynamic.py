@@ -10,11 +10,11 @@ from shoal.backends.cpu_acc.kernels.layer import Layer
 from shoal.backends.cpu_acc.kernels.lines import lines
 from shoal.backends.cpu_acc.kernels.mapping import apply
 from shoal.backends.cpu_acc.kernels.reductions import largest, smallest
-from shoal.backends.cpu_acc.lowering.steps import Schedule
+from shoal.backends.cpu_acc.lowering.steps import Steps
 from shoal.graph.ir import Node
 
 
-def dynamic_quantize(schedule: Schedule, node: Node) -> None:
+def dynamic_quantize(schedule: Steps, node: Node) -> None:
     x = schedule.read(node.inputs[0])
     stored, scales, zeros = map(schedule.write, node.outputs)
     every_axis = range(len(x.shape))
@@ -31,7 +31,7 @@ def dynamic_quantize(schedule: Schedule, node: Node) -> None:
     apply(schedule, x, epilogue)
 
 
-def dynamic_dense(schedule: Schedule, node: Node, epilogue: Epilogue) -> None:
+def dynamic_dense(schedule: Steps, node: Node, epilogue: Epilogue) -> None:
     x, scale, zero, weights, bias = node.inputs
     centred = weights.quantized.centre(weights.constant).astype(I16)
     step, zero_point, offset = (epilogue.operand(schedule.read(t)) for t in (scale, zero, bias))

@@ -8,16 +8,16 @@ import numpy as np
 from shoal.backends.cpu_acc.codegen.blocks import Position, address, cover, store_moved
 from shoal.backends.cpu_acc.codegen.kernel import BAD_INDEX, Extent, Kernel
 from shoal.backends.cpu_acc.codegen.values import I64, Index, offset_of
-from shoal.backends.cpu_acc.codegen.views import View, constant_view, merged
+from shoal.backends.cpu_acc.codegen.views import TensorView, constant_view, merged
 from shoal.backends.cpu_acc.kernels.mapping import copy, forward, reshaped
-from shoal.backends.cpu_acc.lowering.steps import Schedule
+from shoal.backends.cpu_acc.lowering.steps import Steps
 from shoal.graph.ir import Array, Node
 from shoal.graph.ops import Gather, GatherElements, GatherNd
 
 _MOST_SHUFFLED = 1024  # channels whose new order is written into the code
 
 
-def gather(schedule: Schedule, node: Node) -> None:
+def gather(schedule: Steps, node: Node) -> None:
     op, (x, indices) = node.op, node.inputs
     assert isinstance(op, Gather)
     source, destination = schedule.read(x), schedule.write(node.output)
@@ -29,7 +29,7 @@ def gather(schedule: Schedule, node: Node) -> None:
     return _pick(schedule, reshaped(schedule, source, shape), points, destination)
 
 
-def gather_nd(schedule: Schedule, node: Node) -> None:
+def gather_nd(schedule: Steps, node: Node) -> None:
     op, (x, indices) = node.op, node.inputs
     assert isinstance(op, GatherNd)
     batches, depth = math.prod(x.dims[: op.batch_dims]), indices.dims[-1]
@@ -40,7 +40,7 @@ def gather_nd(schedule: Schedule, node: Node) -> None:
     )
 
 
-def gather_elements(schedule: Schedule, node: Node) -> None:
+def gather_elements(schedule: Steps, node: Node) -> None:
     op, (x, indices), output = node.op, map(schedule.read, node.inputs), schedule.write(node.output)
     assert isinstance(op, GatherElements)
     (*outer, length), kernel = indices.shape, schedule.kernel()
@@ -54,7 +54,9 @@ def gather_elements(schedule: Schedule, node: Node) -> None:
     schedule.add(kernel, Extent(math.prod(outer), 6 * indices.array.size))
 
 
-def take(schedule: Schedule, x: View, axis: int, indices: Array, destination: View) -> None:
+def take(
+    schedule: Steps, x: TensorView, axis: int, indices: Array, destination: TensorView
+) -> None:
     """`numpy.take` with a constant list."""
     size, is_last = x.shape[axis], axis == len(x.shape) - 1
     if is_last and len(indices) <= _MOST_SHUFFLED and ((-size <= indices) & (indices < size)).all():
@@ -63,7 +65,7 @@ def take(schedule: Schedule, x: View, axis: int, indices: Array, destination: Vi
     return _pick(schedule, x, constant_view(indices.reshape(1, -1, 1)), destination)
 
 
-def _pick(schedule: Schedule, x: View, points: View, output: View) -> None:
+def _pick(schedule: Steps, x: TensorView, points: TensorView, output: TensorView) -> None:
     """`x [batch, outer, *indexed, run]` and `points [batch, count, coordinates]`."""
     (batches, outer, *indexed, run), count = x.shape, points.shape[1]
     whole = output if output.array.flags.c_contiguous else schedule.temporary(output.shape, x.dtype)
@@ -86,14 +88,14 @@ def _pick(schedule: Schedule, x: View, points: View, output: View) -> None:
     copy(schedule, whole, output)
 
 
-def _checked(kernel: Kernel, indices: View, position: Position, size: int) -> Index:
+def _checked(kernel: Kernel, indices: TensorView, position: Position, size: int) -> Index:
     index = address(kernel, indices, position).load().to(I64) - indices.flip
     with kernel.when((index < -size) | (index >= size)):
         kernel.leave(BAD_INDEX)
     return (index < 0).select(index + size, index)
 
 
-def _shuffle(schedule: Schedule, x: View, order: Sequence[int], destination: View) -> None:
+def _shuffle(schedule: Steps, x: TensorView, order: Sequence[int], destination: TensorView) -> None:
     *outer, rows = merged([x, destination], range(len(x.shape) - 1))
     x, destination = (view.reshape((*outer, rows, view.shape[-1])) for view in (x, destination))
     # Bytes cross between the 16-byte parts of a register only slowly.

@@ -16,14 +16,20 @@ from shoal.backends.cpu_acc.codegen.blocks import Position, address
 from shoal.backends.cpu_acc.codegen.kernel import Extent, Kernel
 from shoal.backends.cpu_acc.codegen.memory import Pointer
 from shoal.backends.cpu_acc.codegen.values import F32, I32, U8, Index, least, offset_of, unravel
-from shoal.backends.cpu_acc.codegen.views import View
+from shoal.backends.cpu_acc.codegen.views import TensorView
 from shoal.backends.cpu_acc.kernels.accumulation import Prefetch, Sums, Walk, pack
 from shoal.backends.cpu_acc.kernels.axes import Axes
 from shoal.backends.cpu_acc.kernels.epilogue.stages import Epilogue
 from shoal.backends.cpu_acc.kernels.multipliers import Multiplier
 from shoal.backends.cpu_acc.kernels.staging import Staging
-from shoal.backends.cpu_acc.kernels.tiling import L1_SHARE, L2_SHARE, Sizes, Tile, choose_tile
-from shoal.backends.cpu_acc.lowering.steps import Schedule
+from shoal.backends.cpu_acc.kernels.tiling import (
+    L1_SHARE,
+    L2_SHARE,
+    RegisterTile,
+    Sizes,
+    choose_tile,
+)
+from shoal.backends.cpu_acc.lowering.steps import Steps
 from shoal.backends.cpu_acc.targets import Target
 
 _LARGEST_PANEL = 160 << 10  # bytes: the second cache holds it, the next one, and a band's data
@@ -49,7 +55,7 @@ class Gemm:
 
     target: Target
     multiplier: Multiplier
-    x: View
+    x: TensorView
     axes: Axes
     epilogue: Epilogue
     shift: int = 0
@@ -93,7 +99,7 @@ class Gemm:
         return Sizes(lines, pixels, columns, runs, walk.run, pitch, self.may_fold)
 
     @cached_property
-    def tile(self) -> Tile:
+    def tile(self) -> RegisterTile:
         return choose_tile(self.target, self.multiplier, self.sizes)
 
     @cached_property
@@ -113,7 +119,9 @@ class Gemm:
         run = walk.run // pieces
         return [*walk.loops, (pieces, run)], walk._replace(loops=(), run=run)
 
-    def generate(self, schedule: Schedule, weights: View, bias: View, data_factor: int = 0) -> None:
+    def generate(
+        self, schedule: Steps, weights: TensorView, bias: TensorView, data_factor: int = 0
+    ) -> None:
         """Weights and bias are packed, `[*outer, panels, values]`.
 
         Each sum also gets `data_factor` times the sum of its data, for a zero point in the weights.
@@ -141,7 +149,13 @@ class Gemm:
         schedule.add(kernel, Extent(sizes.lines, cycles, tile.lines, parts), *flows)
 
     def _panel(
-        self, kernel: Kernel, band: _Band, column: Index, width: int, weights: View, bias: View
+        self,
+        kernel: Kernel,
+        band: _Band,
+        column: Index,
+        width: int,
+        weights: TensorView,
+        bias: TensorView,
     ) -> None:
         """Some columns of a band. Between slices of the depth, sums wait in scratch memory."""
         tile, (loops, walk) = self.tile, self.slices

@@ -20,9 +20,9 @@ from shoal.backends.cpu_acc.codegen.code import Variable
 from shoal.backends.cpu_acc.codegen.kernel import Extent, Kernel
 from shoal.backends.cpu_acc.codegen.memory import Pointer
 from shoal.backends.cpu_acc.codegen.values import BOOL, F32, F64, Value
-from shoal.backends.cpu_acc.codegen.views import View, merged, reshaping
+from shoal.backends.cpu_acc.codegen.views import TensorView, merged, reshaping
 from shoal.backends.cpu_acc.kernels.epilogue.stages import Epilogue
-from shoal.backends.cpu_acc.lowering.steps import Schedule
+from shoal.backends.cpu_acc.lowering.steps import Steps
 from shoal.graph.ir import Array, DType
 
 _CHAINS = 4  # registers that are folded side by side, to hide the latency of each step
@@ -46,7 +46,7 @@ class Lines(NamedTuple):
     """
 
     kernel: Kernel
-    x: View
+    x: TensorView
     epilogue: Epilogue
     origin: Position
     sizes: Sequence[int]
@@ -120,7 +120,7 @@ class Lines(NamedTuple):
 
 
 def lines(
-    schedule: Schedule, x: View, axes: Iterable[int], epilogue: Epilogue, cycles_each: float
+    schedule: Steps, x: TensorView, axes: Iterable[int], epilogue: Epilogue, cycles_each: float
 ) -> Iterator[Lines]:
     """The output has the input's shape, or one element for each line."""
     shape, axes = x.shape, sorted(axes)

@@ -12,13 +12,13 @@ from shoal.backends.cpu_acc.codegen.blocks import (
     sweep_height,
 )
 from shoal.backends.cpu_acc.codegen.kernel import Extent, Kernel
-from shoal.backends.cpu_acc.codegen.views import View, constant_view, merged, reshaping
+from shoal.backends.cpu_acc.codegen.views import TensorView, constant_view, merged, reshaping
 from shoal.backends.cpu_acc.kernels.epilogue.stages import Epilogue
-from shoal.backends.cpu_acc.lowering.steps import Schedule
+from shoal.backends.cpu_acc.lowering.steps import Steps
 from shoal.backends.cpu_acc.scheduling.row_access import flow
 
 
-def apply(schedule: Schedule, source: View, epilogue: Epilogue) -> None:
+def apply(schedule: Steps, source: TensorView, epilogue: Epilogue) -> None:
     """Takes each element of the source through the epilogue."""
     source = source.broadcast(epilogue.shape)
     shape = _matrices([source, *epilogue.views])
@@ -28,7 +28,7 @@ def apply(schedule: Schedule, source: View, epilogue: Epilogue) -> None:
         epilogue.finish(kernel, blocks, [load(kernel, source, block) for block in blocks])
 
 
-def copy(schedule: Schedule, source: View, destination: View) -> None:
+def copy(schedule: Steps, source: TensorView, destination: TensorView) -> None:
     source = source.broadcast(destination.shape)
     if source.coincides(destination) or not source.array.size:
         return
@@ -45,11 +45,11 @@ def copy(schedule: Schedule, source: View, destination: View) -> None:
             store_moved(kernel, source, load_stored(kernel, source, block), destination, block)
 
 
-def fill(schedule: Schedule, number: float, destination: View) -> None:
+def fill(schedule: Steps, number: float, destination: TensorView) -> None:
     copy(schedule, constant_view(number, destination.dtype), destination)
 
 
-def contiguous(schedule: Schedule, view: View) -> View:
+def contiguous(schedule: Steps, view: TensorView) -> TensorView:
     """The view itself if it can take any shape, or else a copy that can."""
     if view.array.flags.c_contiguous:
         return view
@@ -58,12 +58,12 @@ def contiguous(schedule: Schedule, view: View) -> View:
     return duplicate
 
 
-def forward(schedule: Schedule, view: View) -> View:
+def forward(schedule: Steps, view: TensorView) -> TensorView:
     """With dense rows, and no axis that runs backwards."""
     return view if view.has_dense_rows and min(view.strides) >= 0 else contiguous(schedule, view)
 
 
-def reshaped(schedule: Schedule, view: View, shape: Sequence[int]) -> View:
+def reshaped(schedule: Steps, view: TensorView, shape: Sequence[int]) -> TensorView:
     """Copies only where no view has that shape."""
     try:
         return view.reshape(shape)
@@ -71,14 +71,14 @@ def reshaped(schedule: Schedule, view: View, shape: Sequence[int]) -> View:
         return contiguous(schedule, view).reshape(shape)
 
 
-def _matrices(views: Sequence[View]) -> list[int]:
+def _matrices(views: Sequence[TensorView]) -> list[int]:
     """A shape `[*outer, rows, columns]` for all the views. One long run becomes many rows."""
     shape = merged(views, range(len(views[0].shape)))
     return shape if len(shape) > 1 else [*shape, 1]
 
 
 def _visit(
-    schedule: Schedule, source: View, epilogue: Epilogue, lanes: int, cycles_each: float
+    schedule: Steps, source: TensorView, epilogue: Epilogue, lanes: int, cycles_each: float
 ) -> Iterator[tuple[Kernel, list[Block]]]:
     *outer, rows, columns = source.shape
     kernel, height = schedule.kernel(), sweep_height(rows, columns, lanes)

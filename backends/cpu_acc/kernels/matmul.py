@@ -3,7 +3,7 @@
 import numpy as np
 
 from shoal.backends.cpu_acc.codegen.values import F32
-from shoal.backends.cpu_acc.codegen.views import View, constant_view
+from shoal.backends.cpu_acc.codegen.views import TensorView, constant_view
 from shoal.backends.cpu_acc.kernels import multipliers
 from shoal.backends.cpu_acc.kernels.axes import Axis
 from shoal.backends.cpu_acc.kernels.convolution import pointwise
@@ -11,8 +11,8 @@ from shoal.backends.cpu_acc.kernels.epilogue.stages import Epilogue
 from shoal.backends.cpu_acc.kernels.gemm import Gemm
 from shoal.backends.cpu_acc.kernels.layer import begin_epilogue, read_layer
 from shoal.backends.cpu_acc.kernels.mapping import apply, fill
-from shoal.backends.cpu_acc.kernels.tiling import Tile
-from shoal.backends.cpu_acc.lowering.steps import Schedule
+from shoal.backends.cpu_acc.kernels.tiling import RegisterTile
+from shoal.backends.cpu_acc.lowering.steps import Steps
 from shoal.graph.ir import Node
 
 
@@ -21,7 +21,7 @@ def has_weights(node: Node) -> bool:
     return b.value is not None and b.rank == 2
 
 
-def matmul(schedule: Schedule, node: Node, epilogue: Epilogue) -> None:
+def matmul(schedule: Steps, node: Node, epilogue: Epilogue) -> None:
     (a, b), target = node.inputs, schedule.target
     layer = read_layer(node, np.transpose) if has_weights(node) else None
     begin_epilogue(target, epilogue, node, layer)
@@ -42,7 +42,7 @@ def matmul(schedule: Schedule, node: Node, epilogue: Epilogue) -> None:
     return gemm.generate(schedule, panels, bias)
 
 
-def _packed(schedule: Schedule, b: View, zero_point: int, tile: Tile) -> View:
+def _packed(schedule: Steps, b: TensorView, zero_point: int, tile: RegisterTile) -> TensorView:
     """`accumulation.pack` as steps: `[..., K, N]` becomes `[..., panels, values]`."""
     *outer, depth, columns = b.shape
     steps, panels = -(-depth // tile.unit), -(-columns // tile.columns)

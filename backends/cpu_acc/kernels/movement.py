@@ -5,15 +5,15 @@ from itertools import accumulate, pairwise
 
 import numpy as np
 
-from shoal.backends.cpu_acc.codegen.views import View
+from shoal.backends.cpu_acc.codegen.views import TensorView
 from shoal.backends.cpu_acc.kernels.gather import take
 from shoal.backends.cpu_acc.kernels.mapping import copy, reshaped
-from shoal.backends.cpu_acc.lowering.steps import Schedule
+from shoal.backends.cpu_acc.lowering.steps import Steps
 from shoal.graph import ops
 from shoal.graph.ir import Node, Tensor
 
 
-def view(schedule: Schedule, node: Node) -> None:
+def view(schedule: Steps, node: Node) -> None:
     op, x = node.op, schedule.read(node.inputs[0])
     match op:
         case ops.Transpose():
@@ -29,14 +29,14 @@ def view(schedule: Schedule, node: Node) -> None:
     schedule.views.update(zip((tensor.name for tensor in node.outputs), views, strict=True))
 
 
-def concat(schedule: Schedule, node: Node) -> None:
+def concat(schedule: Steps, node: Node) -> None:
     assert isinstance(node.op, ops.Concat)
     parts = _parts(schedule.write(node.output), node.op.axis, node.inputs)
     for tensor, part in zip(node.inputs, parts, strict=True):
         copy(schedule, schedule.read(tensor), part)
 
 
-def pad(schedule: Schedule, node: Node) -> None:
+def pad(schedule: Steps, node: Node) -> None:
     op, (x, pads, fill) = node.op, node.inputs
     assert isinstance(op, ops.Pad)
     sides = pads.constant.reshape(-1, 2).astype(np.int64)
@@ -61,14 +61,14 @@ def pad(schedule: Schedule, node: Node) -> None:
         output = middle
 
 
-def tile(schedule: Schedule, node: Node) -> None:
+def tile(schedule: Steps, node: Node) -> None:
     x, repeats = schedule.read(node.inputs[0]), node.inputs[1].constant.tolist()
     pairs = [n for pair in zip(repeats, x.shape, strict=True) for n in pair]
     spaced = x.map(lambda array: np.expand_dims(array, tuple(range(0, len(pairs), 2))))
     copy(schedule, spaced, schedule.write(node.output).reshape(pairs))
 
 
-def depth_to_space(schedule: Schedule, node: Node) -> None:
+def depth_to_space(schedule: Steps, node: Node) -> None:
     op = node.op
     assert isinstance(op, ops.DepthToSpace)
     x, square = schedule.read(node.inputs[0]), (op.block, op.block)
@@ -77,7 +77,7 @@ def depth_to_space(schedule: Schedule, node: Node) -> None:
     copy(schedule, moved, schedule.write(node.output).reshape(moved.shape))
 
 
-def space_to_depth(schedule: Schedule, node: Node) -> None:
+def space_to_depth(schedule: Steps, node: Node) -> None:
     op, (batch, rows, columns, _) = node.op, node.output.dims
     assert isinstance(op, ops.SpaceToDepth)
     x = schedule.read(node.inputs[0]).reshape((batch, rows, op.block, columns, op.block, -1))
@@ -85,7 +85,7 @@ def space_to_depth(schedule: Schedule, node: Node) -> None:
     copy(schedule, moved, schedule.write(node.output).reshape(moved.shape))
 
 
-def wanted_places(schedule: Schedule, node: Node) -> Iterator[tuple[Tensor, View]]:
+def wanted_places(schedule: Steps, node: Node) -> Iterator[tuple[Tensor, TensorView]]:
     """Where the node's inputs would have to be written for it to need no copy."""
     op, x, output = node.op, node.inputs[0], node.outputs[0]
     if isinstance(op, ops.Concat):
@@ -106,15 +106,15 @@ def wanted_places(schedule: Schedule, node: Node) -> Iterator[tuple[Tensor, View
             return
 
 
-def _parts(whole: View, axis: int, tensors: tuple[Tensor, ...]) -> Iterator[View]:
+def _parts(whole: TensorView, axis: int, tensors: tuple[Tensor, ...]) -> Iterator[TensorView]:
     return _cut(whole, axis, [tensor.dims[axis] for tensor in tensors])
 
 
-def _cut(whole: View, axis: int, sizes: list[int]) -> Iterator[View]:
+def _cut(whole: TensorView, axis: int, sizes: list[int]) -> Iterator[TensorView]:
     for start, end in pairwise(accumulate(sizes, initial=0)):
         yield whole[(*[slice(None)] * axis, slice(start, end))]
 
 
-def _trimmed(whole: View, sides: np.ndarray) -> View:
+def _trimmed(whole: TensorView, sides: np.ndarray) -> TensorView:
     pairs = zip(sides.tolist(), whole.shape, strict=True)
     return whole[tuple(slice(before, size - after) for (before, after), size in pairs)]

@@ -12,13 +12,13 @@ from shoal.backends.cpu_acc.kernels.epilogue.rescaling import round_ties_away
 from shoal.backends.cpu_acc.kernels.epilogue.stages import Epilogue
 from shoal.backends.cpu_acc.kernels.lines import Lines, lines, total
 from shoal.backends.cpu_acc.kernels.reductions import largest, smallest
-from shoal.backends.cpu_acc.lowering.steps import Schedule
+from shoal.backends.cpu_acc.lowering.steps import Steps
 from shoal.graph.ir import Node
 from shoal.graph.ops import L2Norm, LayerNorm, LogSoftmax, RoundToInt8, Softmax
 from shoal.graph.ops.fixed_math import constant
 
 
-def softmax(schedule: Schedule, node: Node, epilogue: Epilogue) -> None:
+def softmax(schedule: Steps, node: Node, epilogue: Epilogue) -> None:
     op, (x,) = node.op, node.inputs
     assert isinstance(op, Softmax | LogSoftmax)
     for line in lines(schedule, schedule.read(x), [op.axis], epilogue, 20):
@@ -87,7 +87,7 @@ def _reciprocal(x: Value) -> tuple[Value, Value]:
     return estimate.intrinsic("sadd.sat", estimate), 31 - zeros
 
 
-def layer_norm(schedule: Schedule, node: Node, epilogue: Epilogue) -> None:
+def layer_norm(schedule: Steps, node: Node, epilogue: Epilogue) -> None:
     op, (x, *affine) = node.op, node.inputs
     assert isinstance(op, LayerNorm)
     scale, bias = (epilogue.operand(schedule.read(tensor)) for tensor in affine)
@@ -104,7 +104,7 @@ def layer_norm(schedule: Schedule, node: Node, epilogue: Epilogue) -> None:
         normalize(line)
 
 
-def l2_norm(schedule: Schedule, node: Node, epilogue: Epilogue) -> None:
+def l2_norm(schedule: Steps, node: Node, epilogue: Epilogue) -> None:
     op = node.op
     assert isinstance(op, L2Norm)
 
@@ -117,7 +117,7 @@ def l2_norm(schedule: Schedule, node: Node, epilogue: Epilogue) -> None:
         normalize(line)
 
 
-def round_to_int8(schedule: Schedule, node: Node, epilogue: Epilogue) -> None:
+def round_to_int8(schedule: Steps, node: Node, epilogue: Epilogue) -> None:
     op = node.op
     assert isinstance(op, RoundToInt8)
     for line in lines(schedule, schedule.read(node.inputs[0]), op.axes, epilogue, 8):

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from shoal.backends.cpu_acc.codegen.blocks import Block, computed_as
 from shoal.backends.cpu_acc.codegen.kernel import Kernel
 from shoal.backends.cpu_acc.codegen.values import F32, F64, I32, Value
-from shoal.backends.cpu_acc.codegen.views import View
+from shoal.backends.cpu_acc.codegen.views import TensorView
 from shoal.backends.cpu_acc.kernels.axes import Axis, as_image, as_plane, window_axes
 from shoal.backends.cpu_acc.kernels.epilogue.elementwise import dequantized
 from shoal.backends.cpu_acc.kernels.epilogue.rescaling import clamp, quantize
@@ -15,7 +15,7 @@ from shoal.backends.cpu_acc.kernels.lines import Fold, total
 from shoal.backends.cpu_acc.kernels.mapping import forward
 from shoal.backends.cpu_acc.kernels.reductions import fold, largest
 from shoal.backends.cpu_acc.kernels.sliding import Combiner, Tap, slide
-from shoal.backends.cpu_acc.lowering.steps import Schedule
+from shoal.backends.cpu_acc.lowering.steps import Steps
 from shoal.graph.ir import Node, Tensor
 from shoal.graph.ops import AveragePool, Pool
 
@@ -32,12 +32,12 @@ def covers_all(op: Pool, x: Tensor) -> bool:
     )
 
 
-def max_pool(schedule: Schedule, node: Node, epilogue: Epilogue) -> None:
+def max_pool(schedule: Steps, node: Node, epilogue: Epilogue) -> None:
     epilogue.begin_with(clamp(node))
     _pool(schedule, node, largest(node.inputs[0].dtype, keeps_nan=True), epilogue)
 
 
-def average_pool(schedule: Schedule, node: Node, epilogue: Epilogue) -> None:
+def average_pool(schedule: Steps, node: Node, epilogue: Epilogue) -> None:
     op, (x,), clamped = node.op, node.inputs, clamp(node)
     assert isinstance(op, AveragePool)
     counts = op.counts(x.dims[1:-1])
@@ -67,7 +67,7 @@ def average_pool(schedule: Schedule, node: Node, epilogue: Epilogue) -> None:
     return slide(schedule, source.map(image), axes, pooler, epilogue.map(image))
 
 
-def _pool(schedule: Schedule, node: Node, how: Fold, epilogue: Epilogue) -> None:
+def _pool(schedule: Steps, node: Node, how: Fold, epilogue: Epilogue) -> None:
     op, (source,) = node.op, node.inputs
     assert isinstance(op, Pool)
     x, image = schedule.read(source), as_image(source.rank)
@@ -87,7 +87,9 @@ def _pool(schedule: Schedule, node: Node, how: Fold, epilogue: Epilogue) -> None
 
 
 class _Pooler(Combiner):
-    def __init__(self, x: View, how: Fold, convert: Callable[[Value], Value] = lambda v: v) -> None:
+    def __init__(
+        self, x: TensorView, how: Fold, convert: Callable[[Value], Value] = lambda v: v
+    ) -> None:
         self._x, self._how, self._convert = x, how, convert
         self.blank = how.start
 

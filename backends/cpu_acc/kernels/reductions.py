@@ -8,11 +8,11 @@ import numpy as np
 
 from shoal.backends.cpu_acc.codegen.blocks import Block, computed_as
 from shoal.backends.cpu_acc.codegen.values import I32, Value
-from shoal.backends.cpu_acc.codegen.views import View
+from shoal.backends.cpu_acc.codegen.views import TensorView
 from shoal.backends.cpu_acc.kernels.epilogue.rescaling import fixed_multiplier, requantize
 from shoal.backends.cpu_acc.kernels.epilogue.stages import Epilogue
 from shoal.backends.cpu_acc.kernels.lines import Fold, Lines, lines, total
-from shoal.backends.cpu_acc.lowering.steps import Schedule
+from shoal.backends.cpu_acc.lowering.steps import Steps
 from shoal.graph.errors import BackendError
 from shoal.graph.ir import DType, Node
 from shoal.graph.ops import ArgMax, ArgMin, ReduceMax, ReduceMin, Total
@@ -42,12 +42,14 @@ def smallest(dtype: DType) -> Fold:
     return Fold(computed_as(dtype), math.inf, lambda a, b: a.intrinsic("minimum", b))
 
 
-def fold(schedule: Schedule, x: View, axes: Iterable[int], how: Fold, epilogue: Epilogue) -> None:
+def fold(
+    schedule: Steps, x: TensorView, axes: Iterable[int], how: Fold, epilogue: Epilogue
+) -> None:
     for line in lines(schedule, x, axes, epilogue, 2):
         line.write_one(line.fold(how, line.load))
 
 
-def sum_or_mean(schedule: Schedule, node: Node, epilogue: Epilogue) -> None:
+def sum_or_mean(schedule: Steps, node: Node, epilogue: Epilogue) -> None:
     op, (x,), target = node.op, node.inputs, schedule.target
     assert isinstance(op, Total)
     if op.is_long(x):  # its sizes were dynamic when it was taken
@@ -66,14 +68,14 @@ def sum_or_mean(schedule: Schedule, node: Node, epilogue: Epilogue) -> None:
     fold(schedule, schedule.read(x), op.axes, total(x.dtype), epilogue)
 
 
-def extreme(schedule: Schedule, node: Node, epilogue: Epilogue) -> None:
+def extreme(schedule: Steps, node: Node, epilogue: Epilogue) -> None:
     op, (x,) = node.op, node.inputs
     assert isinstance(op, ReduceMax | ReduceMin)
     how = largest(x.dtype, keeps_nan=True) if isinstance(op, ReduceMax) else smallest(x.dtype)
     fold(schedule, schedule.read(x), op.axes, how, epilogue)
 
 
-def position_of_extreme(schedule: Schedule, node: Node, epilogue: Epilogue) -> None:
+def position_of_extreme(schedule: Steps, node: Node, epilogue: Epilogue) -> None:
     op, (x,) = node.op, node.inputs
     assert isinstance(op, ArgMax | ArgMin)
     how = largest(x.dtype, keeps_nan=True) if isinstance(op, ArgMax) else smallest(x.dtype)

@@ -17,17 +17,17 @@ from shoal.backends.cpu_acc.codegen.blocks import (
 from shoal.backends.cpu_acc.codegen.kernel import Extent, Kernel
 from shoal.backends.cpu_acc.codegen.memory import Offsets, Pointer
 from shoal.backends.cpu_acc.codegen.values import F32, I32, I64, U8, Index, Value, offset_of
-from shoal.backends.cpu_acc.codegen.views import View, merged, reshaping
+from shoal.backends.cpu_acc.codegen.views import TensorView, merged, reshaping
 from shoal.backends.cpu_acc.kernels.epilogue.stages import Epilogue
 from shoal.backends.cpu_acc.kernels.mapping import apply, reshaped
-from shoal.backends.cpu_acc.lowering.steps import Schedule
+from shoal.backends.cpu_acc.lowering.steps import Steps
 from shoal.graph.ir import Array, DType, Node
 from shoal.graph.ops import Resize
 
 Taps = tuple[Array, Array]  # positions and weights, both [outputs, taps]
 
 
-def resize(schedule: Schedule, node: Node, epilogue: Epilogue) -> None:
+def resize(schedule: Steps, node: Node, epilogue: Epilogue) -> None:
     op, source = node.op, node.inputs[0]
     assert isinstance(op, Resize)
     op = op.resolved_for(node)
@@ -54,7 +54,7 @@ def resize(schedule: Schedule, node: Node, epilogue: Epilogue) -> None:
 
 
 def _resample(
-    schedule: Schedule, x: View, down: Taps, across: Taps, epilogue: Epilogue, is_nearest: bool
+    schedule: Steps, x: TensorView, down: Taps, across: Taps, epilogue: Epilogue, is_nearest: bool
 ) -> None:
     kernel, lanes = schedule.kernel(), schedule.target.lanes
     *outer, lines, pixels, channels = epilogue.shape
@@ -108,7 +108,7 @@ def _taps(
 
 
 def _line_blocks(
-    kernel: Kernel, x: View, outer: Position, lines: Sequence[Value]
+    kernel: Kernel, x: TensorView, outer: Position, lines: Sequence[Value]
 ) -> Iterator[tuple[list[Value], Index, Offsets]]:
     """Loops along several lines: their values, and where those lie in a dense line."""
     rows, columns = [1, *merged([x], (-2, -1))][-2:]

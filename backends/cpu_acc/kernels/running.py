@@ -8,12 +8,12 @@ from shoal.backends.cpu_acc.codegen.blocks import computed_as, cover, load
 from shoal.backends.cpu_acc.codegen.code import Variable
 from shoal.backends.cpu_acc.codegen.kernel import Extent
 from shoal.backends.cpu_acc.kernels.epilogue.stages import Epilogue
-from shoal.backends.cpu_acc.lowering.steps import Schedule
+from shoal.backends.cpu_acc.lowering.steps import Steps
 from shoal.graph.ir import Array, Node
 from shoal.graph.ops import CumSum
 
 
-def cumulative_sum(schedule: Schedule, node: Node, epilogue: Epilogue) -> None:
+def cumulative_sum(schedule: Steps, node: Node, epilogue: Epilogue) -> None:
     op = node.op
     assert isinstance(op, CumSum)
 

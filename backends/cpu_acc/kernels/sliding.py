@@ -12,10 +12,10 @@ from shoal.backends.cpu_acc.codegen.blocks import Block, Position, address, in_r
 from shoal.backends.cpu_acc.codegen.kernel import Extent, Kernel
 from shoal.backends.cpu_acc.codegen.memory import Offsets, Pointer
 from shoal.backends.cpu_acc.codegen.values import Index, Value, least
-from shoal.backends.cpu_acc.codegen.views import View, constant_view
+from shoal.backends.cpu_acc.codegen.views import TensorView, constant_view
 from shoal.backends.cpu_acc.kernels.axes import Axes, Axis
 from shoal.backends.cpu_acc.kernels.epilogue.stages import Epilogue
-from shoal.backends.cpu_acc.lowering.steps import Schedule
+from shoal.backends.cpu_acc.lowering.steps import Steps
 
 _MOST_TERMS = 200  # in one tile, to bound the code
 
@@ -47,7 +47,9 @@ class _Tile(NamedTuple):
     channels: int
 
 
-def slide(schedule: Schedule, x: View, axes: Axes, combiner: Combiner, epilogue: Epilogue) -> None:
+def slide(
+    schedule: Steps, x: TensorView, axes: Axes, combiner: Combiner, epilogue: Epilogue
+) -> None:
     """`x [N, H, W, C]`, which is `forward`, into the epilogue's `[N, H', W', C]`."""
     kernel, (down, across) = schedule.kernel(), axes
     tile, channels = _choose_tile(kernel, axes, x.shape[-1], combiner), x.shape[-1]
@@ -72,7 +74,7 @@ def slide(schedule: Schedule, x: View, axes: Axes, combiner: Combiner, epilogue:
 
 
 def line_pointers(
-    kernel: Kernel, x: View, down: Axis, at: Position, steps: Iterable[int], blank: float
+    kernel: Kernel, x: TensorView, down: Axis, at: Position, steps: Iterable[int], blank: float
 ) -> dict[int, Pointer]:
     """The lines of input so many steps into the window of an image's line of output."""
     (image, line), size = at, (x.shape[-2] - 1) * x.strides[-2] + x.shape[-1]
@@ -126,7 +128,7 @@ def tiles_across(kernel: Kernel, across: Axis, width: int) -> Iterator[tuple[Ind
 
 def _window(
     kernel: Kernel,
-    x: View,
+    x: TensorView,
     axes: Axes,
     combiner: Combiner,
     tile: _Tile,

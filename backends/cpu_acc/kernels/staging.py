@@ -6,7 +6,7 @@ from shoal.backends.cpu_acc.codegen.blocks import Position, load_stored, sweep, 
 from shoal.backends.cpu_acc.codegen.kernel import Kernel
 from shoal.backends.cpu_acc.codegen.memory import Pointer
 from shoal.backends.cpu_acc.codegen.values import Index, offset_of
-from shoal.backends.cpu_acc.codegen.views import View, merged
+from shoal.backends.cpu_acc.codegen.views import TensorView, merged
 from shoal.backends.cpu_acc.kernels.axes import Axes
 
 
@@ -14,7 +14,7 @@ class Staging(NamedTuple):
     """Of `x [*outer, H, W, C]`. Integers get `shift` added, and padding is `blank`."""
 
     kernel: Kernel
-    x: View
+    x: TensorView
     axes: Axes
     shift: int = 0
     blank: int = 0
@@ -48,7 +48,7 @@ class Staging(NamedTuple):
         right = self.width - left - pixels
         self._blank(destination + (left + pixels) * channels, right * channels)
 
-    def _convert(self, x: View, line: Position, destination: Pointer) -> None:
+    def _convert(self, x: TensorView, line: Position, destination: Pointer) -> None:
         kernel, dtype = self.kernel, destination.dtype
         rows, columns = [1, *merged([x], (-2, -1))][-2:]
         x, lanes = x.reshape((*x.shape[:-2], rows, columns)), kernel.target.lanes

@@ -29,7 +29,7 @@ class Sizes(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Tile:
+class RegisterTile:
     """Sums for `lines` by `pixels` rows, each in `vectors` registers.
 
     With a `fold`, that many neighbouring lanes share a column and are added up at the end.
@@ -97,11 +97,11 @@ class Tile:
 
 
 @lru_cache(maxsize=1024)
-def choose_tile(target: Target, multiplier: Multiplier, sizes: Sizes) -> Tile:
+def choose_tile(target: Target, multiplier: Multiplier, sizes: Sizes) -> RegisterTile:
     return min(_candidates(target, multiplier, sizes), key=lambda tile: tile.cycles(sizes))
 
 
-def _candidates(target: Target, multiplier: Multiplier, sizes: Sizes) -> Iterator[Tile]:
+def _candidates(target: Target, multiplier: Multiplier, sizes: Sizes) -> Iterator[RegisterTile]:
     lanes = multiplier.lanes(target)
     can_fold = sizes.may_fold and multiplier.folds
     for fold in (1, 2, 4, 8, 16)[: lanes.bit_length() if can_fold else 1]:
@@ -110,7 +110,7 @@ def _candidates(target: Target, multiplier: Multiplier, sizes: Sizes) -> Iterato
             rows = _most_rows(target, multiplier, vectors)
             for pixels in _even_cuts(sizes.pixels, rows):
                 for lines in _even_cuts(sizes.lines, rows // pixels)[-3:]:
-                    yield Tile(target, multiplier, lines, pixels, vectors, fold)
+                    yield RegisterTile(target, multiplier, lines, pixels, vectors, fold)
 
 
 def _most_rows(target: Target, multiplier: Multiplier, vectors: int) -> int:

@@ -2,14 +2,16 @@
 
 import numpy as np
 
-from shoal.backends.cpu_acc.codegen.views import View
+from shoal.backends.cpu_acc.codegen.views import TensorView
 from shoal.backends.cpu_acc.kernels.axes import Axis
 from shoal.backends.cpu_acc.kernels.layer import Layer
 from shoal.backends.cpu_acc.kernels.mapping import copy, fill
-from shoal.backends.cpu_acc.lowering.steps import Schedule
+from shoal.backends.cpu_acc.lowering.steps import Steps
 
 
-def stack_depths(schedule: Schedule, x: View, depth: Axis, layer: Layer) -> tuple[View, Layer]:
+def stack_depths(
+    schedule: Steps, x: TensorView, depth: Axis, layer: Layer
+) -> tuple[TensorView, Layer]:
     """`x [N, D, H, W, C]` becomes `[N, D', H, W, taps * C]`, where groups stay together."""
     (batch, _, *plane, channels), run = x.shape, layer.weights.shape[-1]
     outer = batch, depth.outputs, *plane

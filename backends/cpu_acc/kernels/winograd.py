@@ -20,13 +20,13 @@ from shoal.backends.cpu_acc.codegen.blocks import cover, in_registers, load, sto
 from shoal.backends.cpu_acc.codegen.code import Variable
 from shoal.backends.cpu_acc.codegen.kernel import BEYOND_WINOGRAD, Extent
 from shoal.backends.cpu_acc.codegen.values import F32, Value
-from shoal.backends.cpu_acc.codegen.views import View
+from shoal.backends.cpu_acc.codegen.views import TensorView
 from shoal.backends.cpu_acc.kernels.axes import Axes, Axis
 from shoal.backends.cpu_acc.kernels.epilogue.stages import Epilogue
 from shoal.backends.cpu_acc.kernels.layer import Layer
 from shoal.backends.cpu_acc.kernels.mapping import forward
 from shoal.backends.cpu_acc.kernels.sliding import line_pointers, tiles_across
-from shoal.backends.cpu_acc.lowering.steps import Schedule
+from shoal.backends.cpu_acc.lowering.steps import Steps
 from shoal.backends.cpu_acc.scheduling.row_access import flow
 from shoal.graph.ir import Array
 
@@ -35,7 +35,7 @@ _POINTS = {2: (0, 1, -1), 4: (0, 0.75, -0.75, 1.5, -1.5)}
 _COLD_BYTES_A_CYCLE = 3  # at which weights arrive from memory
 LARGEST_VALUE = 2.0**32
 
-Multiply = Callable[[View, Layer, Epilogue], None]
+Multiply = Callable[[TensorView, Layer, Epilogue], None]
 
 
 class _Transforms(NamedTuple):
@@ -62,8 +62,8 @@ def best_side(lanes: int, axes: Axes, channels: int, columns: int) -> int | None
 
 
 def winograd(
-    schedule: Schedule,
-    x: View,
+    schedule: Steps,
+    x: TensorView,
     axes: Axes,
     layer: Layer,
     epilogue: Epilogue,
@@ -105,7 +105,7 @@ def _transforms(side: int) -> _Transforms:
     )
 
 
-def _by_square(schedule: Schedule, squares: Sequence[int], points: int, channels: int) -> View:
+def _by_square(schedule: Steps, squares: Sequence[int], points: int, channels: int) -> TensorView:
     """`[N, down, across, points, C]`, spaced so that squares fall in different cache sets."""
     lanes = schedule.target.lanes
     width = -(-channels // lanes) * lanes
@@ -114,7 +114,9 @@ def _by_square(schedule: Schedule, squares: Sequence[int], points: int, channels
     return whole.map(lambda array: array[..., :channels])
 
 
-def _transform_data(schedule: Schedule, x: View, axes: Axes, matrix: Array, data: View) -> None:
+def _transform_data(
+    schedule: Steps, x: TensorView, axes: Axes, matrix: Array, data: TensorView
+) -> None:
     kernel, (down, across), lanes = schedule.kernel(), axes, schedule.target.lanes
     channels, taps = x.shape[-1], range(down.taps)
     width, zeros = min(channels, lanes), kernel.number(0, F32, lanes)
@@ -152,7 +154,7 @@ def _transform_data(schedule: Schedule, x: View, axes: Axes, matrix: Array, data
 
 
 def _transform_results(
-    schedule: Schedule, results: View, matrix: Array, epilogue: Epilogue
+    schedule: Steps, results: TensorView, matrix: Array, epilogue: Epilogue
 ) -> None:
     kernel, lanes, (side, span) = schedule.kernel(), schedule.target.lanes, matrix.shape
     images, lines, pixels, channels = epilogue.shape

@@ -10,12 +10,12 @@ from shoal.backends.compiler.fusion import Fused, fuse
 from shoal.backends.cpu_acc.codegen.instructions import saturate
 from shoal.backends.cpu_acc.codegen.kernel import Step
 from shoal.backends.cpu_acc.codegen.values import F16, F32
-from shoal.backends.cpu_acc.codegen.views import Buffer, constant_view
+from shoal.backends.cpu_acc.codegen.views import Allocation, constant_view
 from shoal.backends.cpu_acc.kernels.epilogue import elementwise
 from shoal.backends.cpu_acc.kernels.epilogue.stages import Epilogue
 from shoal.backends.cpu_acc.kernels.mapping import apply, copy
 from shoal.backends.cpu_acc.kernels.movement import wanted_places
-from shoal.backends.cpu_acc.lowering.steps import Schedule
+from shoal.backends.cpu_acc.lowering.steps import Steps
 from shoal.backends.cpu_acc.lowering.support import RULES, Computes, Moves
 from shoal.graph.ir import Graph, Node, Tensor
 
@@ -24,14 +24,14 @@ _LONGEST_EPILOGUE = 6  # each node is generated once for every register of a til
 
 class Lowered(NamedTuple):
     steps: list[Step]
-    arguments: list[Buffer]  # the graph's inputs, and then its outputs
+    arguments: list[Allocation]  # the graph's inputs, and then its outputs
     flushes: bool  # whether subnormal results may become zero
     has_winograd: bool
 
 
-def lower(graph: Graph, schedule: Schedule) -> Lowered:
+def lower(graph: Graph, schedule: Steps) -> Lowered:
     inputs, outputs = (
-        [Buffer("argument", np.empty(tensor.dims, tensor.dtype)) for tensor in tensors]
+        [Allocation("argument", np.empty(tensor.dims, tensor.dtype)) for tensor in tensors]
         for tensors in (graph.inputs, graph.outputs)
     )
     schedule.views |= {t.name: buffer.whole for t, buffer in zip(graph.inputs, inputs, strict=True)}
@@ -71,7 +71,7 @@ def _is_empty(node: Node) -> bool:
     return any(not tensor.size for tensor in node.inputs + node.outputs)
 
 
-def _lower_group(schedule: Schedule, group: Fused) -> None:
+def _lower_group(schedule: Steps, group: Fused) -> None:
     head, rule = group.head, RULES.get(type(group.head.op))
     if not any(t.size for t in head.outputs) or (_is_empty(head) and not isinstance(rule, Moves)):
         # Nothing, or a sum or the like of nothing: no value of an input can matter.
@@ -99,7 +99,7 @@ def _any_value(tensor: Tensor) -> np.ndarray:
 
 
 def _epilogue(
-    schedule: Schedule, nodes: Sequence[Node], carried: Tensor, is_stored: bool = False
+    schedule: Steps, nodes: Sequence[Node], carried: Tensor, is_stored: bool = False
 ) -> Epilogue:
     epilogue = Epilogue(schedule.write(nodes[-1].output if nodes else carried))
     for node in nodes:

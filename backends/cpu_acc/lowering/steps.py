@@ -6,13 +6,13 @@ import numpy as np
 
 from shoal.backends.cpu_acc.codegen.kernel import Extent, Kernel, Step
 from shoal.backends.cpu_acc.codegen.values import I8, U8
-from shoal.backends.cpu_acc.codegen.views import Buffer, View, constant_view
+from shoal.backends.cpu_acc.codegen.views import Allocation, TensorView, constant_view
 from shoal.backends.cpu_acc.scheduling.row_access import Flow
 from shoal.backends.cpu_acc.targets import Target
 from shoal.graph.ir import DType, Tensor
 
 
-class Schedule:
+class Steps:
     """What kernel generators add their work to, in running order."""
 
     def __init__(self, target: Target, fp16: bool, winograd: bool = True) -> None:
@@ -22,9 +22,9 @@ class Schedule:
         self.has_winograd = False
         self.steps: list[Step] = []
         self.nodes: tuple[str, ...] = ()  # those that new steps are for
-        self.views: dict[str, View] = {}
+        self.views: dict[str, TensorView] = {}
         # Where a tensor is wanted later, as in a concatenation. Writing it there saves a copy.
-        self.homes: dict[str, View] = {}
+        self.homes: dict[str, TensorView] = {}
 
     def kernel(self) -> Kernel:
         return Kernel(self.target)
@@ -35,20 +35,20 @@ class Schedule:
         """With flows, the step may be chained to its neighbours."""
         self.steps.append(kernel.step(self.nodes, extent)._replace(reads=reads, writes=writes))
 
-    def read(self, tensor: Tensor) -> View:
+    def read(self, tensor: Tensor) -> TensorView:
         if tensor.name not in self.views:
             self.views[tensor.name] = constant_view(tensor.constant)
         return self.views[tensor.name]
 
-    def home(self, tensor: Tensor) -> View:
+    def home(self, tensor: Tensor) -> TensorView:
         if tensor.name not in self.homes:
             self.homes[tensor.name] = self.temporary(tensor.dims, tensor.dtype)
         return self.homes[tensor.name]
 
-    def write(self, tensor: Tensor) -> View:
+    def write(self, tensor: Tensor) -> TensorView:
         self.views[tensor.name] = self.home(tensor)
         return self.views[tensor.name]
 
-    def temporary(self, shape: Sequence[int], dtype: DType) -> View:
-        buffer = Buffer("arena", np.empty(shape, dtype))
-        return View(buffer, buffer.array, flipped=dtype == (U8 if self.target.is_arm else I8))
+    def temporary(self, shape: Sequence[int], dtype: DType) -> TensorView:
+        buffer = Allocation("arena", np.empty(shape, dtype))
+        return TensorView(buffer, buffer.array, flipped=dtype == (U8 if self.target.is_arm else I8))

@@ -21,7 +21,7 @@ from shoal.backends.cpu_acc.kernels import (
 )
 from shoal.backends.cpu_acc.kernels.epilogue import elementwise
 from shoal.backends.cpu_acc.kernels.epilogue.stages import Epilogue
-from shoal.backends.cpu_acc.lowering.steps import Schedule
+from shoal.backends.cpu_acc.lowering.steps import Steps
 from shoal.backends.cpu_acc.targets import Target
 from shoal.graph import ops
 from shoal.graph.ir import Node, Op, Tensor
@@ -34,14 +34,14 @@ Objection = Callable[[Node, Any], str | None]  # from a node and its operator: w
 class Computes(NamedTuple):
     """A kernel that hands its results to an epilogue."""
 
-    lower: Callable[[Schedule, Node, Epilogue], None]
+    lower: Callable[[Steps, Node, Epilogue], None]
     objection: Objection
 
 
 class Moves(NamedTuple):
     """One that writes its outputs itself, or only views them."""
 
-    lower: Callable[[Schedule, Node], None]
+    lower: Callable[[Steps, Node], None]
     objection: Objection = lambda *_: None
 
 

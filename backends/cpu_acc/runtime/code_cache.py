@@ -19,7 +19,7 @@ Loaded = TypeVar("Loaded", Function, Array)
 _packed: WeakValueDictionary[Hashable, Array] = WeakValueDictionary()
 
 
-class Store:
+class CodeCache:
     """What is added stays loaded until `release`, and after that for as long as it is in use."""
 
     def __init__(self, target: Target) -> None:

@@ -6,13 +6,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shoal.backends.cpu_acc.runtime import task_runner as driver
-from shoal.backends.cpu_acc.runtime.code_cache import Store
-from shoal.backends.cpu_acc.scheduling.recipe import Call, Recipe
+from shoal.backends.cpu_acc.runtime import task_runner
+from shoal.backends.cpu_acc.runtime.code_cache import CodeCache
+from shoal.backends.cpu_acc.scheduling.recipe import KernelCall, Recipe
 from shoal.backends.cpu_acc.scheduling.row_tiling import Move, Piece, Task
 from shoal.graph.ir import Array
 
-_BASES = {"arena": driver.ARENA, "read": driver.LINK_READ, "written": driver.LINK_WRITTEN}
+_BASES = {
+    "arena": task_runner.ARENA,
+    "read": task_runner.LINK_READ,
+    "written": task_runner.LINK_WRITTEN,
+}
 
 
 class Tables(NamedTuple):
@@ -21,7 +25,7 @@ class Tables(NamedTuple):
 
 
 class Linked:
-    def __init__(self, recipe: Recipe, store: Store) -> None:
+    def __init__(self, recipe: Recipe, store: CodeCache) -> None:
         self.recipe = recipe
         calls = [call for chain, _ in recipe.chains for call in chain]
         keys = {recipe.mover, *(call.function for call in calls)}
@@ -40,16 +44,18 @@ class Linked:
 
         recipe, tasks = self.recipe, [task for phase in phases for task in phase]
         words = {
-            driver.Plan.PHASES: len(phases),
-            driver.Plan.FIRST_TASKS: keep([*accumulate(map(len, phases), initial=0)]),
-            driver.Plan.FIRST_CALLS: keep([*accumulate(map(len, tasks), initial=0)]),
-            driver.Plan.CALLS: keep([self._words(piece) for task in tasks for piece in task]),
-            driver.Plan.ARRAYS: len(recipe.input_bytes) + len(recipe.outputs),
-            driver.Plan.ARENA_BYTES: recipe.arena_bytes,
-            driver.Plan.FRAME_WORDS: max(map(len, self._arguments.values()), default=0),
-            driver.Plan.FLUSHES: recipe.flushes,
+            task_runner.PlanField.PHASES: len(phases),
+            task_runner.PlanField.FIRST_TASKS: keep([*accumulate(map(len, phases), initial=0)]),
+            task_runner.PlanField.FIRST_CALLS: keep([*accumulate(map(len, tasks), initial=0)]),
+            task_runner.PlanField.CALLS: keep(
+                [self._words(piece) for task in tasks for piece in task]
+            ),
+            task_runner.PlanField.ARRAYS: len(recipe.input_bytes) + len(recipe.outputs),
+            task_runner.PlanField.ARENA_BYTES: recipe.arena_bytes,
+            task_runner.PlanField.FRAME_WORDS: max(map(len, self._arguments.values()), default=0),
+            task_runner.PlanField.FLUSHES: recipe.flushes,
         }
-        return Tables(keep([words[word] for word in driver.Plan]), arrays)
+        return Tables(keep([words[word] for word in task_runner.PlanField]), arrays)
 
     def _words(self, piece: Piece | Move) -> tuple[int, ...]:
         if isinstance(piece, Move):
@@ -58,9 +64,9 @@ class Linked:
         arguments = len(call.arguments), self._addresses[id(call)]
         return self._functions[call.function].address, *rows, *parts, *arguments, *links
 
-    def _pairs(self, call: Call) -> Array:
+    def _pairs(self, call: KernelCall) -> Array:
         pairs = [
-            (driver.ABSOLUTE, self._starts[number] + offset)
+            (task_runner.ABSOLUTE, self._starts[number] + offset)
             if place == "constant"
             else (_BASES.get(place, number), offset)
             for place, number, offset in call.arguments

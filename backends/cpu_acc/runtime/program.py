@@ -6,9 +6,9 @@ from time import perf_counter
 
 import numpy as np
 
-from shoal.backends.cpu_acc.runtime import task_runner as driver
+from shoal.backends.cpu_acc.runtime import task_runner
 from shoal.backends.cpu_acc.runtime.linker import Linked
-from shoal.backends.cpu_acc.runtime.thread_pool import Team
+from shoal.backends.cpu_acc.runtime.thread_pool import ThreadPool
 from shoal.backends.cpu_acc.scheduling.row_tiling import Piece
 from shoal.backends.cpu_acc.scheduling.tasks import make_plan
 from shoal.graph.errors import InputError
@@ -20,7 +20,9 @@ _WORTH_SHARING = 1_000_000  # cycles: below this, waking a helper costs more tha
 class NativeProgram:
     """`direct` gives the same subgraph without Winograd's method, for the items that need it."""
 
-    def __init__(self, linked: Linked, team: Team, direct: Callable[[], "NativeProgram"]) -> None:
+    def __init__(
+        self, linked: Linked, team: ThreadPool, direct: Callable[[], "NativeProgram"]
+    ) -> None:
         recipe = linked.recipe
         self._direct = cache(direct) if recipe.has_winograd else None  # it keeps the graph alive
         cycles = sum(call.cycles for calls, _ in recipe.chains for call in calls)
@@ -56,8 +58,8 @@ class NativeProgram:
         results = [
             [np.empty(shape, dtype) for shape, dtype in self._outputs] for _ in range(spread)
         ]
-        for first in range(0, spread, driver.MOST_TASKS):
-            chunk = range(first, min(first + driver.MOST_TASKS, spread))
+        for first in range(0, spread, task_runner.MOST_TASKS):
+            chunk = range(first, min(first + task_runner.MOST_TASKS, spread))
             arrays = tuple(a for at in chunk for a in (*self._dense(items[at]), *results[at]))
             if not self._team.run(self._alone.address, arrays, len(chunk)):
                 for at in chunk:  # one by one, so that no result depends on its batch

@@ -22,7 +22,7 @@ _FUTEX = {"x86_64": 202, "aarch64": 98}
 _WAIT, _WAKE = 128, 129
 
 
-class Team(IntEnum):
+class PoolField(IntEnum):
     """Words that a backend's threads share."""
 
     WORK = 0  # the address of `work`
@@ -42,7 +42,7 @@ class Team(IntEnum):
     CLAIMS = 4 * LINE  # for each task, the stamp of the last phase that took it
 
 
-class Plan(IntEnum):
+class PlanField(IntEnum):
     PHASES = 0
     FIRST_TASKS = 1  # the address of each phase's first task, and of the end
     FIRST_CALLS = 2  # likewise for each task
@@ -72,25 +72,25 @@ def lead(target: Target) -> str:
     code = Code(target, 4)
     team, plan = (code.pointer_at(address, I64) for address in code.parameters[:2])
     items = code.parameters[3]
-    (team + Team.PLAN).store(plan.address)
-    (team + Team.ARRAYS).store(code.parameters[2] + tuple.__basicsize__)
-    (team + Team.ITEMS).store(items)
-    for word in Team.FAILED, Team.DONE:
+    (team + PoolField.PLAN).store(plan.address)
+    (team + PoolField.ARRAYS).store(code.parameters[2] + tuple.__basicsize__)
+    (team + PoolField.ITEMS).store(items)
+    for word in PoolField.FAILED, PoolField.DONE:
         (team + word).store(code.number(0))
-    is_shared = ((team + Team.THREADS).load() > 1) & (items.equals(1) ^ 1)
+    is_shared = ((team + PoolField.THREADS).load() > 1) & (items.equals(1) ^ 1)
     with code.when(is_shared):
-        _atomic("xchg", team + Team.IS_OPEN, 1)
-        _atomic("add", team + Team.CALLS, 1)
-        with code.when(_read(team + Team.SLEEPING) > 0):
-            _futex(team + Team.CALLS, _WAKE, 2**31 - 1)
-    _call(team + Team.WORK, team.address, code.number(0))
+        _atomic("xchg", team + PoolField.IS_OPEN, 1)
+        _atomic("add", team + PoolField.CALLS, 1)
+        with code.when(_read(team + PoolField.SLEEPING) > 0):
+            _futex(team + PoolField.CALLS, _WAKE, 2**31 - 1)
+    _call(team + PoolField.WORK, team.address, code.number(0))
     with code.when(is_shared):
-        _atomic("xchg", team + Team.IS_OPEN, 0)
+        _atomic("xchg", team + PoolField.IS_OPEN, 0)
         with _spinning(code) as goes_on:
-            goes_on.value = _read(team + Team.INSIDE) > 0
-    stamp = team + Team.FIRST_STAMP
-    stamp.store(stamp.load() + (plan + Plan.PHASES).load())
-    code.leave((team + Team.FAILED).load())
+            goes_on.value = _read(team + PoolField.INSIDE) > 0
+    stamp = team + PoolField.FIRST_STAMP
+    stamp.store(stamp.load() + (plan + PlanField.PHASES).load())
+    code.leave((team + PoolField.FAILED).load())
     return code.text()
 
 
@@ -98,28 +98,28 @@ def serve(target: Target) -> str:
     """`run(team, thread)`: a helper's life. Thread 0 instead tells the helpers to leave."""
     code = Code(target, 2)
     team, thread = code.pointer_at(code.parameters[0], I64), code.parameters[1]
-    calls = team + Team.CALLS
+    calls = team + PoolField.CALLS
     with code.when(thread.equals(0)):
-        _atomic("xchg", team + Team.IS_DISBANDED, 1)
+        _atomic("xchg", team + PoolField.IS_DISBANDED, 1)
         _atomic("add", calls, 1)
         _futex(calls, _WAKE, 2**31 - 1)
         code.leave(0)
     with code.repeat() as stays:
         seen = _read(calls)
-        with code.when(_read(team + Team.IS_DISBANDED) > 0):
+        with code.when(_read(team + PoolField.IS_DISBANDED) > 0):
             code.leave(0)
-        _atomic("add", team + Team.INSIDE, 1)
-        with code.when(_read(team + Team.IS_OPEN) > 0):
-            _call(team + Team.WORK, team.address, thread)
-        _atomic("sub", team + Team.INSIDE, 1)
+        _atomic("add", team + PoolField.INSIDE, 1)
+        with code.when(_read(team + PoolField.IS_OPEN) > 0):
+            _call(team + PoolField.WORK, team.address, thread)
+        _atomic("sub", team + PoolField.INSIDE, 1)
         spins = Variable(code.number(0))
         with code.repeat() as is_idle:
             _pause(code)
             spins.value += 1
             with code.when(spins.value > _SPINS):
-                _atomic("add", team + Team.SLEEPING, 1)
+                _atomic("add", team + PoolField.SLEEPING, 1)
                 _futex(calls, _WAIT, seen & 0xFFFFFFFF)
-                _atomic("sub", team + Team.SLEEPING, 1)
+                _atomic("sub", team + PoolField.SLEEPING, 1)
             is_idle.value = _read(calls).equals(seen)
         stays.value = code.number(1, stays.value.dtype)
     return code.text()
@@ -129,37 +129,45 @@ def work(target: Target) -> str:
     """`run(team, thread)`: one thread's part in one call."""
     code = Code(target, 2)
     team, thread = code.pointer_at(code.parameters[0], I64), code.parameters[1]
-    plan, workspaces = _table(team + Team.PLAN), _table(team + Team.WORKSPACES)
-    items, threads = (team + Team.ITEMS).load(), (team + Team.THREADS).load()
-    first_tasks, first_calls = _table(plan + Plan.FIRST_TASKS), _table(plan + Plan.FIRST_CALLS)
+    plan, workspaces = _table(team + PoolField.PLAN), _table(team + PoolField.WORKSPACES)
+    items, threads = (team + PoolField.ITEMS).load(), (team + PoolField.THREADS).load()
+    first_tasks, first_calls = (
+        _table(plan + PlanField.FIRST_TASKS),
+        _table(plan + PlanField.FIRST_CALLS),
+    )
     shares_item = items.equals(0)
     arena = (workspaces + shares_item.select(thread.like(0), thread)).load()
-    scratch = (workspaces + thread).load() + (plan + Plan.ARENA_BYTES).load()
-    frame = Pointer(code, code.assign(f"alloca i64, {(plan + Plan.FRAME_WORDS).load()}"), I64)
+    scratch = (workspaces + thread).load() + (plan + PlanField.ARENA_BYTES).load()
+    frame = Pointer(code, code.assign(f"alloca i64, {(plan + PlanField.FRAME_WORDS).load()}"), I64)
 
-    with _flushing(code, plan + Plan.FLUSHES):
-        for phase in code.range(0, (plan + Plan.PHASES).load()):
+    with _flushing(code, plan + PlanField.FLUSHES):
+        for phase in code.range(0, (plan + PlanField.PHASES).load()):
             first = (first_tasks + phase).load()
             count = shares_item.select((first_tasks + (phase + 1)).load() - first, items)
-            stamp, done = (team + Team.FIRST_STAMP).load() + phase + 1, Variable(code.number(0))
+            stamp, done = (
+                (team + PoolField.FIRST_STAMP).load() + phase + 1,
+                Variable(code.number(0)),
+            )
             for task in _in_turn(code, thread, threads, count):
-                claim = team + Team.CLAIMS + task * LINE
+                claim = team + PoolField.CLAIMS + task * LINE
                 with (
                     code.when(_read(claim) < stamp),
                     code.when(_atomic("max", claim, stamp) < stamp),
                 ):
                     calls = first_calls + shares_item.select(first + task, 0)
                     item = shares_item.select(task.like(0), task)
-                    arrays = _table(team + Team.ARRAYS) + item * (plan + Plan.ARRAYS).load()
+                    arrays = (
+                        _table(team + PoolField.ARRAYS) + item * (plan + PlanField.ARRAYS).load()
+                    )
                     for number in code.range(calls.load(), (calls + 1).load()):
-                        call = _table(plan + Plan.CALLS) + number * CALL_WORDS
+                        call = _table(plan + PlanField.CALLS) + number * CALL_WORDS
                         failure = _run(call, frame, arena, scratch, arrays)
                         with code.when(failure > 0):
-                            _atomic("max", team + Team.FAILED, failure)
+                            _atomic("max", team + PoolField.FAILED, failure)
                     done.value += 1
-            _atomic("add", team + Team.DONE, done.value)
+            _atomic("add", team + PoolField.DONE, done.value)
             with _spinning(code) as goes_on:
-                goes_on.value = shares_item & (_read(team + Team.DONE) < first + count)
+                goes_on.value = shares_item & (_read(team + PoolField.DONE) < first + count)
     return code.text()
 
 

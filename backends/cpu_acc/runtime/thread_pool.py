@@ -8,8 +8,8 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from shoal.backends.cpu_acc.codegen.kernel import BAD_INDEX
-from shoal.backends.cpu_acc.runtime import task_runner as driver
-from shoal.backends.cpu_acc.runtime.code_cache import Store, aligned_bytes
+from shoal.backends.cpu_acc.runtime import task_runner
+from shoal.backends.cpu_acc.runtime.code_cache import CodeCache, aligned_bytes
 from shoal.backends.cpu_acc.targets import Target
 from shoal.graph.errors import InputError
 from shoal.graph.ir import Array
@@ -17,17 +17,17 @@ from shoal.graph.ir import Array
 _WORD = ctypes.c_void_p
 
 
-class Team:
+class ThreadPool:
     """Helpers start when they are first needed, and then live in native code, without the GIL."""
 
-    def __init__(self, threads: int, target: Target, store: Store) -> None:
+    def __init__(self, threads: int, target: Target, store: CodeCache) -> None:
         self.threads = threads
-        generators = driver.lead, driver.work, driver.serve
+        generators = task_runner.lead, task_runner.work, task_runner.serve
         self._code = [store.function(store.add_function(make(target))) for make in generators]
         lead, work, serve = (function.address for function in self._code)
         self._lead = ctypes.CFUNCTYPE(ctypes.c_int, _WORD, _WORD, ctypes.py_object, _WORD)(lead)
         self._serve = ctypes.CFUNCTYPE(None, _WORD, _WORD)(serve)
-        words = driver.Team.CLAIMS + driver.MOST_TASKS * driver.LINE
+        words = task_runner.PoolField.CLAIMS + task_runner.MOST_TASKS * task_runner.LINE
         self._state = aligned_bytes(8 * words).view(np.int64)
         self._starts = np.zeros(threads, np.int64)
         self._state[:] = 0

@@ -8,19 +8,19 @@ import numpy as np
 
 from shoal.backends.compiler.arena import Lifetime, plan_arena
 from shoal.backends.cpu_acc.codegen.kernel import ALIGNMENT, Step, aligned
-from shoal.backends.cpu_acc.codegen.views import Buffer
+from shoal.backends.cpu_acc.codegen.views import Allocation
 from shoal.backends.cpu_acc.lowering.lower import Lowered
-from shoal.backends.cpu_acc.runtime import task_runner as driver
-from shoal.backends.cpu_acc.runtime.code_cache import Store
+from shoal.backends.cpu_acc.runtime import task_runner
+from shoal.backends.cpu_acc.runtime.code_cache import CodeCache
 from shoal.backends.cpu_acc.scheduling.layer_fusion import Chain, find_chains
-from shoal.backends.cpu_acc.scheduling.row_access import Stream
+from shoal.backends.cpu_acc.scheduling.row_access import RowAccess
 
 _OWN_ENTRY = 64 << 10  # constants of this size are stored apart, for other shapes to share
 
 Address = tuple[str, int, int]  # a place, which of its kind, and a byte offset into that
 
 
-class Call(NamedTuple):
+class KernelCall(NamedTuple):
     nodes: Sequence[str]
     function: str
     arguments: Sequence[Address]
@@ -28,14 +28,14 @@ class Call(NamedTuple):
     cycles: float
     grain: int
     parts: int
-    reads: Stream | None  # of the links to its neighbours in a chain
-    writes: Stream | None
+    reads: RowAccess | None  # of the links to its neighbours in a chain
+    writes: RowAccess | None
 
 
 class Recipe(NamedTuple):
     """Functions and constants are keys in the store."""
 
-    chains: Sequence[tuple[Sequence[Call], int]]  # each with the rows of its strips
+    chains: Sequence[tuple[Sequence[KernelCall], int]]  # each with the rows of its strips
     mover: str
     constants: Sequence[str]
     arena_bytes: int
@@ -52,11 +52,11 @@ class Recipe(NamedTuple):
     def unpack(packed: bytes) -> "Recipe":
         chains, *rest = msgpack.unpackb(packed)
         for calls, _ in chains:
-            calls[:] = (Call(*c[:-2], *(s and Stream(*s) for s in c[-2:])) for c in calls)
+            calls[:] = (KernelCall(*c[:-2], *(s and RowAccess(*s) for s in c[-2:])) for c in calls)
         return Recipe(chains, *rest)
 
 
-def write_recipe(lowered: Lowered, inputs: int, store: Store) -> Recipe:
+def write_recipe(lowered: Lowered, inputs: int, store: CodeCache) -> Recipe:
     steps, arguments, flushes, has_winograd = lowered
     chains = list(find_chains(steps))
     offsets, arena_bytes = plan_arena(_lifetimes(steps, chains), ALIGNMENT)
@@ -64,7 +64,7 @@ def write_recipe(lowered: Lowered, inputs: int, store: Store) -> Recipe:
     addresses |= {buffer: ("argument", at, 0) for at, buffer in enumerate(arguments)}
     addresses |= {buffer: ("arena", 0, offset) for buffer, offset in offsets.items()}
 
-    def call(at: int, chain: Chain) -> Call:
+    def call(at: int, chain: Chain) -> KernelCall:
         step = steps[at]
         reads = step.reads if at > chain.steps[0] else None
         writes = step.writes if at < chain.steps[-1] else None
@@ -75,11 +75,13 @@ def write_recipe(lowered: Lowered, inputs: int, store: Store) -> Recipe:
             for (place, number, offset), view in zip(bases, step.arguments, strict=True)
         ]
         streams = reads and reads[1], writes and writes[1]
-        return Call(step.nodes, store.add_function(step.source), located, *step.extent, *streams)
+        return KernelCall(
+            step.nodes, store.add_function(step.source), located, *step.extent, *streams
+        )
 
     return Recipe(
         [([call(at, chain) for at in chain.steps], chain.strip) for chain in chains],
-        store.add_function(driver.move(store.target)),
+        store.add_function(task_runner.move(store.target)),
         constants,
         arena_bytes,
         max((step.scratch_bytes for step in steps), default=0),
@@ -90,15 +92,15 @@ def write_recipe(lowered: Lowered, inputs: int, store: Store) -> Recipe:
     )
 
 
-def _buffers(steps: Iterable[Step], place: str) -> list[Buffer]:
+def _buffers(steps: Iterable[Step], place: str) -> list[Allocation]:
     buffers = (view.buffer for step in steps for view in step.arguments)
     return [buffer for buffer in dict.fromkeys(buffers) if buffer.place == place]
 
 
 def _store_constants(
-    steps: Sequence[Step], store: Store
-) -> tuple[list[str], dict[Buffer, Address]]:
-    small, keys, addresses = bytearray(), list[str](), dict[Buffer, Address]()
+    steps: Sequence[Step], store: CodeCache
+) -> tuple[list[str], dict[Allocation, Address]]:
+    small, keys, addresses = bytearray(), list[str](), dict[Allocation, Address]()
     for buffer in _buffers(steps, "constant"):
         if buffer.array.nbytes >= _OWN_ENTRY:
             keys.append(store.add_constant(buffer.array))
@@ -109,9 +111,9 @@ def _store_constants(
     return [store.add_constant(np.frombuffer(small, np.uint8)), *keys], addresses
 
 
-def _lifetimes(steps: Sequence[Step], chains: Sequence[Chain]) -> dict[Buffer, Lifetime]:
+def _lifetimes(steps: Sequence[Step], chains: Sequence[Chain]) -> dict[Allocation, Lifetime]:
     """Counted in chains, as the steps of one all run at once."""
-    lifetimes: dict[Buffer, Lifetime] = {}
+    lifetimes: dict[Allocation, Lifetime] = {}
     for at, chain in enumerate(chains):
         members = [steps[number] for number in chain.steps]
         links = {step.reads[0] for step in members[1:] if step.reads}

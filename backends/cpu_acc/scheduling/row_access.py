@@ -2,12 +2,12 @@
 
 from typing import NamedTuple
 
-from shoal.backends.cpu_acc.codegen.views import Buffer, View
+from shoal.backends.cpu_acc.codegen.views import Allocation, TensorView
 
 Range = tuple[int, int]
 
 
-class Stream(NamedTuple):
+class RowAccess(NamedTuple):
     """Row `r` touches `span` slices of `pitch` bytes, from slice `r * stride - before`."""
 
     nbytes: int
@@ -22,14 +22,16 @@ class Stream(NamedTuple):
         return max(first * self.pitch, 0), min(end * self.pitch, self.nbytes)
 
 
-Flow = tuple[Buffer, Stream]
+Flow = tuple[Allocation, RowAccess]
 
 
-def flow(view: View, axis: int, stride: int = 1, span: int = 1, before: int = 0) -> Flow | None:
+def flow(
+    view: TensorView, axis: int, stride: int = 1, span: int = 1, before: int = 0
+) -> Flow | None:
     """None unless the view's slices along the axis follow each other through its buffer."""
     size, pitch = view.dtype.itemsize, view.strides[axis]
     reach = sum((n - 1) * step for n, step in zip(view.shape, view.strides, strict=True))
     within_slice = view.byte_offset // size + reach - (view.shape[axis] - 1) * pitch
     if min(view.strides) < 0 or within_slice >= pitch:
         return None
-    return view.buffer, Stream(view.buffer.array.nbytes, pitch * size, stride, span, before)
+    return view.buffer, RowAccess(view.buffer.array.nbytes, pitch * size, stride, span, before)

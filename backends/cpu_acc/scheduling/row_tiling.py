@@ -5,7 +5,7 @@ from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 from shoal.backends.cpu_acc.codegen.kernel import ALIGNMENT, aligned
-from shoal.backends.cpu_acc.scheduling.recipe import Call
+from shoal.backends.cpu_acc.scheduling.recipe import KernelCall
 from shoal.backends.cpu_acc.scheduling.row_access import Range
 
 
@@ -16,7 +16,7 @@ class Piece(NamedTuple):
     begin if they were whole.
     """
 
-    call: Call
+    call: KernelCall
     rows: Range
     parts: Range
     links: tuple[int, int] = (0, 0)
@@ -33,7 +33,7 @@ class Move(NamedTuple):
 Task = list[Piece | Move]
 
 
-def in_strips(calls: Sequence[Call], rows: Range, strip: int, start: int) -> tuple[Task, int]:
+def in_strips(calls: Sequence[KernelCall], rows: Range, strip: int, start: int) -> tuple[Task, int]:
     """The work for some of the last call's rows, and the end of windows that begin at `start`."""
     count = -(-((rows[1] - rows[0]) // calls[-1].grain) // max(strip // calls[-1].grain, 1))
     turns = list(_turns(calls, ranges(rows, count, calls[-1].grain)))
@@ -62,7 +62,7 @@ def ranges(whole: Range, count: int, grain: int) -> Iterator[Range]:
     return pairwise([*(first + n * grains // count * grain for n in range(count)), end])
 
 
-def _turns(calls: Sequence[Call], strips: Iterator[Range]) -> Iterator[list[Range | None]]:
+def _turns(calls: Sequence[KernelCall], strips: Iterator[Range]) -> Iterator[list[Range | None]]:
     """For each strip, the rows that each call must do: those that are needed and not yet there."""
     done = [(0, 0)] * len(calls)
     for strip in strips:
@@ -83,7 +83,7 @@ def _turns(calls: Sequence[Call], strips: Iterator[Range]) -> Iterator[list[Rang
 
 
 def _windows(
-    calls: Sequence[Call], turns: Sequence[Sequence[Range | None]], link: int
+    calls: Sequence[KernelCall], turns: Sequence[Sequence[Range | None]], link: int
 ) -> Iterator[Range]:
     """For each strip, the bytes of a link that are in use, or that a later strip needs."""
     streams = calls[link].writes, calls[link + 1].reads

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from shoal.backends.cpu_acc.runtime.task_runner import MOST_TASKS
-from shoal.backends.cpu_acc.scheduling.recipe import Call, Recipe
+from shoal.backends.cpu_acc.scheduling.recipe import KernelCall, Recipe
 from shoal.backends.cpu_acc.scheduling.row_tiling import Piece, Task, in_strips, ranges
 
 _TASKS_A_THREAD = 4  # so that a thread that is ahead finds work to take
@@ -12,12 +12,12 @@ _SMALLEST_TASK = 6000  # cycles, against about a thousand for a phase's meeting
 _MOST_REPEATED = 1.08  # tasks of a chain each compute the rows that they share
 
 
-class Plan(NamedTuple):
+class TaskList(NamedTuple):
     phases: list[list[Task]]
     scratch_bytes: int
 
 
-def make_plan(recipe: Recipe, threads: int) -> Plan:
+def make_plan(recipe: Recipe, threads: int) -> TaskList:
     phases: list[list[Task]] = []
     scratch_bytes = recipe.scratch_bytes
     for calls, strip in recipe.chains:
@@ -33,10 +33,10 @@ def make_plan(recipe: Recipe, threads: int) -> Plan:
             phases[-1][0] += tasks[0]
         else:
             phases.append(tasks)
-    return Plan(phases or [[[]]], scratch_bytes)
+    return TaskList(phases or [[[]]], scratch_bytes)
 
 
-def _cut(call: Call, count: int) -> Iterator[Piece]:
+def _cut(call: KernelCall, count: int) -> Iterator[Piece]:
     by_parts = min(count, call.parts)
     by_rows = max(min(count // by_parts, call.rows // call.grain), 1)
     for parts in ranges((0, call.parts), by_parts, 1):
@@ -45,7 +45,7 @@ def _cut(call: Call, count: int) -> Iterator[Piece]:
 
 
 def _cut_chain(
-    calls: Sequence[Call], strip: int, count: int, threads: int, start: int
+    calls: Sequence[KernelCall], strip: int, count: int, threads: int, start: int
 ) -> tuple[list[Task], list[int]]:
     last = calls[-1]
     spans = ranges((0, last.rows), min(count, last.rows // last.grain), last.grain)

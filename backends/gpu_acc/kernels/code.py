@@ -12,9 +12,9 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from shoal.backends.compiler.fusion import Fused
 from shoal.backends.gpu_acc.kernels.indexing import broadcast_strides, offset
-from shoal.backends.gpu_acc.kernels.kernel import Kernel, Macros, Schedule
+from shoal.backends.gpu_acc.kernels.kernel import ClKernel, Macros, Schedule
 from shoal.backends.gpu_acc.storage import FAULT, HALF, Constant, Memory, Slot, Storage
-from shoal.backends.gpu_acc.target import Target
+from shoal.backends.gpu_acc.target import GpuTarget
 from shoal.graph.ir import DType, Tensor
 
 C_TYPES: dict[DType, str] = {
@@ -56,7 +56,7 @@ def literal(value: float, dtype: DTypeLike = np.float32) -> str:
     return "NAN" if math.isnan(single) else f"({'-' * (single < 0)}INFINITY)"
 
 
-class Pointer(NamedTuple):
+class ClPointer(NamedTuple):
     """A vector is read and written at a multiple of its width."""
 
     name: str
@@ -79,16 +79,16 @@ class Pointer(NamedTuple):
         return vector_type(C_TYPES[self.dtype], width)
 
 
-class Code:
+class ClCode:
     """Statements may use `at`, the flat position of their first lane in the batch's output, and
     `channel`, its last coordinate.
     """
 
-    def __init__(self, group: Fused, storage: Storage, target: Target, result: Tensor) -> None:
+    def __init__(self, group: Fused, storage: Storage, target: GpuTarget, result: Tensor) -> None:
         self.node, self.epilogue = group.head, group.epilogue
         self.result, self.target = result, target
         self._storage = storage
-        self._pointers: dict[tuple[Memory, DType], Pointer] = {}
+        self._pointers: dict[tuple[Memory, DType], ClPointer] = {}
         self._statements: list[str] = []
         self._variables = 0
         output = storage[result]
@@ -96,16 +96,16 @@ class Code:
         self._output = output
         self.output = self.pointer(output)
 
-    def pointer(self, source: Tensor | Memory, dtype: DTypeLike | None = None) -> Pointer:
+    def pointer(self, source: Tensor | Memory, dtype: DTypeLike | None = None) -> ClPointer:
         """A parameter that points to this memory, as its own type unless one is given."""
         memory = self._storage[source] if isinstance(source, Tensor) else source
         seen = memory.dtype if dtype is None else np.dtype(dtype)
         stride = memory.nbytes // seen.itemsize if isinstance(memory, Slot) else 0
         return self._pointers.setdefault(
-            (memory, seen), Pointer(f"p{len(self._pointers)}", seen, stride)
+            (memory, seen), ClPointer(f"p{len(self._pointers)}", seen, stride)
         )
 
-    def table(self, values: ArrayLike, dtype: DTypeLike | None = None) -> Pointer:
+    def table(self, values: ArrayLike, dtype: DTypeLike | None = None) -> ClPointer:
         return self.pointer(Constant(np.ascontiguousarray(values, dtype)))
 
     def add(self, *statements: str) -> None:
@@ -120,7 +120,7 @@ class Code:
         name = self.let(vector_type(kind, width), vector)
         return [name] if width == 1 else [f"{name}.s{lane}" for lane in range(width)]
 
-    def load(self, pointer: Pointer, index: str, width: int) -> Lanes:
+    def load(self, pointer: ClPointer, index: str, width: int) -> Lanes:
         return self.split(register_type(pointer.dtype), pointer.load(index, width), width)
 
     def operand(self, tensor: Tensor, width: int) -> Lanes:
@@ -136,13 +136,13 @@ class Code:
             return self.load(pointer, index, width)
         return self.load(pointer, index, 1) * width
 
-    def kernel(self, macros: Macros, schedules: Callable[[int], Sequence[Schedule]]) -> Kernel:
+    def kernel(self, macros: Macros, schedules: Callable[[int], Sequence[Schedule]]) -> ClKernel:
         """The statements so far become the macro FINISH."""
         parameters = ["const uint items"]
         for (memory, dtype), pointer in self._pointers.items():
             access = "" if memory is self._output or memory is FAULT else "const "
             parameters.append(f"global {access}{C_TYPES[dtype]} *restrict {pointer.name}")
-        return Kernel(
+        return ClKernel(
             tuple(node.name for node in (self.node, *self.epilogue)),
             ", ".join(parameters),
             tuple(memory for memory, _ in self._pointers),

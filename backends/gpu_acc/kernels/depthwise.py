@@ -4,9 +4,9 @@ import math
 from collections.abc import Sequence
 from itertools import product
 
-from shoal.backends.gpu_acc.kernels.code import Code, vector_type
+from shoal.backends.gpu_acc.kernels.code import ClCode, vector_type
 from shoal.backends.gpu_acc.kernels.indexing import lanes_for, offset
-from shoal.backends.gpu_acc.kernels.kernel import Kernel, Schedule, ceil_div, flat
+from shoal.backends.gpu_acc.kernels.kernel import ClKernel, Schedule, ceil_div, flat
 from shoal.backends.gpu_acc.kernels.sums import (
     finish_sums,
     real_weights,
@@ -30,7 +30,7 @@ def suits(node: Node) -> bool:
     return depth == 1 and channels == node.op.groups and is_small
 
 
-def generate(code: Code) -> Kernel:
+def generate(code: ClCode) -> ClKernel:
     op, (x, weights, _) = code.node.op, code.node.inputs
     assert isinstance(op, Conv)
     window, (images, *sizes, channels) = op.window(weights.shape), x.dims

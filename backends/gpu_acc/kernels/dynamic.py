@@ -6,10 +6,10 @@ import numpy as np
 
 from shoal.backends.compiler.operands import BYTES, are_constant_when_bound
 from shoal.backends.gpu_acc.kernels import products, reductions
-from shoal.backends.gpu_acc.kernels.code import Code
+from shoal.backends.gpu_acc.kernels.code import ClCode
 from shoal.backends.gpu_acc.kernels.elementwise import channels_of, each, finish
 from shoal.backends.gpu_acc.kernels.indexing import lanes_for
-from shoal.backends.gpu_acc.kernels.kernel import Kernel
+from shoal.backends.gpu_acc.kernels.kernel import ClKernel
 from shoal.backends.gpu_acc.kernels.quantized import per_channel
 from shoal.graph.ir import Array, Node
 from shoal.graph.quantization import Quantization
@@ -21,7 +21,7 @@ def quantize_refusal(node: Node) -> str | None:
     return None if node.inputs[0].dtype == np.float32 else "its DynamicQuantize is for float32"
 
 
-def quantize(code: Code) -> Kernel:
+def quantize(code: ClCode) -> ClKernel:
     (x,), (values, scale, zero) = code.node.inputs, code.node.outputs
     if code.result is not values:
         is_scale, axes = code.result is scale, tuple(range(x.rank))
@@ -45,11 +45,11 @@ def dense_refusal(node: Node) -> str | None:
     return products.depth_refusal(weights.shape[1:])
 
 
-def dense(code: Code) -> Kernel:
+def dense(code: ClCode) -> ClKernel:
     """Sums as if the zero point were in the middle, and makes up for the difference afterwards."""
     x, scale, zero, weights, bias = code.node.inputs
 
-    def finish_sums(code: Code, width: int, _: Array | None) -> None:
+    def finish_sums(code: ClCode, width: int, _: Array | None) -> None:
         (step,), (shift,) = code.operand(scale, 1), code.operand(zero, 1)
         totals = weights.quantized.centre(weights.constant).sum(1).astype(np.int32)
         columns = zip(

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from shoal.backends.compiler.operands import BYTES, are_quantized_bytes
-from shoal.backends.gpu_acc.kernels.code import Code, Lanes, literal, register_type
+from shoal.backends.gpu_acc.kernels.code import ClCode, Lanes, literal, register_type
 from shoal.backends.gpu_acc.kernels.indexing import lanes_for
-from shoal.backends.gpu_acc.kernels.kernel import Kernel, flat
+from shoal.backends.gpu_acc.kernels.kernel import ClKernel, flat
 from shoal.backends.gpu_acc.kernels.quantized import (
     every_byte,
     look_up,
@@ -22,7 +22,7 @@ from shoal.graph.ops.numeric import clip
 
 KINDS = (ops.Unary, ops.Binary, ops.Select)
 
-Formula = Callable[[Code, Sequence[Lanes]], Lanes]
+Formula = Callable[[ClCode, Sequence[Lanes]], Lanes]
 
 # {0}, {1} and {2} are the operands. Other fields are the operator's attributes.
 ON_ANY: dict[type[Op], str] = {
@@ -97,13 +97,13 @@ def refusal(node: Node) -> str | None:
     return None if _formula(node) else f"it has no {node.op.kind} of {types}"
 
 
-def generate(code: Code) -> Kernel:
+def generate(code: ClCode) -> ClKernel:
     width = lanes_for(channels_of(code.result))
     operands = [code.operand(tensor, width) for tensor in code.node.inputs]
     return each(code, _apply(code, code.node, operands))
 
 
-def each(code: Code, lanes: Lanes) -> Kernel:
+def each(code: ClCode, lanes: Lanes) -> ClKernel:
     """The kernel in which each work item computes these lanes of the head's output."""
     finish(code, lanes)
     size, width = code.result.size, len(lanes)
@@ -111,7 +111,7 @@ def each(code: Code, lanes: Lanes) -> Kernel:
     return code.kernel(macros, lambda _: [flat(("each",), size // width, code.target)])
 
 
-def finish(code: Code, lanes: Lanes) -> None:
+def finish(code: ClCode, lanes: Lanes) -> None:
     """Takes lanes of the head's output through the epilogue, and stores them."""
     passed = code.node.output if code.epilogue else code.result
     lanes = _named(code, lanes, passed)
@@ -128,7 +128,7 @@ def finish(code: Code, lanes: Lanes) -> None:
     code.add(code.output.store("at", lanes))
 
 
-def clamped(code: Code, lanes: Lanes, bounds: tuple[float, float], dtype: DType) -> Lanes:
+def clamped(code: ClCode, lanes: Lanes, bounds: tuple[float, float], dtype: DType) -> Lanes:
     """A NaN stays one."""
     for bound, test in zip(bounds, "<>", strict=True):
         if bound != (-math.inf if test == "<" else math.inf):
@@ -142,11 +142,11 @@ def channels_of(tensor: Tensor) -> int:
     return tensor.dims[-1] if tensor.rank else 1
 
 
-def _named(code: Code, lanes: Lanes, tensor: Tensor) -> Lanes:
+def _named(code: ClCode, lanes: Lanes, tensor: Tensor) -> Lanes:
     return [code.let(register_type(tensor.dtype), lane) for lane in lanes]
 
 
-def _apply(code: Code, node: Node, operands: Sequence[Lanes]) -> Lanes:
+def _apply(code: ClCode, node: Node, operands: Sequence[Lanes]) -> Lanes:
     formula = _formula(node)
     assert formula
     return formula(code, operands)
@@ -178,14 +178,14 @@ def _written(node: Node, text: str) -> Formula:
     numbers = {name: literal(v) for name, v in vars(op).items() if isinstance(v, int | float)}
     bounds = (op.low, op.high) if isinstance(op, ops.Clip) else getattr(op, "clamp", None)
 
-    def formula(code: Code, operands: Sequence[Lanes]) -> Lanes:
+    def formula(code: ClCode, operands: Sequence[Lanes]) -> Lanes:
         lanes = [text.format(*lane, **numbers) for lane in zip(*operands, strict=True)]
         return clamped(code, lanes, bounds, node.output.dtype) if bounds else lanes
 
     return formula
 
 
-def _tabulated(code: Code, node: Node, operands: Sequence[Lanes]) -> Lanes:
+def _tabulated(code: ClCode, node: Node, operands: Sequence[Lanes]) -> Lanes:
     """Any function of one or two bytes is a table of its NumPy meaning, and so exact."""
     is_key = [tensor.value is None or tensor.size > 1 for tensor in node.inputs]
     is_key[0] |= not any(is_key)

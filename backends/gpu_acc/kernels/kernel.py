@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from shoal.backends.gpu_acc.storage import Memory, Slot
-from shoal.backends.gpu_acc.target import Target
+from shoal.backends.gpu_acc.target import GpuTarget
 
 Macros = Mapping[str, object]
 
@@ -28,7 +28,7 @@ class Schedule(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Kernel:
+class ClKernel:
     """It takes the number of items, then a pointer to each of `memories`."""
 
     nodes: tuple[str, ...]  # the names of those that it does, for profiles
@@ -46,7 +46,7 @@ class Kernel:
 
 @dataclass(frozen=True, eq=False)
 class Launch:
-    kernel: Kernel
+    kernel: ClKernel
     schedule: Schedule
 
     @cached_property
@@ -68,13 +68,13 @@ class Launch:
         return text + "".join(f"#undef {name}\n" for name in defined)
 
 
-def program_source(launches: Sequence[Launch], target: Target) -> str:
+def program_source(launches: Sequence[Launch], target: GpuTarget) -> str:
     distinct = {launch.name: launch for launch in launches}
     prelude = f"#define DOT_{target.dot.upper()}\n{_template('prelude')}"
     return "\n".join([prelude, *(launch.source for launch in distinct.values())])
 
 
-def flat(templates: tuple[str, ...], count: int, target: Target, **macros: int) -> Schedule:
+def flat(templates: tuple[str, ...], count: int, target: GpuTarget, **macros: int) -> Schedule:
     """`count` work items for each item of the batch, which do not work together."""
     group = target.group
     return Schedule(templates, macros, group, lambda items: ceil_div(items * count, group))

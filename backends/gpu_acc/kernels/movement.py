@@ -6,10 +6,16 @@ from itertools import accumulate
 import numpy as np
 
 from shoal.backends.compiler.operands import are_constant_when_bound
-from shoal.backends.gpu_acc.kernels.code import Code, Pointer, literal, register_type, vector_type
+from shoal.backends.gpu_acc.kernels.code import (
+    ClCode,
+    ClPointer,
+    literal,
+    register_type,
+    vector_type,
+)
 from shoal.backends.gpu_acc.kernels.elementwise import channels_of, each
 from shoal.backends.gpu_acc.kernels.indexing import coordinate, lanes_for, offset, strides_of
-from shoal.backends.gpu_acc.kernels.kernel import Kernel
+from shoal.backends.gpu_acc.kernels.kernel import ClKernel
 from shoal.backends.gpu_acc.storage import FAULT
 from shoal.graph import ops
 from shoal.graph.ir import Array, Node, Tensor
@@ -29,7 +35,7 @@ def refusal(node: Node) -> str | None:
     return None if is_known else f"its {node.op.kind} needs constants after the first input"
 
 
-def generate(code: Code) -> Kernel:
+def generate(code: ClCode) -> ClKernel:
     """The operator's NumPy meaning, applied to the elements' numbers, shows where each goes."""
     node = code.node
     operands = [tensor.constant for tensor in node.inputs[1:]]
@@ -45,7 +51,7 @@ def numbered(tensor: Tensor) -> Array:
     return np.arange(tensor.size, dtype=np.int32).reshape(tensor.dims)
 
 
-def rearranged(code: Code, sources: Array, fill: float = 0) -> list[str]:
+def rearranged(code: ClCode, sources: Array, fill: float = 0) -> list[str]:
     """Reads the elements of the first input that have these numbers. Around them may be fill."""
     x, sources = code.node.inputs[0], np.atleast_1d(sources)
     pointer, kind, dims = code.pointer(x), register_type(x.dtype), sources.shape
@@ -74,7 +80,7 @@ def _moves_fours(sources: Array) -> bool:
     return bool((fours == np.where(fours[:, :1] == _FILL, _FILL, aligned)).all())
 
 
-def _source_index(code: Code, pointer: Pointer, sources: Array, box: list[slice]) -> str:
+def _source_index(code: ClCode, pointer: ClPointer, sources: Array, box: list[slice]) -> str:
     """A sum with a stride or a small table for each axis. Failing that, one table of it all."""
     dims, inner = sources.shape, sources[*box]
     origin = int(inner.flat[0])
@@ -99,7 +105,7 @@ def concat_refusal(node: Node) -> str | None:
     return f"it joins at most {MOST_PARTS} tensors" if len(node.inputs) > MOST_PARTS else None
 
 
-def concat(code: Code) -> Kernel:
+def concat(code: ClCode) -> ClKernel:
     assert isinstance(code.node.op, ops.Concat)
     axis, kind = code.node.op.axis, register_type(code.node.output.dtype)
     parts = [tensor for tensor in code.node.inputs if tensor.size]
@@ -120,7 +126,7 @@ def gather_refusal(node: Node) -> str | None:
     return None if node.inputs[1].dtype.kind in "iu" else "its indices must be integers"
 
 
-def gather(code: Code) -> Kernel:
+def gather(code: ClCode) -> ClKernel:
     op, (x, indices) = code.node.op, code.node.inputs
     assert isinstance(op, GATHERS)
     if indices.value is not None:
@@ -140,7 +146,7 @@ def gather(code: Code) -> Kernel:
     return each(code, code.load(data, " + ".join(terms), width))
 
 
-def gather_elements(code: Code) -> Kernel:
+def gather_elements(code: ClCode) -> ClKernel:
     op, (x, indices) = code.node.op, code.node.inputs
     assert isinstance(op, ops.GatherElements)
     data, strides = code.pointer(x), strides_of(x.dims)
@@ -150,7 +156,7 @@ def gather_elements(code: Code) -> Kernel:
     return each(code, code.load(data, f"{start} + {index} * {step}", 1))
 
 
-def _checked(code: Code, given: str, size: int) -> str:
+def _checked(code: ClCode, given: str, size: int) -> str:
     """An index out of range reads the first element instead, and fails the batch."""
     index = code.let("long", given)
     fits = code.let("bool", f"{index} >= -{size} && {index} < {size}")

@@ -6,10 +6,10 @@ from dataclasses import replace
 import numpy as np
 
 from shoal.backends.gpu_acc.kernels import reductions
-from shoal.backends.gpu_acc.kernels.code import Code, Lanes
+from shoal.backends.gpu_acc.kernels.code import ClCode, Lanes
 from shoal.backends.gpu_acc.kernels.elementwise import clamped, each
 from shoal.backends.gpu_acc.kernels.indexing import lanes_for
-from shoal.backends.gpu_acc.kernels.kernel import Kernel
+from shoal.backends.gpu_acc.kernels.kernel import ClKernel
 from shoal.backends.gpu_acc.kernels.quantized import dequantize, every_byte, look_up, quantize
 from shoal.backends.gpu_acc.kernels.windows import Sweep
 from shoal.graph.ir import Node
@@ -35,7 +35,7 @@ def _adds_in_order(node: Node) -> bool:
     return isinstance(op, AveragePool) and op.rounding == "float" and bool(node.output.quantization)
 
 
-def generate(code: Code) -> Kernel:
+def generate(code: ClCode) -> ClKernel:
     op, x = code.node.op, code.node.inputs[0]
     assert isinstance(op, KINDS)
     in_order = _adds_in_order(code.node)
@@ -77,7 +77,7 @@ def _is_global(op: Pool, sizes: tuple[int, ...]) -> bool:
     return window.kernel == window.spans == sizes and not any(map(any, window.pads(sizes)))
 
 
-def _pooled(code: Code, op: MaxPool | AveragePool, totals: Lanes, kind: str) -> Lanes:
+def _pooled(code: ClCode, op: MaxPool | AveragePool, totals: Lanes, kind: str) -> Lanes:
     """The results, from each window's largest value or sum."""
     node = code.node
     x, output = node.inputs[0], node.output

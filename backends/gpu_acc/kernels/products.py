@@ -8,9 +8,9 @@ import numpy as np
 
 from shoal.backends.compiler.operands import BYTES, are_constant_when_bound, are_quantized_bytes
 from shoal.backends.gpu_acc.kernels import depthwise, tiling
-from shoal.backends.gpu_acc.kernels.code import Code
+from shoal.backends.gpu_acc.kernels.code import ClCode
 from shoal.backends.gpu_acc.kernels.indexing import broadcast_strides, lanes_for, offset
-from shoal.backends.gpu_acc.kernels.kernel import Kernel, Macros
+from shoal.backends.gpu_acc.kernels.kernel import ClKernel, Macros
 from shoal.backends.gpu_acc.kernels.sums import finish_sums, real_weights, term, unit_macros
 from shoal.backends.gpu_acc.kernels.windows import Sweep
 from shoal.graph.ir import Array, Node, Shape, Tensor
@@ -20,7 +20,7 @@ from shoal.graph.ops.window import Window
 
 KINDS = (Conv, ConvTranspose, Dense, MatMul)
 
-Finish = Callable[[Code, int, Array | None], None]
+Finish = Callable[[ClCode, int, Array | None], None]
 
 
 def refusal(node: Node) -> str | None:
@@ -46,7 +46,7 @@ def depth_refusal(depth: Shape) -> str | None:
     return f"a sum of over {DEEPEST_SUM} products may not fit 32 bits" if is_deep else None
 
 
-def generate(code: Code) -> Kernel:
+def generate(code: ClCode) -> ClKernel:
     if depthwise.suits(code.node):
         return depthwise.generate(code)
     x, weights, *_ = code.node.inputs
@@ -60,7 +60,7 @@ def _has_fixed_weights(node: Node) -> bool:
     )
 
 
-def layer(code: Code, x: Tensor, weights: Tensor, finish: Finish = finish_sums) -> Kernel:
+def layer(code: ClCode, x: Tensor, weights: Tensor, finish: Finish = finish_sums) -> ClKernel:
     """Each group is a matrix product, whose rows are the output pixels of the whole batch."""
     op = code.node.op
     groups, channels = getattr(op, "groups", 1), code.node.output.dims[-1]
@@ -104,7 +104,7 @@ def layer(code: Code, x: Tensor, weights: Tensor, finish: Finish = finish_sums) 
     return _kernel(code, tiling.Problem(rows, columns, depth, groups, stacks_rows=True), macros)
 
 
-def _matrices(code: Code) -> Kernel:
+def _matrices(code: ClCode) -> ClKernel:
     """Both sides are tensors, so each item has products of its own."""
     a, b = code.node.inputs
     *leading, rows, columns = code.node.output.dims
@@ -135,7 +135,7 @@ def _matrices(code: Code) -> Kernel:
     return _kernel(code, tiling.Problem(rows, columns, depth, count, stacks_rows=False), macros)
 
 
-def _kernel(code: Code, problem: tiling.Problem, macros: Macros) -> Kernel:
+def _kernel(code: ClCode, problem: tiling.Problem, macros: Macros) -> ClKernel:
     sizes = {"COLUMNS": problem.columns, "DEPTH": problem.depth}
     return code.kernel({**sizes, **macros}, partial(tiling.schedules, problem, code.target))
 

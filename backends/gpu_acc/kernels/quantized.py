@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from shoal.backends.compiler.operands import BYTES
-from shoal.backends.gpu_acc.kernels.code import Code, Lanes, literal
+from shoal.backends.gpu_acc.kernels.code import ClCode, Lanes, literal
 from shoal.graph.ir import Array, Tensor
 from shoal.graph.quantization import Rounding, fixed_points
 
@@ -15,7 +15,7 @@ def every_byte(tensor: Tensor) -> Array:
     return np.arange(256, dtype=np.uint8).view(tensor.dtype)
 
 
-def look_up(code: Code, table: Array, *keys: Lanes) -> Lanes:
+def look_up(code: ClCode, table: Array, *keys: Lanes) -> Lanes:
     """Entries of a table that has an axis in the order of `every_byte` for each key."""
     if table.dtype in BYTES and table.tobytes() == bytes(range(256)):
         return keys[0]
@@ -26,7 +26,7 @@ def look_up(code: Code, table: Array, *keys: Lanes) -> Lanes:
     ]
 
 
-def rescale(code: Code, sums: Lanes, scales: Array, rounding: Rounding) -> Lanes:
+def rescale(code: ClCode, sums: Lanes, scales: Array, rounding: Rounding) -> Lanes:
     """Multiplies integers by one scale, or by that of their channel."""
     operands: Sequence[Array]
     if rounding == "float":
@@ -41,7 +41,7 @@ def rescale(code: Code, sums: Lanes, scales: Array, rounding: Rounding) -> Lanes
     return [f"rescale_{rounding}({', '.join(lane)})" for lane in zip(sums, *columns, strict=True)]
 
 
-def per_channel(code: Code, values: Array, width: int) -> Lanes:
+def per_channel(code: ClCode, values: Array, width: int) -> Lanes:
     """From a table even if there is only one, so that layers that differ in it share a kernel."""
     table = code.table(values)
     if values.size == 1:

@@ -5,10 +5,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from shoal.backends.gpu_acc.kernels.code import Code, Lanes, literal, register_type
+from shoal.backends.gpu_acc.kernels.code import ClCode, Lanes, literal, register_type
 from shoal.backends.gpu_acc.kernels.elementwise import channels_of, finish
 from shoal.backends.gpu_acc.kernels.indexing import offset, strides_of
-from shoal.backends.gpu_acc.kernels.kernel import Kernel, Schedule, ceil_div
+from shoal.backends.gpu_acc.kernels.kernel import ClKernel, Schedule, ceil_div
 from shoal.backends.gpu_acc.kernels.quantized import every_byte, look_up, rescale, stored
 from shoal.graph import ops
 from shoal.graph.errors import BackendError
@@ -40,7 +40,7 @@ def run_length(count: int) -> int:
     return max(math.isqrt(count), _SHORTEST_RUN)
 
 
-def fold(code: Code, axes: tuple[int, ...], kind: str, operation: str, result: Lanes) -> Kernel:
+def fold(code: ClCode, axes: tuple[int, ...], kind: str, operation: str, result: Lanes) -> ClKernel:
     """Combines the first input along these axes into `value`, from which `result` follows."""
     first = start(operation, kind)
     return along(code, axes, "reduce", result, TYPE=kind, OPERATION=operation, START=first)
@@ -53,7 +53,7 @@ def reduce_refusal(node: Node) -> str | None:
     return "it has no quantised Prod" if is_product else None
 
 
-def reduce(code: Code) -> Kernel:
+def reduce(code: ClCode) -> ClKernel:
     node, op, x = code.node, code.node.op, code.node.inputs[0]
     assert isinstance(op, ops.Reduction)
     if reason := reduce_refusal(node):  # its sizes were dynamic when it was taken
@@ -74,7 +74,7 @@ def reduce(code: Code) -> Kernel:
     return fold(code, op.axes, "int" if x.quantization else "float", OPERATIONS[type(op)], result)
 
 
-def arg_extreme(code: Code) -> Kernel:
+def arg_extreme(code: ClCode) -> ClKernel:
     op, kind = code.node.op, register_type(code.node.inputs[0].dtype)
     assert isinstance(op, ops.ArgMax | ops.ArgMin)
     kind = kind if kind in ("float", "long") else "int"
@@ -99,7 +99,7 @@ def running_sum_refusal(node: Node) -> str | None:
     return None if is_plain else "its CumSum is for float32, int32 and int64"
 
 
-def running_sum(code: Code) -> Kernel:
+def running_sum(code: ClCode) -> ClKernel:
     op, kind = code.node.op, register_type(code.node.output.dtype)
     assert isinstance(op, ops.CumSum)
     flags = {"REVERSE": int(op.reverse), "EXCLUSIVE": int(op.exclusive)}
@@ -116,7 +116,7 @@ def softmax_refusal(node: Node) -> str | None:
     return f"its quantised Softmax takes {LONGEST_FIXED_SOFTMAX} classes" if is_long else None
 
 
-def softmax(code: Code) -> Kernel:
+def softmax(code: ClCode) -> ClKernel:
     node, op = code.node, code.node.op
     assert isinstance(op, ops.Softmax | ops.LogSoftmax)
     if isinstance(op, ops.LogSoftmax):
@@ -135,7 +135,7 @@ def layer_norm_refusal(node: Node) -> str | None:
     return None if node.inputs[0].shape == node.output.shape else "the scale outgrows the input"
 
 
-def layer_norm(code: Code) -> Kernel:
+def layer_norm(code: ClCode) -> ClKernel:
     op = code.node.op
     assert isinstance(op, ops.LayerNorm)
     (scale,), (bias,) = (code.operand(tensor, 1) for tensor in code.node.inputs[1:])
@@ -144,8 +144,8 @@ def layer_norm(code: Code) -> Kernel:
 
 
 def along(
-    code: Code, axes: tuple[int, ...], template: str, result: Lanes, **macros: object
-) -> Kernel:
+    code: ClCode, axes: tuple[int, ...], template: str, result: Lanes, **macros: object
+) -> ClKernel:
     """The kernel that runs a template over each row of the first input."""
     x, group = code.node.inputs[0], code.target.group
     pointer, strides = code.pointer(x), strides_of(x.dims)

@@ -7,10 +7,10 @@ from typing import NamedTuple
 import numpy as np
 
 from shoal.backends.gpu_acc.kernels import movement
-from shoal.backends.gpu_acc.kernels.code import Code, Lanes, register_type
+from shoal.backends.gpu_acc.kernels.code import ClCode, Lanes, register_type
 from shoal.backends.gpu_acc.kernels.elementwise import channels_of, each
 from shoal.backends.gpu_acc.kernels.indexing import coordinate, lanes_for, offset, strides_of
-from shoal.backends.gpu_acc.kernels.kernel import Kernel
+from shoal.backends.gpu_acc.kernels.kernel import ClKernel
 from shoal.backends.gpu_acc.kernels.quantized import dequantize, every_byte, look_up, quantize
 from shoal.graph.ir import Array, Node
 from shoal.graph.ops import Resize
@@ -32,7 +32,7 @@ def refusal(node: Node) -> str | None:
     return movement.refusal(node)
 
 
-def generate(code: Code) -> Kernel:
+def generate(code: ClCode) -> ClKernel:
     node, op = code.node, code.node.op
     assert isinstance(op, Resize)
     op, (x, sizes, *_) = op.resolved_for(node), node.inputs
@@ -53,7 +53,7 @@ def generate(code: Code) -> Kernel:
 
 
 class _Sampler:
-    def __init__(self, code: Code, op: Resize) -> None:
+    def __init__(self, code: ClCode, op: Resize) -> None:
         self._code, self._op, self._x = code, op, code.node.inputs[0]
         self._pointer = code.pointer(self._x)
         self._old, self._new = self._x.dims, code.result.dims

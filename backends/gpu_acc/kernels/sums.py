@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import DTypeLike
 
-from shoal.backends.gpu_acc.kernels.code import Code, Lanes, Pointer, vector_type
+from shoal.backends.gpu_acc.kernels.code import ClCode, ClPointer, Lanes, vector_type
 from shoal.backends.gpu_acc.kernels.elementwise import clamped, finish
 from shoal.backends.gpu_acc.kernels.kernel import Macros
 from shoal.backends.gpu_acc.kernels.quantized import per_channel, rescale, stored
@@ -22,7 +22,7 @@ def unit_macros(x: Tensor, is_packed: bool = False) -> Macros:
     return {"UNIT": unit_of(x), "UNIT4": f"{unit_of(x)}4", "MULTIPLY_ADD": multiply_add}
 
 
-def term(pointer: Pointer, source: Tensor | None, index: str, width: int) -> str:
+def term(pointer: ClPointer, source: Tensor | None, index: str, width: int) -> str:
     """Elements as they are multiplied: integers are widened, and lose their source's zero point."""
     value = pointer.load(index, width)
     if pointer.dtype.kind == "f":
@@ -31,7 +31,7 @@ def term(pointer: Pointer, source: Tensor | None, index: str, width: int) -> str
     return f"(convert_{vector_type('int', width)}({value}) - {zero})"
 
 
-def real_weights(code: Code, weights: Tensor) -> Array:
+def real_weights(code: ClCode, weights: Tensor) -> Array:
     """Constant weights less their zero points, or as halves if that is asked for and they fit."""
     values = weights.constant
     if weights.quantization:
@@ -41,7 +41,7 @@ def real_weights(code: Code, weights: Tensor) -> Array:
     return values.astype(HALF) if is_halved else values
 
 
-def finish_sums(code: Code, width: int, correction: Array | None = None) -> None:
+def finish_sums(code: ClCode, width: int, correction: Array | None = None) -> None:
     """From `value`: adds the bias and any correction to it, requantises, clamps and stores."""
     node, op = code.node, code.node.op
     assert isinstance(op, Product)

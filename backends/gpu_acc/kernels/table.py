@@ -16,10 +16,10 @@ from shoal.backends.gpu_acc.kernels import (
     reductions,
     resize,
 )
-from shoal.backends.gpu_acc.kernels.code import C_TYPES, Code
-from shoal.backends.gpu_acc.kernels.kernel import Kernel
+from shoal.backends.gpu_acc.kernels.code import C_TYPES, ClCode
+from shoal.backends.gpu_acc.kernels.kernel import ClKernel
 from shoal.backends.gpu_acc.storage import HALF, Storage
-from shoal.backends.gpu_acc.target import Target
+from shoal.backends.gpu_acc.target import GpuTarget
 from shoal.graph import ops
 from shoal.graph.ir import Node, Op
 
@@ -31,7 +31,7 @@ Check = Callable[[Node], str | None]
 
 class Family(NamedTuple):
     kinds: tuple[type[Op], ...]
-    generate: Callable[[Code], Kernel] | None  # a view needs no kernel
+    generate: Callable[[ClCode], ClKernel] | None  # a view needs no kernel
     checks: tuple[Check, ...] = ()
 
 
@@ -93,12 +93,14 @@ def joins(group: Sequence[Node], node: Node) -> bool:
     )
 
 
-def generate(group: Fused, storage: Storage, target: Target) -> list[Kernel]:
+def generate(group: Fused, storage: Storage, target: GpuTarget) -> list[ClKernel]:
     """One kernel for each output, from the last: values may need their own scale."""
     family = _family(group.head)
     if family is None or family.generate is None:
         return []
-    return [family.generate(Code(group, storage, target, result)) for result in group.outputs[::-1]]
+    return [
+        family.generate(ClCode(group, storage, target, result)) for result in group.outputs[::-1]
+    ]
 
 
 def _family(node: Node) -> Family | None:

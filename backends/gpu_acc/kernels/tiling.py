@@ -5,7 +5,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from shoal.backends.gpu_acc.kernels.kernel import Schedule, ceil_div
-from shoal.backends.gpu_acc.target import Target
+from shoal.backends.gpu_acc.target import GpuTarget
 
 _LANES, _REGISTERS = 128, 65536  # of a compute unit of a discrete GPU
 
@@ -29,7 +29,7 @@ class Problem(NamedTuple):
         return self.matrices * down * ceil_div(self.columns, 4 * quads)
 
 
-class Block(NamedTuple):
+class BlockTiling(NamedTuple):
     """See `blocks.cl`."""
 
     block_rows: int
@@ -42,14 +42,14 @@ class Block(NamedTuple):
 
         return Schedule(("product", "blocks"), _macros(self), self.group_size, groups)
 
-    def cost(self, problem: Problem, target: Target, items: int) -> float:
+    def cost(self, problem: Problem, target: GpuTarget, items: int) -> float:
         rows, quads = self[:2]
         busy = max(problem.pieces(items, rows, quads), 256 * target.units)
         crowding = max(rows * quads / 4, 1)  # past 16 sums, a Mali runs half as many threads
         return busy * (4 * rows * quads + 2 * (rows + 4 * quads)) * crowding
 
 
-class Tile(NamedTuple):
+class LocalTiling(NamedTuple):
     """See `tiles.cl`."""
 
     block_rows: int
@@ -74,7 +74,7 @@ class Tile(NamedTuple):
         stage = rows * (self.step // 4 + 1) + self.step * quads
         return 16 * max(2 * stage, self.slices * rows * quads * (self.slices > 1))
 
-    def fits(self, target: Target) -> bool:
+    def fits(self, target: GpuTarget) -> bool:
         return self.group <= target.largest_group and self.local_bytes <= target.local_bytes
 
     def schedule(self, problem: Problem) -> Schedule:
@@ -83,7 +83,7 @@ class Tile(NamedTuple):
 
         return Schedule(("product", "tiles"), _macros(self), self.group, groups)
 
-    def cost(self, problem: Problem, target: Target, items: int) -> float:
+    def cost(self, problem: Problem, target: GpuTarget, items: int) -> float:
         """In cycles of one compute unit: those that it issues, and those that it waits.
 
         The weights were fitted to the layers of two image networks on an NVIDIA H100.
@@ -100,37 +100,37 @@ class Tile(NamedTuple):
 
 
 BLOCKS = [
-    Block(rows, quads, group)
+    BlockTiling(rows, quads, group)
     for group in (64, 32, 128, 16)
     for rows, quads in ((4, 1), (2, 2), (2, 1), (1, 1), (4, 2), (8, 1), (1, 2))
 ]
 TILES = [
-    Tile(8, 2, 8, 16, 8),
-    Tile(8, 1, 8, 16, 16),
-    Tile(4, 2, 16, 8, 32),
-    Tile(4, 2, 16, 6, 16),
-    Tile(4, 1, 16, 8, 16),
-    Tile(4, 1, 32, 6, 16),
-    Tile(4, 1, 32, 4, 32),
-    Tile(4, 2, 16, 8, 32, slices=2),
-    Tile(4, 1, 16, 8, 32, slices=2),
-    Tile(4, 2, 8, 4, 32, slices=4),
-    Tile(4, 2, 8, 4, 64, slices=8),
-    Tile(4, 1, 4, 8, 64, slices=8),
-    Tile(4, 1, 4, 4, 128, slices=16),
-    Tile(2, 1, 4, 4, 128, slices=16),
+    LocalTiling(8, 2, 8, 16, 8),
+    LocalTiling(8, 1, 8, 16, 16),
+    LocalTiling(4, 2, 16, 8, 32),
+    LocalTiling(4, 2, 16, 6, 16),
+    LocalTiling(4, 1, 16, 8, 16),
+    LocalTiling(4, 1, 32, 6, 16),
+    LocalTiling(4, 1, 32, 4, 32),
+    LocalTiling(4, 2, 16, 8, 32, slices=2),
+    LocalTiling(4, 1, 16, 8, 32, slices=2),
+    LocalTiling(4, 2, 8, 4, 32, slices=4),
+    LocalTiling(4, 2, 8, 4, 64, slices=8),
+    LocalTiling(4, 1, 4, 8, 64, slices=8),
+    LocalTiling(4, 1, 4, 4, 128, slices=16),
+    LocalTiling(2, 1, 4, 4, 128, slices=16),
 ]
 
 
 @lru_cache(1024)
-def schedules(problem: Problem, target: Target, items: int) -> list[Schedule]:
+def schedules(problem: Problem, target: GpuTarget, items: int) -> list[Schedule]:
     """Those of the device's family that fit it. Every device can run some block."""
     tiles = [tile for tile in TILES if target.tiling == "tiles" and tile.fits(target)]
     blocks = [block for block in BLOCKS if block.group_size <= target.largest_group]
-    fitting: Sequence[Tile | Block] = tiles or blocks
+    fitting: Sequence[LocalTiling | BlockTiling] = tiles or blocks
     ranked = sorted(fitting, key=lambda way: way.cost(problem, target, items))
     return [way.schedule(problem) for way in ranked]
 
 
-def _macros(way: Block | Tile) -> dict[str, int]:
+def _macros(way: BlockTiling | LocalTiling) -> dict[str, int]:
     return {name.upper(): value for name, value in way._asdict().items()}

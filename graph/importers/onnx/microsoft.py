@@ -9,15 +9,17 @@ from onnx import AttributeProto
 from shoal.graph.importers.onnx.operation import MICROSOFT
 
 
-class Signature(NamedTuple):
+class OperatorSignature(NamedTuple):
     inputs: int  # at most
     attributes: Mapping[str, int]  # the type of each
 
 
-def _signature(inputs: int, **names: str) -> Signature:
+def _signature(inputs: int, **names: str) -> OperatorSignature:
     """Each keyword is a type, and lists the attributes that have it."""
     types = {kind: AttributeProto.AttributeType.Value(kind.upper()) for kind in names}
-    return Signature(inputs, {name: types[kind] for kind in names for name in names[kind].split()})
+    return OperatorSignature(
+        inputs, {name: types[kind] for kind in names for name in names[kind].split()}
+    )
 
 
 _ATTENTION = "num_heads unidirectional do_rotary past_present_share_buffer"

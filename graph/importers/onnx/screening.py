@@ -10,7 +10,7 @@ from typing import Any
 
 from onnx import AttributeProto, FunctionProto, NodeProto, TensorProto, defs
 
-from shoal.graph.importers.onnx.microsoft import SIGNATURES, Signature
+from shoal.graph.importers.onnx.microsoft import SIGNATURES, OperatorSignature
 from shoal.graph.importers.onnx.operation import CONVERTERS, MICROSOFT
 from shoal.graph.importers.onnx.schemas import find_schema
 from shoal.graph.importers.onnx.tensors import UnsupportedUse
@@ -76,7 +76,7 @@ def _check_names(node: NodeProto, inputs: int, attributes: Container[str]) -> No
 
 
 @cache
-def _known_signature(domain: str, kind: str, opset: int) -> Signature:
+def _known_signature(domain: str, kind: str, opset: int) -> OperatorSignature:
     schema: Any = find_schema(domain, kind, opset)
     has_converter = (domain, kind) in CONVERTERS
     has_body = schema and (schema.has_function or schema.has_context_dependent_function)
@@ -92,4 +92,4 @@ def _known_signature(domain: str, kind: str, opset: int) -> Signature:
     if has_converter and schema.since_version > NEWEST_OPSET:
         raise UnsupportedUse(f"its version {schema.since_version} is not supported")
     types = {name: attribute.type.value for name, attribute in schema.attributes.items()}
-    return Signature(schema.max_input, types)
+    return OperatorSignature(schema.max_input, types)

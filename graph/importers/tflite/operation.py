@@ -22,7 +22,7 @@ Converter = Callable[..., Tensor | Sequence[Tensor]]
 C = TypeVar("C", bound=Converter)
 
 
-class Support(NamedTuple):
+class Registration(NamedTuple):
     """An operator's converter, its newest version, and the keys of its custom options."""
 
     converter: Converter
@@ -30,7 +30,7 @@ class Support(NamedTuple):
     options: frozenset[str] | None  # None if they are no FlexBuffer map
 
 
-CONVERTERS: dict[str, Support] = {}
+CONVERTERS: dict[str, Registration] = {}
 
 _CLAMPS = {
     "NONE": NO_CLAMP,
@@ -50,7 +50,7 @@ def converts(*kinds: str, version: int = 1, options: str | None = "") -> Callabl
     def register(converter: C) -> C:
         keys = None if options is None else frozenset(options.split())
         for kind in kinds:
-            CONVERTERS[kind] = Support(converter, NEWEST_VERSIONS.get(kind, version), keys)
+            CONVERTERS[kind] = Registration(converter, NEWEST_VERSIONS.get(kind, version), keys)
         return converter
 
     return register

@@ -46,7 +46,7 @@ def command(
     from dataclasses import asdict, replace
 
     import shoal
-    from shoal.bench.options import Options
+    from shoal.bench.options import BenchOptions
     from shoal.bench.workload import make_workload
     from shoal.cli.documents import check_outputs, only_files, write_json
     from shoal.destinations import check_inputs_survive
@@ -54,7 +54,7 @@ def command(
 
     has_tables = check_outputs([json])
     flags["in_process"] |= flags["address"] is None
-    chosen = Options(**flags)
+    chosen = BenchOptions(**flags)
     workload = make_workload(shoal.load(model), chosen, may_guess=True)
     check_inputs_survive(only_files([json]), workload.files(chosen))
     found = []

@@ -26,7 +26,7 @@ def command(model: Path, json: str | None, picture: Path | None, shape: Any, **s
 
     import shoal
     from shoal.api.opening import NetworkOptions
-    from shoal.bench.options import Supply
+    from shoal.bench.options import InputOptions
     from shoal.cli.documents import check_outputs, only_files, write_json
     from shoal.cli.plan_report import print_outline
     from shoal.destinations import check_inputs_survive, network_files
@@ -38,7 +38,7 @@ def command(model: Path, json: str | None, picture: Path | None, shape: Any, **s
         check_picture(picture)
     loaded = shoal.load(model)
     check_inputs_survive(only_files([json, picture]), network_files(loaded, site["plugin_dirs"]))
-    found = outline(loaded, NetworkOptions(**site), Supply(shape=shape))
+    found = outline(loaded, NetworkOptions(**site), InputOptions(shape=shape))
     if json:
         write_json(json, asdict(found))
     if picture:

@@ -16,7 +16,7 @@ Parts = tuple[str, ...]
 ABSOLUTE = re.compile(r"/|~|\w+:/")  # a drive and a URL too
 
 
-class Names:
+class ItemIndex:
     """A cell is an id, or a shorter or longer path to the same file, with or without extension."""
 
     def __init__(self, ids: Sequence[Id], inputs: Inputs, folder: Path) -> None:

@@ -8,7 +8,7 @@ import re
 from pathlib import Path
 
 from shoal.graph.errors import InputError
-from shoal.jobs.evaluation.names import Names, normalized
+from shoal.jobs.evaluation.names import ItemIndex, normalized
 from shoal.jobs.sources.inputs import Inputs
 from shoal.jobs.text import Row, read_text, split_rows
 from shoal.wording import Notify, count
@@ -21,7 +21,7 @@ FOLDER_HEADERS = ("folder", "subfolder", "dir", "directory")
 NUMBER = re.compile(r"\+?\d{1,9}([.,]\d+)?([eE]\+?0?\d)?")  # NumPy writes 3 as 3.000e+00
 
 
-class Table:
+class TruthTable:
     """The rows that name an item, each with that item's position."""
 
     def __init__(self, path: Path, inputs: Inputs, notify: Notify) -> None:
@@ -32,7 +32,7 @@ class Table:
             raise InputError(f"{path} {error}") from error
         ids = [item.id for item in inputs]
         numbered = isinstance(ids[0], int)
-        names = Names(ids, inputs, path.parent)
+        names = ItemIndex(ids, inputs, path.parent)
         layouts = [
             (rows, column, _match(names, rows, column, None if numbered else _folders(rows)))
             for rows in readings
@@ -96,7 +96,9 @@ def _folders(rows: list[Row]) -> int | None:
     return next((at for at, title in titles if title in FOLDER_HEADERS), None)
 
 
-def _match(names: Names, rows: list[Row], column: int, folder: int | None) -> list[tuple[int, Row]]:
+def _match(
+    names: ItemIndex, rows: list[Row], column: int, folder: int | None
+) -> list[tuple[int, Row]]:
     cells = [row.cell(column) for row in rows]
     if folder is not None and folder != column:
         cells = [

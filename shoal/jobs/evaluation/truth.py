@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from shoal.graph.errors import InputError
-from shoal.jobs.evaluation.table import NUMBER, Table, plain
+from shoal.jobs.evaluation.table import NUMBER, TruthTable, plain
 from shoal.jobs.postprocess.labels import WITH_BACKGROUND, Labels
 from shoal.jobs.sources.inputs import Inputs
 from shoal.wording import Notify
@@ -43,7 +43,7 @@ class Truth:
         self._notify = notify
         self._class_count = len(labels)
         self._by_name = _classes_by_name(labels)
-        table = Table(path, inputs, notify)
+        table = TruthTable(path, inputs, notify)
         self._unused = table.unused
         self._classes, self._numbered = self._choose_column(table)
 
@@ -73,7 +73,7 @@ class Truth:
             tally["scored"], top_1[shift], top_5[shift], failed, unmatched, self._unused
         )
 
-    def _choose_column(self, table: Table) -> tuple[dict[int, frozenset[int]], bool]:
+    def _choose_column(self, table: TruthTable) -> tuple[dict[int, frozenset[int]], bool]:
         """The classes of each item that has some, and whether they were given as numbers."""
         readings, errors = {}, []
         for column in table.class_columns:
@@ -94,7 +94,7 @@ class Truth:
         cells = (row.cell(column) for _, row in table.matches)
         return classes, all(NUMBER.fullmatch(cell) for cell in cells if cell)
 
-    def _read_column(self, table: Table, column: int) -> dict[int, frozenset[int]]:
+    def _read_column(self, table: TruthTable, column: int) -> dict[int, frozenset[int]]:
         filled = [(position, row) for position, row in table.matches if row.cell(column)]
         all_names = all(plain(row.cell(column)) in self._by_name for _, row in filled)
         classes: dict[int, frozenset[int]] = {}

@@ -8,9 +8,17 @@ from shoal.graph.ir import Tensor
 from shoal.graph.model import Model
 from shoal.graph.ops import DetectionPostProcess
 from shoal.jobs.hooks import Hook
-from shoal.jobs.options import Options
+from shoal.jobs.options import JobOptions
 from shoal.jobs.postprocess.labels import Labels, fit_labels, read_labels
-from shoal.jobs.postprocess.tasks import MASK_CLASSES, Classify, Custom, Detect, Raw, Segment, Task
+from shoal.jobs.postprocess.tasks import (
+    MASK_CLASSES,
+    Classify,
+    Detect,
+    HookTask,
+    Raw,
+    Segment,
+    Task,
+)
 from shoal.jobs.preprocess.pixels import Layout
 from shoal.wording import Notify, count
 
@@ -20,10 +28,10 @@ LARGE_ROW = 100_000  # numbers
 JSON_BYTES = {"f": 20, "i": 4, "u": 4, "b": 6}  # for a typical number, by its kind
 
 
-class Heads:
+class TaskChooser:
     """The outputs that a job reads: all of them, or those named by --output."""
 
-    def __init__(self, model: Model, options: Options, notify: Notify) -> None:
+    def __init__(self, model: Model, options: JobOptions, notify: Notify) -> None:
         self._model = model
         self._options = options
         self._notify = notify
@@ -55,7 +63,7 @@ class Heads:
             if options.task != "auto":
                 raise InputError("--task does not apply: --postprocess makes the rows")
             hook = Hook.load(options.postprocess, "--postprocess")
-            return Custom(self.tensors, hook, self.scores)
+            return HookTask(self.tensors, hook, self.scores)
         name = self._guess(suffix) if options.task == "auto" else options.task
         if name != "classify":
             options.refuse("top_k", "softmax", because=f"the task is {name}, not classify")

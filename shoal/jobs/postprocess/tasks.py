@@ -161,7 +161,7 @@ class Segment(Task):
 
 
 @dataclass(frozen=True)
-class Custom(Task):
+class HookTask(Task):
     """The user's own function. A dict that it returns is the row."""
 
     name = "custom"

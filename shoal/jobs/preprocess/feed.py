@@ -13,7 +13,7 @@ from shoal.graph.errors import InputError
 from shoal.graph.ir import Tensor
 from shoal.graph.model import Model
 from shoal.jobs.hooks import Hook
-from shoal.jobs.options import PHOTO_OPTIONS, Options
+from shoal.jobs.options import PHOTO_OPTIONS, JobOptions
 from shoal.jobs.preprocess.pixels import Layout, Normalizer, real_range, takes_pixels
 from shoal.jobs.preprocess.resize import Fit
 from shoal.jobs.sources.inputs import Inputs
@@ -56,7 +56,7 @@ def _quantized(value: Any, tensor: Tensor) -> Any:
 
 
 def choose_feed(
-    model: Model, inputs: Inputs, options: Options, *, classifier: bool, notify: Notify
+    model: Model, inputs: Inputs, options: JobOptions, *, classifier: bool, notify: Notify
 ) -> Feed:
     """Refuses what cannot work for any item, and says what it will do to each."""
     check = ItemChecker(model.inputs)
@@ -93,7 +93,7 @@ def _check_arrays(
         notify(f"arrays: floats are quantised to {tensor.dtype}, as input {name!r} asks")
 
 
-def _choose_fit(layout: Layout, options: Options, classifier: bool, notify: Notify) -> Fit:
+def _choose_fit(layout: Layout, options: JobOptions, classifier: bool, notify: Notify) -> Fit:
     if layout.channels == 1:
         options.refuse("bgr", because="the model takes one channel")
     mode, colour = (
@@ -118,7 +118,7 @@ def _choose_fit(layout: Layout, options: Options, classifier: bool, notify: Noti
 
 
 def _choose_normalizer(
-    model: Model, layout: Layout, options: Options, notify: Notify
+    model: Model, layout: Layout, options: JobOptions, notify: Notify
 ) -> Normalizer:
     tensor, metadata = model.inputs[0], model.metadata
     flags = options.given("mean", "std")

@@ -11,7 +11,7 @@ from typing import IO, Any, Protocol
 import numpy as np
 
 from shoal.graph.errors import InputError
-from shoal.jobs.postprocess.tasks import Classify, Custom, Detect, Segment, Task
+from shoal.jobs.postprocess.tasks import Classify, Detect, HookTask, Segment, Task
 from shoal.jobs.sources.items import Id
 
 Rows = Callable[[], Iterable[bytes]]  # every encoded row, in order, as often as it is called
@@ -86,7 +86,7 @@ class Csv(TextFormat):
                 self._columns = ["index", "label", "score", "left", "top", "right", "bottom"]
             case Segment():
                 self._columns = ["mask", "labels"]
-            case Custom():
+            case HookTask():
                 self._columns = ["result"]
             case _:
                 raise InputError("raw tensors do not fit a .csv file: use .jsonl or .npz")

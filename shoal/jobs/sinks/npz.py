@@ -14,7 +14,7 @@ from numpy.lib import format as npy
 
 from shoal.graph.errors import InputError
 from shoal.graph.ir import DType
-from shoal.jobs.postprocess.tasks import Custom, Raw, Task
+from shoal.jobs.postprocess.tasks import HookTask, Raw, Task
 from shoal.jobs.sinks.formats import Rows
 from shoal.jobs.sources.items import Id
 
@@ -54,7 +54,7 @@ class Npz:
     appends = False
 
     def __init__(self, task: Task) -> None:
-        if not isinstance(task, Raw | Custom):
+        if not isinstance(task, Raw | HookTask):
             raise InputError(f"a .npz file holds raw tensors: for {task.name}, use .jsonl or .csv")
         self._raw = isinstance(task, Raw)
 

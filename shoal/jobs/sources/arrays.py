@@ -14,7 +14,7 @@ from numpy.lib import format as npy
 
 from shoal.graph.errors import InputError
 from shoal.graph.ir import Array, DType
-from shoal.jobs.sources.items import File, Item, row_id
+from shoal.jobs.sources.items import InputFile, Item, row_id
 
 BLOCK_BYTES = 4 * 2**20
 DAMAGE = (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error, RuntimeError)
@@ -96,13 +96,13 @@ def row_bytes(array: Stored) -> int:
     return math.prod(array.shape[1:]) * array.dtype.itemsize
 
 
-class Rows:
+class ArraySource:
     """Axis 0 is items. A .npz gives `{name: row}`, and repeats its scalars in every item."""
 
     def __init__(self, path: Path, name: str | None) -> None:
         self.path = path
         self._name = name
-        self._stamp = File.at(str(path), "").stamp
+        self._stamp = InputFile.at(str(path), "").stamp
         self._keyed = path.suffix.lower() == ".npz"
         try:
             self._arrays = self._open()

@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from shoal.graph.errors import InputError
-from shoal.jobs.sources.arrays import Rows
-from shoal.jobs.sources.items import File, Files, Item, Lines, Source
+from shoal.jobs.sources.arrays import ArraySource
+from shoal.jobs.sources.items import FileSource, InputFile, Item, LineSource, Source
 from shoal.jobs.text import read_text
 from shoal.wording import Notify, count, listing
 
@@ -58,12 +58,12 @@ class Inputs:
         return itertools.chain(self.origins, self.paths.values())
 
     @property
-    def arrays(self) -> list[Rows]:
-        return [source for source in self.sources if isinstance(source, Rows)]
+    def arrays(self) -> list[ArraySource]:
+        return [source for source in self.sources if isinstance(source, ArraySource)]
 
     @property
     def has_files(self) -> bool:
-        return any(isinstance(source, Files) for source in self.sources)
+        return any(isinstance(source, FileSource) for source in self.sources)
 
 
 def find_inputs(
@@ -114,14 +114,16 @@ class Finder:
             files = list(self._walk(str(path.resolve()), prefix, ()))
             self._add_files(path, prefix, self._choose(files))
         elif suffix in ARRAY_SUFFIXES or (suffix == ".txt" and self._any_file):
-            if self._is_new(File.at(argument, name)):
-                source = Rows if suffix in ARRAY_SUFFIXES else Lines
+            if self._is_new(InputFile.at(argument, name)):
+                source = ArraySource if suffix in ARRAY_SUFFIXES else LineSource
                 self.inputs.sources.append(source(path, name if self._several else None))
                 self.inputs.origins[path.resolve()] = f"{name}#" if self._several else ""
         elif suffix in LIST_SUFFIXES:
             self._add_list(path)
         else:
-            self._add_files(path.parent, name.removesuffix(path.name), [File.at(argument, name)])
+            self._add_files(
+                path.parent, name.removesuffix(path.name), [InputFile.at(argument, name)]
+            )
 
     def _add_pattern(self, pattern: str) -> None:
         if pattern.startswith("@"):
@@ -133,7 +135,7 @@ class Finder:
         matches = sorted(glob.glob(pattern, recursive=True), key=Path)  # noqa: PTH207
         if not matches:
             raise InputError(f"nothing matches {pattern}")
-        files: list[File] = []
+        files: list[InputFile] = []
         named = {part.casefold() for part in Path(pattern).parts}
         for match in matches:
             path = Path(match)
@@ -144,7 +146,7 @@ class Finder:
                 if not path.is_dir() or "**" not in pattern:
                     self._skip(id, "system folder" if path.is_dir() else "in system folders")
             elif not path.is_dir():
-                files.append(File.at(match, id))
+                files.append(InputFile.at(match, id))
             elif "**" not in pattern:  # which matches the files inside by itself
                 files += self._walk(str(path.resolve()), id.rstrip("/") + "/", ())
         fixed = re.split(r"[^/]*[*?[]", pattern)[0]  # the root, as it was typed
@@ -160,12 +162,12 @@ class Finder:
             )
         self._add_files(path, "", files)
 
-    def _walk(self, folder: str, prefix: str, above: tuple[str, ...]) -> Iterator[File]:
+    def _walk(self, folder: str, prefix: str, above: tuple[str, ...]) -> Iterator[InputFile]:
         """`folder` is a real path. Links are followed, unless they lead back to one `above`."""
         try:
             entries = sorted(os.scandir(folder), key=lambda entry: entry.name)
         except OSError:  # it may hold items, so it gets an error row, which gives the cause
-            yield File(prefix or "./", folder, "")
+            yield InputFile(prefix or "./", folder, "")
             return
         for entry in entries:
             id = prefix + entry.name
@@ -176,11 +178,11 @@ class Finder:
             elif entry.name.casefold() in SYSTEM_FOLDERS:
                 self._skip(id, "system folder")
             elif not os.path.isdir(entry):  # noqa: PTH112 - never raises
-                yield File.at(entry.path, id)
+                yield InputFile.at(entry.path, id)
             elif (real := os.path.realpath(entry)) not in (*above, folder):
                 yield from self._walk(real, id + "/", (*above, folder))
 
-    def _choose(self, files: list[File]) -> list[File]:
+    def _choose(self, files: list[InputFile]) -> list[InputFile]:
         """The photos; failing those, the arrays; failing those, what the job's own code reads."""
         kinds = Counter(_suffix(file.id) for file in files)
         wanted = next((s for s in (PHOTO_SUFFIXES, ARRAY_SUFFIXES) if kinds.keys() & s), ())
@@ -209,17 +211,17 @@ class Finder:
         self.skipped.append(id)
         self.inputs.skipped[kind] += 1
 
-    def _add_files(self, origin: Path, prefix: str, files: list[File]) -> None:
+    def _add_files(self, origin: Path, prefix: str, files: list[InputFile]) -> None:
         self.inputs.origins[origin.resolve()] = prefix
         for is_array, run in itertools.groupby(
             filter(self._is_new, files), lambda file: file.id.lower().endswith(ARRAY_SUFFIXES)
         ):
             if is_array:
-                self.inputs.sources += [Rows(Path(file.path), file.id) for file in run]
+                self.inputs.sources += [ArraySource(Path(file.path), file.id) for file in run]
             else:
-                self.inputs.sources.append(Files(list(run)))
+                self.inputs.sources.append(FileSource(list(run)))
 
-    def _is_new(self, file: File) -> bool:
+    def _is_new(self, file: InputFile) -> bool:
         earlier = self.inputs.paths.get(file.id)
         if earlier is None:
             self.inputs.paths[file.id] = file.path
@@ -234,12 +236,12 @@ def _suffix(name: str) -> str:
     return os.path.splitext(name)[1].lower()  # noqa: PTH122 - a Path costs more than the call
 
 
-def listed_file(line: str, list_file: Path) -> File:
+def listed_file(line: str, list_file: Path) -> InputFile:
     """A relative path counts from the list's folder or from here, wherever the file is."""
     line = os.fsdecode(line.encode(errors="surrogateescape"))  # the locale may not be UTF-8
     tidy = line.strip().strip('"').replace("\\", "/")
     for name in dict.fromkeys((line, tidy)):
-        beside, here = File.at(str(list_file.parent / name), name), File.at(name, name)
+        beside, here = InputFile.at(str(list_file.parent / name), name), InputFile.at(name, name)
         if beside.stamp and here.stamp and not Path(beside.path).samefile(name):
             raise InputError(
                 f"{list_file} names {name}, which is both beside the list and in the current "

@@ -29,13 +29,13 @@ class Source(Protocol):
     def __iter__(self) -> Iterator[Item]: ...
 
 
-class File(NamedTuple):
+class InputFile(NamedTuple):
     id: str
     path: str
     stamp: str
 
     @classmethod
-    def at(cls, path: str, id: str) -> "File":
+    def at(cls, path: str, id: str) -> "InputFile":
         try:
             status = os.stat(path)  # noqa: PTH116 - a Path costs more than the call
         except OSError:
@@ -44,10 +44,10 @@ class File(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Files:
+class FileSource:
     """Each file is one item, which travels as its bytes."""
 
-    files: Sequence[File]
+    files: Sequence[InputFile]
 
     def __len__(self) -> int:
         return len(self.files)
@@ -79,7 +79,7 @@ def _check_folder(name: str) -> None:
         raise InputError(f"cannot read the folder: {error.strerror}") from error
 
 
-class Lines:
+class LineSource:
     """Each line of a text file is one item, blank or not, numbered from 0 as rows are."""
 
     def __init__(self, path: Path, name: str | None) -> None:

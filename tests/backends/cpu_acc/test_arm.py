@@ -11,7 +11,7 @@ import shoal
 from shoal.backends.cache import DiskCache
 from shoal.backends.cpu_acc.codegen.compiler import compile_object
 from shoal.backends.cpu_acc.lowering.lower import lower
-from shoal.backends.cpu_acc.lowering.steps import Schedule
+from shoal.backends.cpu_acc.lowering.steps import Steps
 from shoal.backends.cpu_acc.lowering.support import refusal
 from shoal.backends.cpu_acc.runtime.code_cache import function_key
 from shoal.backends.cpu_acc.targets import TARGETS
@@ -29,7 +29,7 @@ def cross_compile(graphs, target):
     cache = DiskCache("cpu")
     for graph in graphs:
         if not any(refusal(node, target) for node in graph.nodes):
-            for source in {step.source for step in lower(graph, Schedule(target, False)).steps}:
+            for source in {step.source for step in lower(graph, Steps(target, False)).steps}:
                 cache.put(function_key(source, target), compile_object(source, target))
 
 

@@ -16,7 +16,7 @@ from shoal.backends.cpu_acc import CpuAcc
 from shoal.backends.cpu_acc.codegen.compiler import assembly
 from shoal.backends.cpu_acc.cpu_features import host_targets
 from shoal.backends.cpu_acc.lowering.lower import lower
-from shoal.backends.cpu_acc.lowering.steps import Schedule
+from shoal.backends.cpu_acc.lowering.steps import Steps
 from shoal.backends.cpu_acc.targets import TARGETS
 from shoal.graph.builder import Builder
 from shoal.graph.quantization import Quantization
@@ -54,7 +54,7 @@ def test_odd_shapes_touch_nothing_outside_their_buffers(target):
 @pytest.mark.parametrize("target", ["avx-vnni", "avx512-vnni"])
 @pytest.mark.parametrize("case", ["conv/3x3/int8", "depthwise/3x3/uint8"])
 def test_vnni_targets_use_its_instruction(target, case):
-    (step,) = lower(cases(case)[0].graph, Schedule(TARGETS[target], fp16=False)).steps
+    (step,) = lower(cases(case)[0].graph, Steps(TARGETS[target], fp16=False)).steps
     assert "vpdpbusd" in assembly(step.source, TARGETS[target])
 
 

@@ -16,9 +16,9 @@ from shoal.backends.conformance.case import Case
 from shoal.backends.conformance.check import assert_same
 from shoal.backends.cpu_acc import CpuAcc
 from shoal.backends.cpu_acc.lowering.lower import lower
-from shoal.backends.cpu_acc.lowering.steps import Schedule
-from shoal.backends.cpu_acc.runtime import code_cache as store
-from shoal.backends.cpu_acc.scheduling import layer_fusion as chains
+from shoal.backends.cpu_acc.lowering.steps import Steps
+from shoal.backends.cpu_acc.runtime import code_cache
+from shoal.backends.cpu_acc.scheduling import layer_fusion
 from shoal.graph.builder import Builder
 from shoal.testing import cases, check_backend
 
@@ -57,14 +57,16 @@ def tower(s):
 @pytest.mark.parametrize("seed", range(12))
 def test_strips_give_the_same_results(seed, monkeypatch, tmp_path):
     monkeypatch.setenv("SHOAL_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(chains, "_SMALLEST_LINK", 0)
-    monkeypatch.setattr(chains, "_STRIP_BYTES", (30_000 + 4000 * seed) // (1 + 3 * (seed % 2)))
+    monkeypatch.setattr(layer_fusion, "_SMALLEST_LINK", 0)
+    monkeypatch.setattr(
+        layer_fusion, "_STRIP_BYTES", (30_000 + 4000 * seed) // (1 + 3 * (seed % 2))
+    )
     case = Case(f"tower/{seed}", ["float32", "int8"][seed % 2], tower)
     backend = CpuAcc(threads=1 + seed % 3)
-    steps = lower(case.graph, Schedule(backend.target, fp16=False)).steps
+    steps = lower(case.graph, Steps(backend.target, fp16=False)).steps
     assert any(
         len(c.steps) > 1 and c.strip < steps[c.steps[-1]].extent.rows
-        for c in chains.find_chains(steps)
+        for c in layer_fusion.find_chains(steps)
     )
     assert check_backend(backend, [case])
 
@@ -139,8 +141,10 @@ def test_arrays_of_another_size_never_reach_native_code(block):
 def compiles(monkeypatch, tmp_path):
     """An empty cache, and the sources that LLVM has been given since."""
     monkeypatch.setenv("SHOAL_CACHE_DIR", str(tmp_path / "cache"))
-    sources, original = [], store.compile_object
-    monkeypatch.setattr(store, "compile_object", lambda s, t: sources.append(s) or original(s, t))
+    sources, original = [], code_cache.compile_object
+    monkeypatch.setattr(
+        code_cache, "compile_object", lambda s, t: sources.append(s) or original(s, t)
+    )
     return sources
 
 
@@ -169,7 +173,7 @@ def test_names_never_reach_the_source():
         builder = Builder()
         with builder.scope(name, ()):
             y = builder.apply(ops.Neg(), builder.input(f"{name} x", (4,), np.float32))
-        steps, *_ = lower(builder.finish({f"{name} y": y}), Schedule(CpuAcc().target, False))
+        steps, *_ = lower(builder.finish({f"{name} y": y}), Steps(CpuAcc().target, False))
         return [step.source for step in steps]
 
     assert sources('"\n} ; ') == sources("plain") != []

@@ -9,8 +9,8 @@ from shoal.backends.conformance.case import Case
 from shoal.backends.conformance.check import assert_same
 from shoal.backends.gpu_acc.kernels import tiling
 from shoal.backends.gpu_acc.kernels.kernel import Launch, program_source
-from shoal.backends.gpu_acc.plan import Plan
-from shoal.backends.gpu_acc.target import Target
+from shoal.backends.gpu_acc.plan import GpuPlan
+from shoal.backends.gpu_acc.target import GpuTarget
 from shoal.graph.builder import Builder
 from shoal.graph.quantization import Quantization, rescale
 from shoal.testing import cases
@@ -27,7 +27,7 @@ def assert_like_reference(graph, *arrays):
 
 
 def source_of(graph, target):
-    launches = [Launch(kernel, kernel.schedules(1)[0]) for kernel in Plan(graph, target).kernels]
+    launches = [Launch(kernel, kernel.schedules(1)[0]) for kernel in GpuPlan(graph, target).kernels]
     return program_source(launches, target)
 
 
@@ -175,21 +175,21 @@ def test_names_never_reach_the_source():
             y = builder.apply(ops.Neg(), builder.input(f"{name} x", (4,), np.float32))
         return builder.finish({f"{name} y": y})
 
-    target = Target("blocks")
+    target = GpuTarget("blocks")
     assert source_of(graph("*/ #error\n"), target) == source_of(graph("plain"), target)
 
 
 def test_an_epilogue_costs_no_launch_and_tensors_share_buffers():
     (block,), (attention,) = cases("chain/inverted_residual/int8"), cases("chain/attention/*")
-    assert len(Plan(block.graph, Target("blocks")).kernels) == 3
-    shares = Plan(attention.graph, Target("blocks")).shares
+    assert len(GpuPlan(block.graph, GpuTarget("blocks")).kernels) == 3
+    shares = GpuPlan(attention.graph, GpuTarget("blocks")).shares
     assert len(shares) <= sum(map(len, shares)) / 2
 
 
 def test_only_tiles_use_local_memory():
     (case,) = cases("conv/3x3/float32")
-    assert "barrier(" in source_of(case.graph, Target("tiles"))
-    assert "barrier(" not in source_of(case.graph, Target("blocks"))
+    assert "barrier(" in source_of(case.graph, GpuTarget("tiles"))
+    assert "barrier(" not in source_of(case.graph, GpuTarget("blocks"))
 
 
 @pytest.mark.parametrize(

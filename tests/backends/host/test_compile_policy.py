@@ -10,7 +10,7 @@ import shoal
 from shoal.backends import Backend, CpuRef
 from shoal.backends.cpu_acc import CpuAcc
 from shoal.backends.cpu_acc.kernels import convolution
-from shoal.backends.host.compile_policy import KEPT_CAPACITIES, Rationed
+from shoal.backends.host.compile_policy import KEPT_CAPACITIES, CompileOnDemand
 from shoal.graph import ops
 from shoal.graph.builder import Builder
 from shoal.graph.interpreter import Interpreter
@@ -26,7 +26,7 @@ class Counted(list):
     """A program on the interpreter, and the first input's shape in each graph that it compiled."""
 
     def __init__(self, graph, name=None):
-        self.program = Rationed(graph, self.compile, name or uuid.uuid4().hex)
+        self.program = CompileOnDemand(graph, self.compile, name or uuid.uuid4().hex)
 
     def compile(self, graph):
         self.append(graph.inputs[0].dims)

@@ -6,7 +6,7 @@ import pytest
 import shoal
 from shoal.backends import CpuRef
 from shoal.backends.cpu_acc import CpuAcc
-from shoal.backends.host.compile_policy import Rationed
+from shoal.backends.host.compile_policy import CompileOnDemand
 from shoal.graph.shapes.binding import bind
 
 from support.needs import require
@@ -46,5 +46,5 @@ def test_quantised():
     """On one backend, since a quantiser's input that rounds the other way spreads far."""
     graph, backend = minilm("model_quantized").graph, CpuAcc(threads=1)
     arrays = sentence(13, 10)
-    padded = Rationed(graph, backend.compile, backend.id)(*arrays)
+    padded = CompileOnDemand(graph, backend.compile, backend.id)(*arrays)
     np.testing.assert_allclose(padded, backend.compile(bind(graph, arrays))(*arrays), atol=1e-4)

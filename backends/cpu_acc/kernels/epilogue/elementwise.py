@@ -18,14 +18,14 @@ from shoal.backends.cpu_acc.kernels.epilogue.rescaling import (
     requantize,
 )
 from shoal.backends.cpu_acc.kernels.epilogue.stages import Epilogue, Register
-from shoal.backends.cpu_acc.lowering.steps import Schedule
+from shoal.backends.cpu_acc.lowering.steps import Steps
 from shoal.graph import ops
 from shoal.graph.ir import Array, Node, Tensor
 from shoal.graph.ops.numeric import Binary, Numeric, Unary
 from shoal.graph.quantization import fixed_points
 
 Formula = Callable[[Register, Sequence[Value]], Value]
-Method = Callable[[Schedule, Epilogue, Node], Formula]
+Method = Callable[[Steps, Epilogue, Node], Formula]
 
 # Float arithmetic that rounds the same everywhere, so that it may feed a quantiser.
 _EXACT = (ops.Add, ops.Sub, ops.Mul, ops.Div, ops.Quantize, ops.Dequantize)
@@ -60,7 +60,7 @@ def method(node: Node) -> Method | None:
     return _plain if _plain_formula(node) else None
 
 
-def append(schedule: Schedule, epilogue: Epilogue, node: Node, carried: Tensor) -> None:
+def append(schedule: Steps, epilogue: Epilogue, node: Node, carried: Tensor) -> None:
     """Adds the node as a stage. `carried` is the input that arrives in registers."""
     choice = method(node)
     assert choice is not None
@@ -116,7 +116,7 @@ def _plain_formula(node: Node) -> Callable[..., Value] | None:
     return ON_INTEGERS.get(kind) if first in (I32, I64) or kind is ops.Cast else None
 
 
-def _plain(_: Schedule, __: Epilogue, node: Node) -> Formula:
+def _plain(_: Steps, __: Epilogue, node: Node) -> Formula:
     compute, clamped = _plain_formula(node), clamp(node)
     assert compute is not None
     exponent = node.inputs[-1].value if isinstance(node.op, ops.Pow) else None
@@ -138,7 +138,7 @@ def _select(*_: object) -> Formula:
     return lambda _, values: values[0].equals(0).select(values[2], values[1])
 
 
-def _on_reals(_: Schedule, __: Epilogue, node: Node) -> Formula:
+def _on_reals(_: Steps, __: Epilogue, node: Node) -> Formula:
     op, output, clamped = node.op, node.output, clamp(node)
     assert isinstance(op, Numeric)
 
@@ -151,7 +151,7 @@ def _on_reals(_: Schedule, __: Epilogue, node: Node) -> Formula:
     return formula
 
 
-def _by_small_table(_: Schedule, __: Epilogue, node: Node) -> Formula:
+def _by_small_table(_: Steps, __: Epilogue, node: Node) -> Formula:
     (x,), table = _varying(node), _table(node).astype(np.int64)
     at, lowest = node.inputs.index(x), np.iinfo(x.dtype).min
     values = np.arange(256) + lowest
@@ -163,7 +163,7 @@ def _by_small_table(_: Schedule, __: Epilogue, node: Node) -> Formula:
     return lambda r, inputs: lookup_byte(r.kernel.constant(by_low_byte, dtype), inputs[at])
 
 
-def _by_large_table(_: Schedule, __: Epilogue, node: Node) -> Formula:
+def _by_large_table(_: Steps, __: Epilogue, node: Node) -> Formula:
     a, b = (np.arange(256).astype(tensor.dtype) for tensor in node.inputs)
     table = constant_view(node.evaluate(a[:, None], b[None])[0])
 
@@ -174,7 +174,7 @@ def _by_large_table(_: Schedule, __: Epilogue, node: Node) -> Formula:
     return formula
 
 
-def _quantized_sum(schedule: Schedule, epilogue: Epilogue, node: Node) -> Formula:
+def _quantized_sum(schedule: Steps, epilogue: Epilogue, node: Node) -> Formula:
     op = node.op
     assert isinstance(op, ops.Add | ops.Sub)
     if plane := fit_plane(node):
@@ -203,7 +203,7 @@ def _quantized_sum(schedule: Schedule, epilogue: Epilogue, node: Node) -> Formul
     return formula
 
 
-def _quantized_product(schedule: Schedule, epilogue: Epilogue, node: Node) -> Formula:
+def _quantized_product(schedule: Steps, epilogue: Epilogue, node: Node) -> Formula:
     op = node.op
     assert isinstance(op, ops.Mul)
     products = -(255**2), 255**2

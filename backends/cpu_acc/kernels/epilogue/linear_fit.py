@@ -10,7 +10,7 @@ from shoal.graph.ir import Node
 from shoal.graph.ops import Add, Sub
 
 
-class Plane(NamedTuple):
+class LinearFit(NamedTuple):
     """`(a * slope_a + b * slope_b + offset) >> shift` on stored values, before clamping."""
 
     slope_a: int
@@ -19,7 +19,7 @@ class Plane(NamedTuple):
     shift: int
 
 
-def fit_plane(node: Node) -> Plane | None:
+def fit_plane(node: Node) -> LinearFit | None:
     """Three roundings rarely differ from one with 22 bits to spare, and 65,536 cases tell."""
     op, output = node.op, node.output
     assert isinstance(op, Add | Sub)
@@ -40,5 +40,5 @@ def fit_plane(node: Node) -> Plane | None:
         sums = a[:, None] * slope_a + b * slope_b
         offset = int((lows - sums).max())
         if offset <= (highs - sums).min() and np.abs(sums + offset).max() < 2**31:
-            return Plane(slope_a, slope_b, offset, shift)
+            return LinearFit(slope_a, slope_b, offset, shift)
     return None

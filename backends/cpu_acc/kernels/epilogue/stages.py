@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 from shoal.backends.cpu_acc.codegen.blocks import Block, load, store
 from shoal.backends.cpu_acc.codegen.kernel import Kernel
 from shoal.backends.cpu_acc.codegen.values import Value
-from shoal.backends.cpu_acc.codegen.views import Rearrangement, View, constant_view
+from shoal.backends.cpu_acc.codegen.views import Rearrangement, TensorView, constant_view
 from shoal.backends.cpu_acc.scheduling.row_access import Flow, flow
 from shoal.graph.ir import DType
 
@@ -20,7 +20,7 @@ class Register(NamedTuple):
 
     kernel: Kernel
     block: Block
-    operands: Sequence[View]
+    operands: Sequence[TensorView]
 
 
 Operand = Callable[[Register], Value]
@@ -31,19 +31,19 @@ Stage = Callable[[Register, Value], Value]
 class Epilogue:
     """Stages, and the operands that they read, which are all broadcast to the output's shape."""
 
-    output: View
-    operands: list[View] = field(default_factory=list)
+    output: TensorView
+    operands: list[TensorView] = field(default_factory=list)
     stages: list[Stage] = field(default_factory=list)
 
     @property
-    def views(self) -> list[View]:
+    def views(self) -> list[TensorView]:
         return [self.output, *self.operands]
 
     @property
     def shape(self) -> tuple[int, ...]:
         return self.output.shape
 
-    def operand(self, view: View) -> Operand:
+    def operand(self, view: TensorView) -> Operand:
         at = len(self.operands)
         self.operands.append(view.broadcast(self.shape))
         return lambda register: load(register.kernel, register.operands[at], register.block)
