@@ -30,7 +30,7 @@ def device_count(named: bool = False) -> int:
 
 def find_devices(named: bool) -> list["cl.Device"]:
     """Every GPU. If there is none, a backend that was asked for by name gets one other device."""
-    # Loading the drivers costs time and memory, which a board with no GPU is spared.
+    # Loading the drivers costs time and memory, so a board with no GPU skips it.
     if not named and not may_have_gpu():
         raise Unavailable(
             f"there is no GPU in {DEVICES}; named in `backends`, GpuAcc also runs on a CPU's OpenCL"
@@ -44,12 +44,12 @@ def find_devices(named: bool) -> list["cl.Device"]:
         platforms = cl.get_platforms()
     except cl.Error as error:
         raise Unavailable(f"there is no OpenCL driver: {DRIVERS}") from error
-    offers = [_usable_devices(platform) for platform in platforms]
+    by_platform = [_usable_devices(platform) for platform in platforms]
     gpus: list[cl.Device] = []
-    for devices in offers:
+    for devices in by_platform:
         seen = {gpu.name for gpu in gpus}  # a driver that is registered twice offers them twice
         gpus += [d for d in devices if d.type & cl.device_type.GPU and d.name not in seen]
-    if found := gpus or [device for devices in offers for device in devices if named][:1]:
+    if found := gpus or [device for devices in by_platform for device in devices if named][:1]:
         if "PoCL" in found[0].version and not gpus and not shutil.which("ld"):
             raise Unavailable("PoCL needs the linker `ld`: install binutils")  # or else it aborts
         return found

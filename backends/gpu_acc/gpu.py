@@ -22,10 +22,10 @@ class Gpu:
         self.target = target_of(device, tiling, fp16)
 
     def compile(self, source: str) -> cl.Program:
-        return self._built(cl.Program(self.context, source))
+        return self._build(cl.Program(self.context, source))
 
     def load(self, binary: bytes) -> cl.Program:
-        return self._built(cl.Program(self.context, [self.device], [binary]))
+        return self._build(cl.Program(self.context, [self.device], [binary]))
 
     def allocate(self, nbytes: int, for_host: bool = False) -> cl.Buffer:
         flags = cl.mem_flags.READ_WRITE | (cl.mem_flags.ALLOC_HOST_PTR if for_host else 0)
@@ -51,10 +51,10 @@ class Gpu:
             return False
         return True
 
-    def _built(self, program: cl.Program) -> cl.Program:
+    def _build(self, program: cl.Program) -> cl.Program:
         can_round = self.device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT
         exact = ["-cl-fp32-correctly-rounded-divide-sqrt"] if can_round else []
-        with warnings.catch_warnings(action="ignore", category=cl.CompilerWarning):  # mere chatter
+        with warnings.catch_warnings(action="ignore", category=cl.CompilerWarning):
             program.build([*OPTIONS, *exact])
         return program
 
@@ -72,7 +72,7 @@ def target_of(device: cl.Device, tiling: Tiling | None, fp16: bool) -> GpuTarget
     )
 
 
-def bound(program: cl.Program, name: str, buffers: Sequence[cl.Buffer]) -> cl.Kernel:
+def bind_kernel(program: cl.Program, name: str, buffers: Sequence[cl.Buffer]) -> cl.Kernel:
     """A function with all its arguments but the first, the number of items."""
     function = cl.Kernel(program, name)
     for position, buffer in enumerate(buffers, 1):

@@ -11,16 +11,16 @@ from shoal.backends.gpu_acc.gpu import Gpu, duration
 from shoal.backends.gpu_acc.kernels.kernel import ceil_div, program_source
 from shoal.backends.gpu_acc.plan import GpuPlan
 from shoal.backends.gpu_acc.program_cache import ProgramCache
-from shoal.backends.gpu_acc.storage import Constant, Memory
+from shoal.backends.gpu_acc.storage import ConstantTensor, Memory
 from shoal.backends.gpu_acc.tuner import Tuner
-from shoal.backends.gpu_acc.workspace import Built, Workspace
+from shoal.backends.gpu_acc.workspace import CompiledPlan, Workspace
 from shoal.graph.errors import BackendError
 from shoal.graph.ir import Array, Graph
 
 log = logging.getLogger(__name__)
 
 WORKSPACE_BYTES = 1 << 30
-MEMORY_SHARE = 16  # a workspace takes at most this part of the device's: two callers need four
+MEMORY_DIVISOR = 16  # a workspace takes at most 1/16 of the device's memory; two callers need four
 
 _OUT_OF_MEMORY = (
     cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE,
@@ -36,15 +36,19 @@ class GpuProgram:
     def __init__(self, graph: Graph, gpu: Gpu, tuner: Tuner, cache: ProgramCache) -> None:
         plan = GpuPlan(graph, gpu.target)
         launches = {size: tuner.launches(plan.kernels, size) for size in gpu.target.batch_sizes}
-        source = program_source([x for layout in launches.values() for x in layout], gpu.target)
+        source = program_source(
+            [x for scheduled in launches.values() for x in scheduled], gpu.target
+        )
         used = dict.fromkeys(memory for kernel in plan.kernels for memory in kernel.memories)
         constants: dict[Memory, cl.Buffer] = {
-            memory: gpu.upload(memory.value) for memory in used if isinstance(memory, Constant)
+            memory: gpu.upload(memory.value)
+            for memory in used
+            if isinstance(memory, ConstantTensor)
         }
         self._gpu = gpu
-        self._built = Built(plan, cache.program(source), constants, launches)
-        self._most = plan.most_items(
-            min(gpu.device.global_mem_size // MEMORY_SHARE, WORKSPACE_BYTES)
+        self._compiled = CompiledPlan(plan, cache.program(source), constants, launches)
+        self._max_batch = plan.max_batch(
+            min(gpu.device.global_mem_size // MEMORY_DIVISOR, WORKSPACE_BYTES)
         )
         self._idle = deque([self.workspace(1)])
 
@@ -52,9 +56,9 @@ class GpuProgram:
         return self.batch([arrays])[0]
 
     def batch(self, items: Sequence[Sequence[Array]]) -> list[list[Array]]:
-        """If the device runs out of memory, this and later batches are cut smaller."""
+        """If the device runs out of memory, this and later batches are split."""
         while True:
-            size = min(self._most, len(items))
+            size = min(self._max_batch, len(items))
             try:
                 return self._run(items, size) if items else []
             except cl.Error as error:
@@ -64,28 +68,30 @@ class GpuProgram:
                 raise DeviceLost(f"{self._gpu.name} no longer responds: {message}")
             if size == 1 or code not in _OUT_OF_MEMORY:
                 raise BackendError(f"{self._gpu.name} failed: {message}")
-            self._most = size // 2
-            log.warning("%s is out of memory: batches shrink to %d", self._gpu.name, self._most)
+            self._max_batch = size // 2
+            log.warning(
+                "%s is out of memory: batches shrink to %d", self._gpu.name, self._max_batch
+            )
 
     def profile(self, *arrays: Array) -> list[tuple[tuple[str, ...], float]]:
         """The nodes of each launch, and its seconds on the device, for one item."""
-        workspace = Workspace(self._gpu, self._built, 1, timed=True)
+        workspace = Workspace(self._gpu, self._compiled, 1, timed=True)
         workspace.start([arrays])
         events = workspace.compute(1)
         workspace.collect()
-        kernels = self._built.plan.kernels
+        kernels = self._compiled.plan.kernels
         return [(kernel.nodes, duration(e)) for kernel, e in zip(kernels, events, strict=True)]
 
     def workspace(self, capacity: int) -> Workspace:
-        return Workspace(self._gpu, self._built, capacity)
+        return Workspace(self._gpu, self._compiled, capacity)
 
     def close(self) -> None:
         self._idle.clear()
-        del self._built
+        del self._compiled
 
-    def _run(self, items: Sequence[Sequence[Array]], most: int) -> list[list[Array]]:
-        """In equal parts, two at a time. A workspace that met an error is never used again."""
-        size = ceil_div(len(items), ceil_div(len(items), most))
+    def _run(self, items: Sequence[Sequence[Array]], max_batch: int) -> list[list[Array]]:
+        """In equal parts, two in flight. A workspace is discarded after an error."""
+        size = ceil_div(len(items), ceil_div(len(items), max_batch))
         results: list[list[Array]] = []
         busy: deque[Workspace] = deque()
         for first in range(0, len(items), size):
@@ -103,7 +109,7 @@ class GpuProgram:
     def _take(self, size: int) -> Workspace:
         try:
             while (workspace := self._idle.pop()).capacity < size:
-                del workspace  # its memory goes to a larger one
+                del workspace  # frees its memory before a larger one is allocated
         except IndexError:
-            return self.workspace(max(min(1 << (size - 1).bit_length(), self._most), size))
+            return self.workspace(max(min(1 << (size - 1).bit_length(), self._max_batch), size))
         return workspace

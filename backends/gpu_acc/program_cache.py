@@ -24,12 +24,12 @@ class ProgramCache:
         self._gpu, self._path = gpu, path
         self._folder = DiskCache("opencl")
         generators = source_hash(Path(__file__).with_name("kernels"))
-        maker = f"{gpu.identity} {OPTIONS} {generators}"
-        self._maker = f"shoal-{VERSION}/{_hash(maker.encode())}/"
+        producer = f"{gpu.identity} {OPTIONS} {generators}"
+        self._producer = f"shoal-{VERSION}/{_hash(producer.encode())}/"
 
     def program(self, source: str) -> cl.Program:
-        key = f"{self._maker}{_hash(source.encode())}/"
-        programs = self._sound(self._read(key))
+        key = f"{self._producer}{_hash(source.encode())}/"
+        programs = self._valid(self._read(key))
         for name in [name for name in programs if name.startswith(key)]:
             try:
                 return self._gpu.load(programs.pop(name))
@@ -40,17 +40,19 @@ class ProgramCache:
         self._write(key, programs | {key + _hash(binary): binary})
         return program
 
-    def _sound(self, programs: dict[str, bytes]) -> dict[str, bytes]:
-        ours = {name: binary for name, binary in programs.items() if name.startswith(self._maker)}
-        sound = {name: binary for name, binary in ours.items() if name.endswith(_hash(binary))}
+    def _valid(self, programs: dict[str, bytes]) -> dict[str, bytes]:
+        ours = {
+            name: binary for name, binary in programs.items() if name.startswith(self._producer)
+        }
+        valid = {name: binary for name, binary in ours.items() if name.endswith(_hash(binary))}
         place = self._path or self._folder.folder
         if len(ours) < len(programs):
             log.warning(
                 "%s has programs of another device, driver or Shoal: they are rebuilt", place
             )
-        if len(sound) < len(ours):
+        if len(valid) < len(ours):
             log.warning("%s has damaged programs: they are rebuilt", place)
-        return sound
+        return valid
 
     def _read(self, key: str) -> dict[str, bytes]:
         if self._path:

@@ -13,7 +13,7 @@ HALF = np.dtype(np.float16)
 
 
 @dataclass(frozen=True, eq=False)
-class Slot:
+class BatchTensor:
     """Memory for one tensor of each item in a batch, item after item."""
 
     dtype: DType
@@ -25,7 +25,7 @@ class Slot:
 
 
 @dataclass(frozen=True, eq=False)
-class Constant:
+class ConstantTensor:
     """Memory that all items share."""
 
     value: Array
@@ -35,10 +35,10 @@ class Constant:
         return self.value.dtype
 
 
-Memory = Slot | Constant
+Memory = BatchTensor | ConstantTensor
 
-FAULT = Slot(np.dtype(np.int32), 1)
-"""Zero, until a kernel meets an index that is out of range. A batch has only one."""
+INDEX_ERROR = BatchTensor(np.dtype(np.int32), 1)
+"""Zero, until a kernel reads an index that is out of range. A batch has only one."""
 
 
 class Storage:
@@ -52,13 +52,15 @@ class Storage:
             made = group.outputs[0]
             is_halved = fp16 and isinstance(group.head.op, Product) and made.dtype == np.float32
             if is_halved and made.name not in results:
-                self._memories[made.name] = Slot(HALF, made.size)
+                self._memories[made.name] = BatchTensor(HALF, made.size)
 
     def __getitem__(self, tensor: Tensor) -> Memory:
         root = self._root(tensor)
         if root.name not in self._memories:
             self._memories[root.name] = (
-                Slot(root.dtype, root.size) if root.value is None else Constant(root.value)
+                BatchTensor(root.dtype, root.size)
+                if root.value is None
+                else ConstantTensor(root.value)
             )
         return self._memories[root.name]
 

@@ -15,19 +15,19 @@ class GpuTarget:
     tiling: Tiling
     dot: Dot = "none"
     units: int = 1  # compute units
-    largest_group: int = 256  # work items
+    max_group: int = 256  # work items
     local_bytes: int = 32768
     fp16: bool = False
 
     @property
     def batch_sizes(self) -> tuple[int, ...]:
-        """The batches for which kernels are laid out. Any layout runs a batch of any size.
+        """The batches for which kernels are scheduled. Any schedule runs a batch of any size.
 
-        One item fills a small GPU. A large one needs each layer cut finer for a few items.
+        One item fills a small GPU. A large one needs smaller tiles for a small batch.
         """
         return (1, 64) if self.tiling == "tiles" else (4,)
 
     @property
     def group(self) -> int:
         """The work-group size of kernels that have no reason for another."""
-        return min(128 if self.tiling == "tiles" else 64, self.largest_group)
+        return min(128 if self.tiling == "tiles" else 64, self.max_group)

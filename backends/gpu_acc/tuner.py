@@ -13,9 +13,9 @@ import pyopencl as cl
 
 from shoal.backends.cache import cache_folder
 from shoal.backends.gpu_acc import files
-from shoal.backends.gpu_acc.gpu import Gpu, bound, duration
+from shoal.backends.gpu_acc.gpu import Gpu, bind_kernel, duration
 from shoal.backends.gpu_acc.kernels.kernel import ClKernel, Launch, program_source
-from shoal.backends.gpu_acc.storage import Constant
+from shoal.backends.gpu_acc.storage import ConstantTensor
 
 log = logging.getLogger(__name__)
 
@@ -24,19 +24,19 @@ LEVELS = {"none": 1, "rapid": 3, "normal": 8, "exhaustive": None}  # how many sc
 REPEATS = 5
 
 
-class Choice(NamedTuple):
+class TunedSchedule(NamedTuple):
     label: str  # of the fastest schedule
     timed: int  # how many were tried
 
 
-Choices = dict[str, dict[str, Choice]]  # by device, and by layer
+Choices = dict[str, dict[str, TunedSchedule]]  # by device, and by layer
 
-_UNTUNED = Choice("", 1)
+_UNTUNED = TunedSchedule("", 1)
 
 
 class Tuner:
     def __init__(self, gpu: Gpu, level: str, path: Path | None) -> None:
-        self._gpu, self._breadth = gpu, LEVELS[level]
+        self._gpu, self._candidates = gpu, LEVELS[level]
         self._path = path or cache_folder() / "gpu-tuning.json"
 
     def launches(self, kernels: Sequence[ClKernel], items: int) -> list[Launch]:
@@ -45,13 +45,17 @@ class Tuner:
         known = choices.setdefault(self._gpu.name, {})
         keys = [f"{kernel.key} {self._gpu.target.tiling} x{items}" for kernel in kernels]
         trials = {
-            key: [Launch(kernel, schedule) for schedule in kernel.schedules(items)[: self._breadth]]
+            key: [
+                Launch(kernel, schedule) for schedule in kernel.schedules(items)[: self._candidates]
+            ]
             for key, kernel in zip(keys, kernels, strict=True)
         }
         waiting = [key for key in trials if len(trials[key]) > known.get(key, _UNTUNED).timed]
         for key in _with_progress(waiting, f"Tuning for batches of {items}"):
             times = self.times(trials[key], items)
-            known[key] = Choice(trials[key][times.index(min(times))].schedule.label, len(times))
+            known[key] = TunedSchedule(
+                trials[key][times.index(min(times))].schedule.label, len(times)
+            )
             files.write(self._path, _dumps(choices))  # an interrupted run keeps its work
         return [
             _chosen(kernel, items, known.get(key, _UNTUNED).label)
@@ -65,7 +69,7 @@ class Tuner:
         queue = gpu.queue(timed=True)
 
         def seconds(launch: Launch, buffers: Sequence[cl.Buffer]) -> float:
-            function, schedule = bound(program, launch.name, buffers), launch.schedule
+            function, schedule = bind_kernel(program, launch.name, buffers), launch.schedule
             function.set_arg(0, np.uint32(items))
             sizes = (schedule.groups(items) * schedule.group,), (schedule.group,)
             runs = [cl.enqueue_nd_range_kernel(queue, function, *sizes) for _ in range(REPEATS)]
@@ -78,13 +82,15 @@ class Tuner:
             try:
                 buffers = buffers or [
                     gpu.upload(
-                        m.value if isinstance(m, Constant) else np.ones(items * m.size, m.dtype)
+                        m.value
+                        if isinstance(m, ConstantTensor)
+                        else np.ones(items * m.size, m.dtype)
                     )
                     for m in launch.kernel.memories
                 ]
                 times[position] = seconds(launch, buffers)
             except (cl.Error, MemoryError) as error:
-                log.info("the tuner passes over %s: %s", launch.schedule.label, error)
+                log.info("the tuner skips %s: %s", launch.schedule.label, error)
         return times
 
 
@@ -114,7 +120,9 @@ def _parse(data: bytes) -> Choices:
         if content["version"] != VERSION:
             raise ValueError(f"its version is not {VERSION}")
         return {
-            device: {key: Choice(str(label), int(timed)) for key, (label, timed) in layers.items()}
+            device: {
+                key: TunedSchedule(str(label), int(timed)) for key, (label, timed) in layers.items()
+            }
             for device, layers in content["devices"].items()
         }
     except (AttributeError, LookupError, OverflowError, RecursionError, TypeError) as error:

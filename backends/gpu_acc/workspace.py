@@ -6,29 +6,29 @@ from typing import NamedTuple
 import numpy as np
 import pyopencl as cl
 
-from shoal.backends.gpu_acc.gpu import Gpu, bound
+from shoal.backends.gpu_acc.gpu import Gpu, bind_kernel
 from shoal.backends.gpu_acc.kernels.kernel import Launch
 from shoal.backends.gpu_acc.plan import GpuPlan
-from shoal.backends.gpu_acc.storage import FAULT, Constant, Memory, Slot
+from shoal.backends.gpu_acc.storage import INDEX_ERROR, BatchTensor, ConstantTensor, Memory
 from shoal.graph.errors import InputError
 from shoal.graph.ir import Array
 
 _OVERWRITE = cl.map_flags.WRITE_INVALIDATE_REGION
 
 
-class Built(NamedTuple):
+class CompiledPlan(NamedTuple):
     """What all workspaces of a subgraph share."""
 
     plan: GpuPlan
     program: cl.Program
     constants: Mapping[Memory, cl.Buffer]
-    launches: Mapping[int, Sequence[Launch]]  # by the batch size that they are laid out for
+    launches: Mapping[int, Sequence[Launch]]  # by the batch size that they are scheduled for
 
 
-class _MappedPort:
+class _MappedBuffer:
     """A tensor that the host writes or reads in place, on unified memory."""
 
-    def __init__(self, gpu: Gpu, queue: cl.CommandQueue, slot: Slot, capacity: int) -> None:
+    def __init__(self, gpu: Gpu, queue: cl.CommandQueue, slot: BatchTensor, capacity: int) -> None:
         self.buffer = gpu.allocate(capacity * slot.nbytes, for_host=True)
         self._queue, self._slot = queue, slot
 
@@ -38,7 +38,7 @@ class _MappedPort:
         _unmap(self._queue, rows)
 
     def request(self, count: int) -> None:
-        """Nothing has to travel."""
+        """Nothing is copied."""
 
     def read(self, count: int) -> list[Array]:
         rows = _mapped(self._queue, self.buffer, self._slot, count, cl.map_flags.READ)
@@ -47,13 +47,13 @@ class _MappedPort:
         return copies
 
 
-class _CopiedPort:
-    """A tensor that travels through pinned host memory, so the device copies it unattended."""
+class _StagedBuffer:
+    """A tensor that is staged in pinned host memory, so that the copy is asynchronous."""
 
-    def __init__(self, gpu: Gpu, queue: cl.CommandQueue, slot: Slot, capacity: int) -> None:
+    def __init__(self, gpu: Gpu, queue: cl.CommandQueue, slot: BatchTensor, capacity: int) -> None:
         self.buffer = gpu.allocate(capacity * slot.nbytes)
         pinned = gpu.allocate(capacity * slot.nbytes, for_host=True)
-        self._rows = _mapped(queue, pinned, slot, capacity, cl.map_flags.WRITE)  # for good
+        self._rows = _mapped(queue, pinned, slot, capacity, cl.map_flags.WRITE)  # never unmapped
         self._queue = queue
         self._copies: list[cl.Event] = []  # pyopencl waits for a copy whose event is dropped
 
@@ -74,21 +74,23 @@ class _CopiedPort:
 class Workspace:
     """Runs up to `capacity` items. While one workspace computes, another can transfer."""
 
-    def __init__(self, gpu: Gpu, built: Built, capacity: int, timed: bool = False) -> None:
+    def __init__(
+        self, gpu: Gpu, compiled: CompiledPlan, capacity: int, timed: bool = False
+    ) -> None:
         self.capacity = capacity
         self.queue = gpu.queue(timed)
-        self._built, plan = built, built.plan
-        port = _MappedPort if gpu.is_unified else _CopiedPort
-        self._ports: dict[Memory, _MappedPort | _CopiedPort] = {
-            slot: port(gpu, self.queue, slot, capacity) for slot in plan.ports if slot.size
+        self._compiled, plan = compiled, compiled.plan
+        transfer = _MappedBuffer if gpu.is_unified else _StagedBuffer
+        self._io: dict[Memory, _MappedBuffer | _StagedBuffer] = {
+            slot: transfer(gpu, self.queue, slot, capacity) for slot in plan.io if slot.size
         }
-        self._results = [slot for slot in self._ports if slot in plan.outputs]
+        self._results = [slot for slot in self._io if slot in plan.outputs]
         self._buffers: dict[Memory, cl.Buffer] = {
-            **built.constants,
-            **{slot: port.buffer for slot, port in self._ports.items()},
-            FAULT: gpu.upload(np.zeros(1, FAULT.dtype)),
+            **compiled.constants,
+            **{slot: transfer.buffer for slot, transfer in self._io.items()},
+            INDEX_ERROR: gpu.upload(np.zeros(1, INDEX_ERROR.dtype)),
         }
-        for slots in plan.shares:
+        for slots in plan.buffer_groups:
             shared = gpu.allocate(capacity * max(slot.nbytes for slot in slots))
             self._buffers |= dict.fromkeys(slots, shared)
         self._functions: dict[int, list[cl.Kernel]] = {}
@@ -97,12 +99,14 @@ class Workspace:
 
     def start(self, items: Sequence[Sequence[Array]]) -> None:
         """Queues a batch, and does not wait for it."""
-        for memory, arrays in zip(self._built.plan.inputs, zip(*items, strict=True), strict=True):
-            if memory in self._ports:
-                self._ports[memory].write(arrays)
+        for memory, arrays in zip(
+            self._compiled.plan.inputs, zip(*items, strict=True), strict=True
+        ):
+            if memory in self._io:
+                self._io[memory].write(arrays)
         self.compute(len(items))
         for slot in self._results:
-            self._ports[slot].request(len(items))
+            self._io[slot].request(len(items))
         self.queue.flush()
 
     def compute(self, count: int) -> list[cl.Event]:
@@ -114,30 +118,36 @@ class Workspace:
 
     def collect(self) -> list[list[Array]]:
         """Waits for the batch, and returns each item's outputs."""
-        plan, count = self._built.plan, self._count
+        plan, count = self._compiled.plan, self._count
         self.queue.finish()
         if plan.checks_indices:
-            fault = np.zeros(1, FAULT.dtype)
-            cl.enqueue_copy(self.queue, fault, self._buffers[FAULT])
+            fault = np.zeros(1, INDEX_ERROR.dtype)
+            cl.enqueue_copy(self.queue, fault, self._buffers[INDEX_ERROR])
             if fault.any():
                 raise InputError("an index of a gather is out of range")
         results: list[list[Array]] = [[] for _ in range(count)]
         for tensor, memory in zip(plan.graph.outputs, plan.outputs, strict=True):
-            if memory in self._ports:
-                arrays = self._ports[memory].read(count)
+            if memory in self._io:
+                arrays = self._io[memory].read(count)
             else:
-                value = memory.value if isinstance(memory, Constant) else np.empty(0, memory.dtype)
+                value = (
+                    memory.value
+                    if isinstance(memory, ConstantTensor)
+                    else np.empty(0, memory.dtype)
+                )
                 arrays = [value.copy() for _ in range(count)]
             for outputs, array in zip(results, arrays, strict=True):
                 outputs.append(array.reshape(tensor.dims))
         return results
 
     def _calls_for(self, count: int) -> list[tuple[cl.Kernel, tuple[int], tuple[int]]]:
-        nearest = min(self._built.launches, key=lambda size: max(size / count, count / size))
-        launches = self._built.launches[nearest]
+        nearest = min(self._compiled.launches, key=lambda size: max(size / count, count / size))
+        launches = self._compiled.launches[nearest]
         if nearest not in self._functions:
             self._functions[nearest] = [
-                bound(self._built.program, x.name, [self._buffers[m] for m in x.kernel.memories])
+                bind_kernel(
+                    self._compiled.program, x.name, [self._buffers[m] for m in x.kernel.memories]
+                )
                 for x in launches
             ]
         calls = []
@@ -149,7 +159,7 @@ class Workspace:
 
 
 def _mapped(
-    queue: cl.CommandQueue, buffer: cl.Buffer, slot: Slot, count: int, flags: cl.map_flags
+    queue: cl.CommandQueue, buffer: cl.Buffer, slot: BatchTensor, count: int, flags: cl.map_flags
 ) -> Array:
     rows: Array = cl.enqueue_map_buffer(queue, buffer, flags, 0, (count, slot.size), slot.dtype)[0]
     return rows

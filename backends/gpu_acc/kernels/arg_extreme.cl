@@ -1,7 +1,7 @@
-// Finds the extreme, and then the first or last place that holds it.
+// Finds the extreme, and then the first or last index that holds it.
 KERNEL {
     START_ROW
     FOLD(TYPE, extreme, OPERATION, START, ELEMENT)
-    FOLD(int, place, TIE, NO_PLACE, ELEMENT == extreme || ELEMENT != ELEMENT ? (int)k : NO_PLACE)
-    FINISH_ROW(int, place)
+    FOLD(int, index, TIE, NO_INDEX, ELEMENT == extreme || ELEMENT != ELEMENT ? (int)k : NO_INDEX)
+    FINISH_ROW(int, index)
 }

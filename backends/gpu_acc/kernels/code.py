@@ -1,6 +1,6 @@
 """Collects the parameters and the statements of one kernel.
 
-Only numbers, and names that are made up here, go into the source: no text of a model does.
+Only numbers, and names that are generated here, go into the source: no text of a model does.
 """
 
 import math
@@ -13,7 +13,14 @@ from numpy.typing import ArrayLike, DTypeLike
 from shoal.backends.compiler.fusion import Fused
 from shoal.backends.gpu_acc.kernels.indexing import broadcast_strides, offset
 from shoal.backends.gpu_acc.kernels.kernel import ClKernel, Macros, Schedule
-from shoal.backends.gpu_acc.storage import FAULT, HALF, Constant, Memory, Slot, Storage
+from shoal.backends.gpu_acc.storage import (
+    HALF,
+    INDEX_ERROR,
+    BatchTensor,
+    ConstantTensor,
+    Memory,
+    Storage,
+)
 from shoal.backends.gpu_acc.target import GpuTarget
 from shoal.graph.ir import DType, Tensor
 
@@ -92,7 +99,7 @@ class ClCode:
         self._statements: list[str] = []
         self._variables = 0
         output = storage[result]
-        assert isinstance(output, Slot)
+        assert isinstance(output, BatchTensor)
         self._output = output
         self.output = self.pointer(output)
 
@@ -100,13 +107,13 @@ class ClCode:
         """A parameter that points to this memory, as its own type unless one is given."""
         memory = self._storage[source] if isinstance(source, Tensor) else source
         seen = memory.dtype if dtype is None else np.dtype(dtype)
-        stride = memory.nbytes // seen.itemsize if isinstance(memory, Slot) else 0
+        stride = memory.nbytes // seen.itemsize if isinstance(memory, BatchTensor) else 0
         return self._pointers.setdefault(
             (memory, seen), ClPointer(f"p{len(self._pointers)}", seen, stride)
         )
 
     def table(self, values: ArrayLike, dtype: DTypeLike | None = None) -> ClPointer:
-        return self.pointer(Constant(np.ascontiguousarray(values, dtype)))
+        return self.pointer(ConstantTensor(np.ascontiguousarray(values, dtype)))
 
     def add(self, *statements: str) -> None:
         self._statements += statements
@@ -124,7 +131,7 @@ class ClCode:
         return self.split(register_type(pointer.dtype), pointer.load(index, width), width)
 
     def operand(self, tensor: Tensor, width: int) -> Lanes:
-        """The elements of a tensor that broadcasting brings to `at`."""
+        """The elements of a tensor that are broadcast to `at`."""
         if tensor.value is not None and tensor.size == 1:
             return [literal(tensor.value.item(), tensor.dtype)] * width
         pointer, dims = self.pointer(tensor), self.result.dims
@@ -140,7 +147,7 @@ class ClCode:
         """The statements so far become the macro FINISH."""
         parameters = ["const uint items"]
         for (memory, dtype), pointer in self._pointers.items():
-            access = "" if memory is self._output or memory is FAULT else "const "
+            access = "" if memory is self._output or memory is INDEX_ERROR else "const "
             parameters.append(f"global {access}{C_TYPES[dtype]} *restrict {pointer.name}")
         return ClKernel(
             tuple(node.name for node in (self.node, *self.epilogue)),

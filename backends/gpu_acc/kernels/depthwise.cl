@@ -1,5 +1,5 @@
 // A work item makes BLOCK_H by BLOCK_W pixels of WIDTH channels, and reads each input under them
-// once. A block that would hang over an edge moves back inside. A dilated axis has blocks of one.
+// once. A block that would cross an edge is shifted back inside. A dilated axis has blocks of one.
 
 #define BLOCKS_DOWN CEIL_DIV(OUT_H, BLOCK_H)
 #define BLOCKS_ACROSS CEIL_DIV(OUT_W, BLOCK_W)

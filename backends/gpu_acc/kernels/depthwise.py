@@ -8,8 +8,8 @@ from shoal.backends.gpu_acc.kernels.code import ClCode, vector_type
 from shoal.backends.gpu_acc.kernels.indexing import lanes_for, offset
 from shoal.backends.gpu_acc.kernels.kernel import ClKernel, Schedule, ceil_div, flat
 from shoal.backends.gpu_acc.kernels.sums import (
+    centred_weights,
     finish_sums,
-    real_weights,
     term,
     unit_macros,
     unit_of,
@@ -17,16 +17,16 @@ from shoal.backends.gpu_acc.kernels.sums import (
 from shoal.graph.ir import Node
 from shoal.graph.ops import Conv
 
-MOST_TAPS = 49  # they are unrolled
+MAX_TAPS = 49  # they are unrolled
 _BLOCK_SIDES = (1, 2, 4)
 
 
-def suits(node: Node) -> bool:
+def is_depthwise(node: Node) -> bool:
     """Other grouped convolutions are matrix products."""
     if not isinstance(node.op, Conv):
         return False
     channels, *kernel, depth = node.inputs[1].dims
-    is_small = len(kernel) <= 2 and math.prod(kernel) <= MOST_TAPS
+    is_small = len(kernel) <= 2 and math.prod(kernel) <= MAX_TAPS
     return depth == 1 and channels == node.op.groups and is_small
 
 
@@ -43,7 +43,7 @@ def generate(code: ClCode) -> ClKernel:
         "BEFORE": _as_2d([before for before, _ in window.pads(sizes)], 0),
     }
     width, pointer = lanes_for(channels), code.pointer(x)
-    taps = code.table(real_weights(code, weights).reshape(channels, -1).T)
+    taps = code.table(centred_weights(code, weights).reshape(channels, -1).T)
     finish_sums(code, width)
     macros = {
         **{
@@ -68,12 +68,12 @@ def generate(code: ClCode) -> ClKernel:
         return images * channels // width * math.prod(map(ceil_div, axes["OUT"], block))
 
     def cost(block: Sequence[int], items: int) -> float:
-        """Loads in all, on a device that is not done sooner for having too few work items."""
-        reach = zip(block, axes["STRIDE"], axes["KERNEL"], strict=True)
-        loads = math.prod((side - 1) * stride + size for side, stride, size in reach)
-        crowding = max(math.prod(block) / (8 if target.tiling == "tiles" else 4), 1) ** 2
+        """The total number of loads. Too few work items count as enough to fill the device."""
+        extents = zip(block, axes["STRIDE"], axes["KERNEL"], strict=True)
+        loads = math.prod((side - 1) * stride + size for side, stride, size in extents)
+        register_pressure = max(math.prod(block) / (8 if target.tiling == "tiles" else 4), 1) ** 2
         busy = max(items * count(block), 512 * target.units)
-        return busy * (loads + math.prod(window.kernel)) * crowding
+        return busy * (loads + math.prod(window.kernel)) * register_pressure
 
     def schedules(items: int) -> list[Schedule]:
         blocks = sorted(product(*sides), key=lambda block: cost(block, items))

@@ -7,7 +7,7 @@ import numpy as np
 from shoal.backends.compiler.operands import BYTES, are_constant_when_bound
 from shoal.backends.gpu_acc.kernels import products, reductions
 from shoal.backends.gpu_acc.kernels.code import ClCode
-from shoal.backends.gpu_acc.kernels.elementwise import channels_of, each, finish
+from shoal.backends.gpu_acc.kernels.elementwise import channels_of, finish, per_element
 from shoal.backends.gpu_acc.kernels.indexing import lanes_for
 from shoal.backends.gpu_acc.kernels.kernel import ClKernel
 from shoal.backends.gpu_acc.kernels.quantized import per_channel
@@ -26,10 +26,10 @@ def quantize(code: ClCode) -> ClKernel:
     if code.result is not values:
         is_scale, axes = code.result is scale, tuple(range(x.rank))
         result = ["value" if is_scale else _saturated("value")]
-        return reductions.along(code, axes, "range", result, IS_SCALE=int(is_scale))
+        return reductions.per_row(code, axes, "range", result, IS_SCALE=int(is_scale))
     (step,), (shift,) = code.operand(scale, 1), code.operand(zero, 1)
     inverse, reals = code.let("float", f"1 / {step}"), code.operand(x, lanes_for(channels_of(x)))
-    return each(
+    return per_element(
         code, [_saturated(f"rint(divide({r}, {step}, {inverse})) + {shift}") for r in reals]
     )
 
@@ -46,7 +46,7 @@ def dense_refusal(node: Node) -> str | None:
 
 
 def dense(code: ClCode) -> ClKernel:
-    """Sums as if the zero point were in the middle, and makes up for the difference afterwards."""
+    """Sums as if the zero point were in the middle, and corrects for it in the epilogue."""
     x, scale, zero, weights, bias = code.node.inputs
 
     def finish_sums(code: ClCode, width: int, _: Array | None) -> None:

@@ -100,15 +100,15 @@ def refusal(node: Node) -> str | None:
 def generate(code: ClCode) -> ClKernel:
     width = lanes_for(channels_of(code.result))
     operands = [code.operand(tensor, width) for tensor in code.node.inputs]
-    return each(code, _apply(code, code.node, operands))
+    return per_element(code, _apply(code, code.node, operands))
 
 
-def each(code: ClCode, lanes: Lanes) -> ClKernel:
+def per_element(code: ClCode, lanes: Lanes) -> ClKernel:
     """The kernel in which each work item computes these lanes of the head's output."""
     finish(code, lanes)
     size, width = code.result.size, len(lanes)
     macros = {"SIZE": size, "WIDTH": width, "CHANNELS": channels_of(code.result)}
-    return code.kernel(macros, lambda _: [flat(("each",), size // width, code.target)])
+    return code.kernel(macros, lambda _: [flat(("elementwise",), size // width, code.target)])
 
 
 def finish(code: ClCode, lanes: Lanes) -> None:
@@ -155,25 +155,25 @@ def _apply(code: ClCode, node: Node, operands: Sequence[Lanes]) -> Lanes:
 def _formula(node: Node) -> Formula | None:
     op, x, output = node.op, node.inputs[0], node.output
     if isinstance(op, ops.Select):
-        return _written(node, "{0} ? {1} : {2}")
+        return _from_template(node, "{0} ? {1} : {2}")
     if isinstance(op, ops.Cast):
         # From a float, C leaves what does not fit a small type undefined. NumPy goes through int.
         through = "(int)" if x.dtype.kind == "f" and output.dtype in (*BYTES, np.int16) else ""
-        return _written(node, "{0} != 0" if output.dtype == bool else f"{through}{{0}}")
+        return _from_template(node, "{0} != 0" if output.dtype == bool else f"{through}{{0}}")
     if any(t.quantization and len(t.quantization.scales) > 1 for t in (*node.inputs, output)):
         return None
     if all(tensor.dtype in BYTES for tensor in node.inputs):
         return lambda code, operands: _tabulated(code, node, operands)
     if isinstance(op, ops.Quantize) and x.dtype.kind == "f" and are_quantized_bytes(output):
-        return _written(node, quantize("{0}", output, op.rounding))
+        return _from_template(node, quantize("{0}", output, op.rounding))
     if any(t.quantization or t.dtype != x.dtype for t in node.inputs) or output.quantization:
         return None
     text = (ON_FLOATS if x.dtype.kind == "f" else ON_INTEGERS).get(type(op))
     is_arithmetic_on_booleans = x.dtype == bool and type(op) not in ON_ANY
-    return None if text is None or is_arithmetic_on_booleans else _written(node, text)
+    return None if text is None or is_arithmetic_on_booleans else _from_template(node, text)
 
 
-def _written(node: Node, text: str) -> Formula:
+def _from_template(node: Node, text: str) -> Formula:
     op: Any = node.op
     numbers = {name: literal(v) for name, v in vars(op).items() if isinstance(v, int | float)}
     bounds = (op.low, op.high) if isinstance(op, ops.Clip) else getattr(op, "clamp", None)
@@ -186,7 +186,7 @@ def _written(node: Node, text: str) -> Formula:
 
 
 def _tabulated(code: ClCode, node: Node, operands: Sequence[Lanes]) -> Lanes:
-    """Any function of one or two bytes is a table of its NumPy meaning, and so exact."""
+    """Any function of one or two bytes is a table that NumPy computes, and so exact."""
     is_key = [tensor.value is None or tensor.size > 1 for tensor in node.inputs]
     is_key[0] |= not any(is_key)
     values = [

@@ -8,14 +8,14 @@ from functools import cache, cached_property
 from pathlib import Path
 from typing import NamedTuple
 
-from shoal.backends.gpu_acc.storage import Memory, Slot
+from shoal.backends.gpu_acc.storage import BatchTensor, Memory
 from shoal.backends.gpu_acc.target import GpuTarget
 
 Macros = Mapping[str, object]
 
 
 class Schedule(NamedTuple):
-    """One way to share a layer out among work items."""
+    """One way to divide a layer among work items."""
 
     templates: tuple[str, ...]
     macros: Macros
@@ -31,10 +31,10 @@ class Schedule(NamedTuple):
 class ClKernel:
     """It takes the number of items, then a pointer to each of `memories`."""
 
-    nodes: tuple[str, ...]  # the names of those that it does, for profiles
+    nodes: tuple[str, ...]  # the names of the nodes that it computes, for profiles
     parameters: str
     memories: tuple[Memory, ...]
-    output: Slot
+    output: BatchTensor
     macros: Macros
     schedules: Callable[[int], Sequence[Schedule]]  # for a batch size, the likely best first
 
@@ -75,7 +75,7 @@ def program_source(launches: Sequence[Launch], target: GpuTarget) -> str:
 
 
 def flat(templates: tuple[str, ...], count: int, target: GpuTarget, **macros: int) -> Schedule:
-    """`count` work items for each item of the batch, which do not work together."""
+    """`count` work items for each item of the batch, with no synchronisation between them."""
     group = target.group
     return Schedule(templates, macros, group, lambda items: ceil_div(items * count, group))
 

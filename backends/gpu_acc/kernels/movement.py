@@ -13,10 +13,10 @@ from shoal.backends.gpu_acc.kernels.code import (
     register_type,
     vector_type,
 )
-from shoal.backends.gpu_acc.kernels.elementwise import channels_of, each
+from shoal.backends.gpu_acc.kernels.elementwise import channels_of, per_element
 from shoal.backends.gpu_acc.kernels.indexing import coordinate, lanes_for, offset, strides_of
 from shoal.backends.gpu_acc.kernels.kernel import ClKernel
-from shoal.backends.gpu_acc.storage import FAULT
+from shoal.backends.gpu_acc.storage import INDEX_ERROR
 from shoal.graph import ops
 from shoal.graph.ir import Array, Node, Tensor
 
@@ -26,7 +26,7 @@ KINDS = (
 )
 GATHERS = (ops.Gather, ops.GatherNd)
 
-MOST_PARTS = 64  # OpenCL promises a kernel only 1024 bytes of parameters
+MAX_INPUTS = 64  # OpenCL promises a kernel only 1024 bytes of parameters
 _FILL = -1
 
 
@@ -36,26 +36,26 @@ def refusal(node: Node) -> str | None:
 
 
 def generate(code: ClCode) -> ClKernel:
-    """The operator's NumPy meaning, applied to the elements' numbers, shows where each goes."""
+    """The operator, applied in NumPy to the flat indices, gives the source of each element."""
     node = code.node
     operands = [tensor.constant for tensor in node.inputs[1:]]
     fill = 0
     if isinstance(node.op, ops.Pad):
         fill, operands[-1] = operands[-1].item(), np.array(_FILL)
-    moved = node.op.evaluate(node, numbered(node.inputs[0]), *operands)
+    moved = node.op.evaluate(node, flat_indices(node.inputs[0]), *operands)
     sources = moved[node.outputs.index(code.result)] if len(node.outputs) > 1 else moved
-    return each(code, rearranged(code, np.reshape(sources, code.result.dims), fill))
+    return per_element(code, rearranged(code, np.reshape(sources, code.result.dims), fill))
 
 
-def numbered(tensor: Tensor) -> Array:
+def flat_indices(tensor: Tensor) -> Array:
     return np.arange(tensor.size, dtype=np.int32).reshape(tensor.dims)
 
 
 def rearranged(code: ClCode, sources: Array, fill: float = 0) -> list[str]:
-    """Reads the elements of the first input that have these numbers. Around them may be fill."""
+    """Reads the elements of the first input at these flat indices. `_FILL` marks padding."""
     x, sources = code.node.inputs[0], np.atleast_1d(sources)
     pointer, kind, dims = code.pointer(x), register_type(x.dtype), sources.shape
-    width = 4 if dims[-1] % 4 == x.size % 4 == 0 and _moves_fours(sources) else 1
+    width = 4 if dims[-1] % 4 == x.size % 4 == 0 and _is_vectorizable(sources) else 1
     outside = f"({vector_type(kind, width)}){literal(fill, x.dtype)}"
     if sources.max() == _FILL:
         return code.split(kind, outside, width)
@@ -74,7 +74,7 @@ def rearranged(code: ClCode, sources: Array, fill: float = 0) -> list[str]:
     )
 
 
-def _moves_fours(sources: Array) -> bool:
+def _is_vectorizable(sources: Array) -> bool:
     fours = sources.reshape(-1, 4)
     aligned = fours[:, :1] // 4 * 4 + np.arange(4)
     return bool((fours == np.where(fours[:, :1] == _FILL, _FILL, aligned)).all())
@@ -102,7 +102,7 @@ def _source_index(code: ClCode, pointer: ClPointer, sources: Array, box: list[sl
 
 
 def concat_refusal(node: Node) -> str | None:
-    return f"it joins at most {MOST_PARTS} tensors" if len(node.inputs) > MOST_PARTS else None
+    return f"it joins at most {MAX_INPUTS} tensors" if len(node.inputs) > MAX_INPUTS else None
 
 
 def concat(code: ClCode) -> ClKernel:
@@ -119,7 +119,7 @@ def concat(code: ClCode) -> ClKernel:
         index = f"{offset('at', dims, (length, 0), pointer.item_stride)} + {place} - {end - length}"
         test = f"{place} < {end} ? " if end < dims[1] else ""
         choices.append(test + pointer.load(index, width))
-    return each(code, code.split(kind, " : ".join(choices), width))
+    return per_element(code, code.split(kind, " : ".join(choices), width))
 
 
 def gather_refusal(node: Node) -> str | None:
@@ -143,7 +143,7 @@ def gather(code: ClCode) -> ClKernel:
         index = _checked(code, points.load(f"{point} + {position}"), size)
         terms.append(f"{index} * {stride * inner}")
     width = min(lanes_for(inner), lanes_for(channels_of(code.result)))
-    return each(code, code.load(data, " + ".join(terms), width))
+    return per_element(code, code.load(data, " + ".join(terms), width))
 
 
 def gather_elements(code: ClCode) -> ClKernel:
@@ -153,12 +153,12 @@ def gather_elements(code: ClCode) -> ClKernel:
     index = _checked(code, code.operand(indices, 1)[0], x.dims[op.axis])
     step, strides[op.axis] = strides[op.axis], 0
     start = offset("at", indices.dims, strides, data.item_stride)
-    return each(code, code.load(data, f"{start} + {index} * {step}", 1))
+    return per_element(code, code.load(data, f"{start} + {index} * {step}", 1))
 
 
 def _checked(code: ClCode, given: str, size: int) -> str:
     """An index out of range reads the first element instead, and fails the batch."""
     index = code.let("long", given)
     fits = code.let("bool", f"{index} >= -{size} && {index} < {size}")
-    code.add(f"if (!{fits}) atomic_or({code.pointer(FAULT).name}, 1);")
+    code.add(f"if (!{fits}) atomic_or({code.pointer(INDEX_ERROR).name}, 1);")
     return f"(uint)({fits} ? {index} + ({index} < 0) * {size} : 0)"

@@ -7,11 +7,11 @@ import numpy as np
 
 from shoal.backends.gpu_acc.kernels import reductions
 from shoal.backends.gpu_acc.kernels.code import ClCode, Lanes
-from shoal.backends.gpu_acc.kernels.elementwise import clamped, each
+from shoal.backends.gpu_acc.kernels.elementwise import clamped, per_element
 from shoal.backends.gpu_acc.kernels.indexing import lanes_for
 from shoal.backends.gpu_acc.kernels.kernel import ClKernel
 from shoal.backends.gpu_acc.kernels.quantized import dequantize, every_byte, look_up, quantize
-from shoal.backends.gpu_acc.kernels.windows import Sweep
+from shoal.backends.gpu_acc.kernels.windows import SlidingWindow
 from shoal.graph.ir import Node
 from shoal.graph.ops import AveragePool, MaxPool, Pool
 from shoal.graph.ops.pooling import LONGEST_ORDERED_SUM
@@ -30,7 +30,7 @@ def refusal(node: Node) -> str | None:
 
 
 def _adds_in_order(node: Node) -> bool:
-    """With ONNX's rounding, a quantised average is summed in floats, and their order shows."""
+    """With ONNX's rounding, a quantised average is summed in floats, whose order matters."""
     op = node.op
     return isinstance(op, AveragePool) and op.rounding == "float" and bool(node.output.quantization)
 
@@ -47,14 +47,14 @@ def generate(code: ClCode) -> ClKernel:
 
     width, pointer, channels = lanes_for(x.dims[-1]), code.pointer(x), x.dims[-1]
     pads, pixels = op.window.pads(x.dims[1:-1]), code.result.dims[:-1]
-    sweep = Sweep(op.window, pads, x.dims, pixels, 1, pointer.item_stride)
-    reach = sweep.forward(f"at / {channels}", "tap")
+    sliding = SlidingWindow(op.window, pads, x.dims, pixels, 1, pointer.item_stride)
+    access = sliding.forward(f"at / {channels}", "tap")
     totals = [f"total{lane}" for lane in range(width)]
     runs, taps = [f"run{lane}" for lane in range(width)], math.prod(op.kernel)
     length = reductions.run_length(taps)
 
     def declare(names: Lanes) -> None:
-        code.add(*(f"{kind} {name} = {reductions.start(operation, kind)};" for name in names))
+        code.add(*(f"{kind} {name} = {reductions.identity(operation, kind)};" for name in names))
 
     def combine(names: Lanes, terms: Lanes) -> None:
         code.add(*(f"{n} = {operation}({n}, {t});" for n, t in zip(names, terms, strict=True)))
@@ -63,13 +63,13 @@ def generate(code: ClCode) -> ClKernel:
     code.add(f"for (uint first = 0; first < {taps}; first += {length}) {{")
     declare(runs)
     code.add(f"for (uint tap = first; tap < min(first + {length}, {taps}u); tap++)")
-    code.add(f"if ({reach.inside}) {{")
-    lanes = code.load(pointer, f"{reach.element} + channel", width)
+    code.add(f"if ({access.inside}) {{")
+    lanes = code.load(pointer, f"{access.element} + channel", width)
     combine(runs, [dequantize(lane, x) if in_order else lane for lane in lanes])
     code.add("}")
     combine(totals, runs)
     code.add("}")
-    return each(code, _pooled(code, op, totals, kind))
+    return per_element(code, _pooled(code, op, totals, kind))
 
 
 def _is_global(op: Pool, sizes: tuple[int, ...]) -> bool:

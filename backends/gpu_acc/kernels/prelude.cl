@@ -39,7 +39,7 @@ int4 dot_bytes4(int4 a, int4 b, int4 sums) {
 }
 
 // The correctly rounded `x / divisor`, which OpenCL's `/` need not be. `inverse` is the correctly
-// rounded `1 / divisor`. The remainders are exact, and the second step settles the last bit.
+// rounded `1 / divisor`. The remainders are exact, and the second step corrects the last bit.
 float divide(float x, float divisor, float inverse) {
     const float rough = x * inverse;
     const float close = fma(fma(-rough, divisor, x), inverse, rough);

@@ -2,7 +2,7 @@
 // DEPTH by COLUMNS. The left side is read through a convolution's window: it is never stored.
 // A work item sums BLOCK_ROWS rows by BLOCK_QUADS quads, and a quad is four columns.
 //
-// A block that hangs over an edge does the last row or quad again, and stores the same values
+// A block that crosses an edge recomputes the last row or quad, and stores the same values
 // again. So nothing branches, and the loads of an epilogue are all in flight at once.
 
 #define QUADS CEIL_DIV(COLUMNS, 4)
@@ -33,18 +33,18 @@
 #define EACH_ROW UNROLLED for (uint i = 0; i < BLOCK_ROWS; i++)
 #define EACH_QUAD UNROLLED for (uint j = 0; j < BLOCK_QUADS; j++)
 
-// A very long sum of floats would drift, so it is made in runs that each start from zero.
+// A very long sum of floats would drift, so it is split into partial sums.
 #if DEPTH > 32768
-#define DECLARE_EARLIER \
-    UNIT4 earlier[BLOCK_ROWS][BLOCK_QUADS]; \
-    EACH_ROW EACH_QUAD earlier[i][j] = 0;
+#define DECLARE_TOTALS \
+    UNIT4 totals[BLOCK_ROWS][BLOCK_QUADS]; \
+    EACH_ROW EACH_QUAD totals[i][j] = 0;
 #define START_STEP(k) if ((k) % 1024 < STEP) EACH_ROW EACH_QUAD { \
-    earlier[i][j] += sums[i][j]; \
+    totals[i][j] += sums[i][j]; \
     sums[i][j] = 0; \
 }
-#define PRODUCTS (earlier[i][j] + sums[i][j])
+#define PRODUCTS (totals[i][j] + sums[i][j])
 #else
-#define DECLARE_EARLIER
+#define DECLARE_TOTALS
 #define START_STEP(k)
 #define PRODUCTS sums[i][j]
 #endif
@@ -62,7 +62,7 @@
 #define START_SUMS \
     UNIT4 sums[BLOCK_ROWS][BLOCK_QUADS]; \
     int row_sums[BLOCK_ROWS]; \
-    DECLARE_EARLIER \
+    DECLARE_TOTALS \
     EACH_ROW { \
         row_sums[i] = 0; \
         EACH_QUAD sums[i][j] = 0; \

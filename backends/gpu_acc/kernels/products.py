@@ -1,4 +1,4 @@
-"""Convolutions, fully connected layers and matrix products, all as `product.cl` sees them."""
+"""Lowers convolutions, fully connected layers and matrix products to `product.cl`."""
 
 import math
 from collections.abc import Callable
@@ -11,8 +11,8 @@ from shoal.backends.gpu_acc.kernels import depthwise, tiling
 from shoal.backends.gpu_acc.kernels.code import ClCode
 from shoal.backends.gpu_acc.kernels.indexing import broadcast_strides, lanes_for, offset
 from shoal.backends.gpu_acc.kernels.kernel import ClKernel, Macros
-from shoal.backends.gpu_acc.kernels.sums import finish_sums, real_weights, term, unit_macros
-from shoal.backends.gpu_acc.kernels.windows import Sweep
+from shoal.backends.gpu_acc.kernels.sums import centred_weights, finish_sums, term, unit_macros
+from shoal.backends.gpu_acc.kernels.windows import SlidingWindow
 from shoal.graph.ir import Array, Node, Shape, Tensor
 from shoal.graph.ops import Conv, ConvTranspose, Dense, MatMul, Product
 from shoal.graph.ops.linear import DEEPEST_SUM
@@ -47,7 +47,7 @@ def depth_refusal(depth: Shape) -> str | None:
 
 
 def generate(code: ClCode) -> ClKernel:
-    if depthwise.suits(code.node):
+    if depthwise.is_depthwise(code.node):
         return depthwise.generate(code)
     x, weights, *_ = code.node.inputs
     return layer(code, x, weights) if _has_fixed_weights(code.node) else _matrices(code)
@@ -69,20 +69,20 @@ def layer(code: ClCode, x: Tensor, weights: Tensor, finish: Finish = finish_sums
     is_packed = x.dtype in BYTES and x.dims[-1] // groups % 4 == 0 and _has_one_zero(weights)
     pointer = code.pointer(x, np.int32 if is_packed else None)
     pitch = x.dims[-1] // (4 if is_packed else 1)
-    sweep = _sweep(code.node, pitch, pitch // groups, pointer.item_stride)
-    reach = (sweep.backward if isinstance(op, ConvTranspose) else sweep.forward)("row", "k")
-    index, width = f"{reach.element} + matrix * {sweep.depth}", lanes_for(sweep.depth)
+    sliding = _sliding_window(code.node, pitch, pitch // groups, pointer.item_stride)
+    access = (sliding.backward if isinstance(op, ConvTranspose) else sliding.forward)("row", "k")
+    index, width = f"{access.element} + matrix * {sliding.depth}", lanes_for(sliding.depth)
 
-    values = real_weights(code, weights)
+    values = centred_weights(code, weights)
     values = values.T if isinstance(op, MatMul) else values.reshape(channels, -1)
     if is_packed:
         (x_zero, x_flip), (right_zero, _) = _signed_zero(x), _signed_zero(weights)
         correction = -x_zero * values.sum(1, dtype=np.int64)
         values = np.ascontiguousarray(values + right_zero, np.int8).view(np.int32)
-        left, padding = f"({pointer.load(index, width)} ^ {_spread(x_flip)})", _spread(x_zero)
+        left, padding = f"({pointer.load(index, width)} ^ {_repeated(x_flip)})", _repeated(x_zero)
     else:
         left, padding, right_zero, correction = term(pointer, x, index, width), "0", 0, None
-    depth, packed = values.shape[1], _by_depth(values, groups)
+    depth, packed = values.shape[1], _depth_major(values, groups)
     right, place = code.table(packed), f"(matrix * {depth} + (k)) * {packed.shape[-1]} + (column)"
 
     finish(code, lanes_for(columns), correction)
@@ -93,7 +93,7 @@ def layer(code: ClCode, x: Tensor, weights: Tensor, finish: Finish = finish_sums
         "ROWS": f"(items * {rows})",
         "LEFT(row, k)": left,
         "LEFT_WIDTH": width,
-        "INSIDE(row, k)": reach.inside,
+        "INSIDE(row, k)": access.inside,
         "PADDING": padding,
         "RIGHT(k, column)": term(right, None, place, 4),
         "RIGHT_WIDTH": 4,
@@ -101,7 +101,7 @@ def layer(code: ClCode, x: Tensor, weights: Tensor, finish: Finish = finish_sums
         "FIRST_CHANNEL": f"matrix * {columns}",
         "ROW_START(row)": f"(row) * {channels}",
     }
-    return _kernel(code, tiling.Problem(rows, columns, depth, groups, stacks_rows=True), macros)
+    return _kernel(code, tiling.GemmShape(rows, columns, depth, groups, stacks_rows=True), macros)
 
 
 def _matrices(code: ClCode) -> ClKernel:
@@ -132,26 +132,28 @@ def _matrices(code: ClCode) -> ClKernel:
         "FIRST_CHANNEL": 0,
         "ROW_START(row)": f"(matrix * {rows} + (row)) * {columns}",
     }
-    return _kernel(code, tiling.Problem(rows, columns, depth, count, stacks_rows=False), macros)
+    return _kernel(code, tiling.GemmShape(rows, columns, depth, count, stacks_rows=False), macros)
 
 
-def _kernel(code: ClCode, problem: tiling.Problem, macros: Macros) -> ClKernel:
-    sizes = {"COLUMNS": problem.columns, "DEPTH": problem.depth}
-    return code.kernel({**sizes, **macros}, partial(tiling.schedules, problem, code.target))
+def _kernel(code: ClCode, gemm: tiling.GemmShape, macros: Macros) -> ClKernel:
+    sizes = {"COLUMNS": gemm.columns, "DEPTH": gemm.depth}
+    return code.kernel({**sizes, **macros}, partial(tiling.schedules, gemm, code.target))
 
 
-def _sweep(node: Node, pitch: int, depth: int, item_stride: int) -> Sweep:
+def _sliding_window(node: Node, pitch: int, depth: int, item_stride: int) -> SlidingWindow:
     """A fully connected layer is a convolution with no spatial axes."""
     op, (x, weights, *_) = node.op, node.inputs
     if not isinstance(op, Conv | ConvTranspose):
         rows = math.prod(x.dims[:-1])
-        return Sweep(Window(()), (), (rows, pitch), (rows,), depth, item_stride)
+        return SlidingWindow(Window(()), (), (rows, pitch), (rows,), depth, item_stride)
     window = op.window(weights.shape)
     pads = op.cuts(window) if isinstance(op, ConvTranspose) else window.pads(x.dims[1:-1])
-    return Sweep(window, pads, (*x.dims[:-1], pitch), node.output.dims[:-1], depth, item_stride)
+    return SlidingWindow(
+        window, pads, (*x.dims[:-1], pitch), node.output.dims[:-1], depth, item_stride
+    )
 
 
-def _by_depth(weights: Array, groups: int) -> Array:
+def _depth_major(weights: Array, groups: int) -> Array:
     """From `[channels, depth]` to `[groups, depth, columns]`, with whole quads of columns."""
     turned = weights.reshape(groups, -1, weights.shape[1]).swapaxes(1, 2)
     return np.pad(turned, [(0, 0), (0, 0), (0, -turned.shape[2] % 4)])
@@ -167,6 +169,6 @@ def _signed_zero(tensor: Tensor) -> tuple[int, int]:
     return tensor.quantized.zero_point - flip, flip
 
 
-def _spread(byte: int) -> str:
+def _repeated(byte: int) -> str:
     """A word of four such bytes."""
     return f"(int){(byte & 0xFF) * 0x01010101:#x}u"

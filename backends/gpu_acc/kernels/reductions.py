@@ -22,28 +22,28 @@ OPERATIONS: dict[type[Op], str] = {
     ops.ReduceMin: "SMALLER",
 }
 
-TOO_LONG = "its sums may pass 32 bits"
-LONGEST_FIXED_SOFTMAX = 4095  # its sum is in Q12
-_SHARE = 16  # the fewest elements that are worth a work item
-_SHORTEST_RUN = 256
+TOO_LONG = "its sums may overflow 32 bits"
+MAX_FIXED_SOFTMAX = 4095  # its sum is in Q12
+_MIN_PER_WORK_ITEM = 16  # elements of a row
+_MIN_RUN = 256
 
 
-def start(operation: str, kind: str) -> str:
-    """The value that the operation leaves no trace of."""
+def identity(operation: str, kind: str) -> str:
+    """The operation's identity element."""
     name = "LONG" if kind == "long" else "INT"
     low, high = ("-INFINITY", "INFINITY") if kind == "float" else (f"{name}_MIN", f"{name}_MAX")
     return {"PLUS": "0", "TIMES": "1", "LARGER": low, "SMALLER": high}[operation]
 
 
 def run_length(count: int) -> int:
-    """How many of a work item's terms to add up apart, so that neither level of the sum is long."""
-    return max(math.isqrt(count), _SHORTEST_RUN)
+    """The terms in one partial sum. Summing in two short levels limits the rounding error."""
+    return max(math.isqrt(count), _MIN_RUN)
 
 
 def fold(code: ClCode, axes: tuple[int, ...], kind: str, operation: str, result: Lanes) -> ClKernel:
     """Combines the first input along these axes into `value`, from which `result` follows."""
-    first = start(operation, kind)
-    return along(code, axes, "reduce", result, TYPE=kind, OPERATION=operation, START=first)
+    first = identity(operation, kind)
+    return per_row(code, axes, "reduce", result, TYPE=kind, OPERATION=operation, START=first)
 
 
 def reduce_refusal(node: Node) -> str | None:
@@ -80,16 +80,16 @@ def arg_extreme(code: ClCode) -> ClKernel:
     kind = kind if kind in ("float", "long") else "int"
     operation = "LARGER" if isinstance(op, ops.ArgMax) else "SMALLER"
     tie = "LARGER" if op.last else "SMALLER"
-    return along(
+    return per_row(
         code,
         (op.axis,),
         "arg_extreme",
         ["value"],
         TYPE=kind,
         OPERATION=operation,
-        START=start(operation, kind),
+        START=identity(operation, kind),
         TIE=tie,
-        NO_PLACE=start(tie, "int"),
+        NO_INDEX=identity(tie, "int"),
     )
 
 
@@ -103,7 +103,7 @@ def running_sum(code: ClCode) -> ClKernel:
     op, kind = code.node.op, register_type(code.node.output.dtype)
     assert isinstance(op, ops.CumSum)
     flags = {"REVERSE": int(op.reverse), "EXCLUSIVE": int(op.exclusive)}
-    return along(code, (op.axis,), "running_sum", ["value"], TYPE=kind, **flags)
+    return per_row(code, (op.axis,), "running_sum", ["value"], TYPE=kind, **flags)
 
 
 def softmax_refusal(node: Node) -> str | None:
@@ -111,28 +111,32 @@ def softmax_refusal(node: Node) -> str | None:
     if not x.quantization:
         return None
     if not isinstance(op, ops.Softmax) or op.rounding == "float":
-        return f"this quantised {op.kind} goes through functions that a GPU rounds otherwise"
-    is_long = (x.shape[op.axis] or 0) > LONGEST_FIXED_SOFTMAX
-    return f"its quantised Softmax takes {LONGEST_FIXED_SOFTMAX} classes" if is_long else None
+        return f"this quantised {op.kind} uses float functions that a GPU rounds differently"
+    is_long = (x.shape[op.axis] or 0) > MAX_FIXED_SOFTMAX
+    return f"its quantised Softmax takes {MAX_FIXED_SOFTMAX} classes" if is_long else None
 
 
 def softmax(code: ClCode) -> ClKernel:
     node, op = code.node, code.node.op
     assert isinstance(op, ops.Softmax | ops.LogSoftmax)
     if isinstance(op, ops.LogSoftmax):
-        return along(code, (op.axis,), "softmax", ["value"], BETA=1, LOGARITHM=1)
+        return per_row(code, (op.axis,), "softmax", ["value"], BETA=1, LOGARITHM=1)
     if not node.inputs[0].quantization:
-        return along(code, (op.axis,), "softmax", ["value"], BETA=literal(op.beta), LOGARITHM=0)
+        return per_row(code, (op.axis,), "softmax", ["value"], BETA=literal(op.beta), LOGARITHM=0)
     limits, powers = np.iinfo(node.output.dtype), code.table(op.powers(node), np.int32)
     macros = {"POWER(steps)": powers.load("steps"), "BITS": limits.bits}
     result = [f"min(value + {limits.min}, {limits.max})"]
-    return along(code, (op.axis,), "softmax_fixed", result, **macros)
+    return per_row(code, (op.axis,), "softmax_fixed", result, **macros)
 
 
 def layer_norm_refusal(node: Node) -> str | None:
     if any(tensor.dtype != np.float32 for tensor in node.inputs):
         return "its LayerNorm is for float32"
-    return None if node.inputs[0].shape == node.output.shape else "the scale outgrows the input"
+    return (
+        None
+        if node.inputs[0].shape == node.output.shape
+        else "its scale may not broadcast the input to a larger shape"
+    )
 
 
 def layer_norm(code: ClCode) -> ClKernel:
@@ -140,10 +144,10 @@ def layer_norm(code: ClCode) -> ClKernel:
     assert isinstance(op, ops.LayerNorm)
     (scale,), (bias,) = (code.operand(tensor, 1) for tensor in code.node.inputs[1:])
     result = [f"fma(value, {scale}, {bias})"]
-    return along(code, op.axes, "layer_norm", result, EPSILON=literal(op.epsilon))
+    return per_row(code, op.axes, "layer_norm", result, EPSILON=literal(op.epsilon))
 
 
-def along(
+def per_row(
     code: ClCode, axes: tuple[int, ...], template: str, result: Lanes, **macros: object
 ) -> ClKernel:
     """The kernel that runs a template over each row of the first input."""
@@ -153,12 +157,12 @@ def along(
     reduced = [dim if axis in axes else 1 for axis, dim in enumerate(x.dims)]
     rows, count = math.prod(kept), math.prod(reduced)
     within = offset("k", reduced, strides, 0)
-    team = min(1 << max(count // _SHARE, 1).bit_length() - 1, group, 64)
+    threads = min(1 << max(count // _MIN_PER_WORK_ITEM, 1).bit_length() - 1, group, 64)
     finish(code, result)
     layout = {
         "ROWS": rows,
         "COUNT": count,
-        "RUN": run_length(count // team),
+        "RUN": run_length(count // threads),
         "CHANNELS": channels_of(code.result),
         "CONTIGUOUS": int(x.rank - 1 in axes),
         "ELEMENT": pointer.load(f"{offset('row', kept, strides, pointer.item_stride)} + {within}"),
@@ -166,8 +170,8 @@ def along(
     }
     schedule = Schedule(
         ("rows", template),
-        {"TEAM": team},
+        {"ROW_THREADS": threads},
         group,
-        lambda items: ceil_div(items * rows * team, group),
+        lambda items: ceil_div(items * rows * threads, group),
     )
     return code.kernel(layout | macros, lambda _: [schedule])

@@ -8,14 +8,14 @@ import numpy as np
 
 from shoal.backends.gpu_acc.kernels import movement
 from shoal.backends.gpu_acc.kernels.code import ClCode, Lanes, register_type
-from shoal.backends.gpu_acc.kernels.elementwise import channels_of, each
+from shoal.backends.gpu_acc.kernels.elementwise import channels_of, per_element
 from shoal.backends.gpu_acc.kernels.indexing import coordinate, lanes_for, offset, strides_of
 from shoal.backends.gpu_acc.kernels.kernel import ClKernel
 from shoal.backends.gpu_acc.kernels.quantized import dequantize, every_byte, look_up, quantize
 from shoal.graph.ir import Array, Node
 from shoal.graph.ops import Resize
 
-MOST_AXES = 4
+MAX_AXES = 4
 
 
 class Tap(NamedTuple):
@@ -27,8 +27,8 @@ class Tap(NamedTuple):
 
 def refusal(node: Node) -> str | None:
     assert isinstance(node.op, Resize)
-    if node.op.mode != "nearest" and (node.op.antialias or len(node.op.axes) > MOST_AXES):
-        return f"it interpolates along at most {MOST_AXES} axes, and without antialiasing"
+    if node.op.mode != "nearest" and (node.op.antialias or len(node.op.axes) > MAX_AXES):
+        return f"it interpolates along at most {MAX_AXES} axes, and without antialiasing"
     return movement.refusal(node)
 
 
@@ -37,19 +37,19 @@ def generate(code: ClCode) -> ClKernel:
     assert isinstance(op, Resize)
     op, (x, sizes, *_) = op.resolved_for(node), node.inputs
     if op.mode == "nearest":
-        lanes = movement.rearranged(code, op.real(movement.numbered(x), sizes.constant))
+        lanes = movement.rearranged(code, op.real(movement.flat_indices(x), sizes.constant))
         if x.quantization:
             table = replace(op, axes=()).through_floats(node, every_byte(x), np.zeros(0, int))
             lanes = look_up(code, table, lanes)
-        return each(code, lanes)
+        return per_element(code, lanes)
     sampler = _Sampler(code, op)
     keeps_scale = x.quantization and x.quantization == node.output.quantization
     if keeps_scale and op.rounding != "float" and op.mode == "linear" and len(op.axes) == 2:
-        return each(code, sampler.stored_bilinear())
+        return per_element(code, sampler.stored_bilinear())
     lanes = sampler.real()
     if x.quantization:
         lanes = [quantize(lane, node.output, op.rounding) for lane in lanes]
-    return each(code, lanes)
+    return per_element(code, lanes)
 
 
 class _Sampler:
@@ -67,7 +67,7 @@ class _Sampler:
             indices, weights = self._op.taps(axis, self._old[axis], self._new[axis])
             used = weights.any(0)
             axes.append(self._taps(axis, indices[:, used], weights[:, used].astype(np.float32)))
-        return self._mixed(axes, [])
+        return self._interpolated(axes, [])
 
     def stored_bilinear(self) -> Lanes:
         dtype = self._x.dtype
@@ -83,13 +83,13 @@ class _Sampler:
         rounded = "(int)({} + 0.5f)" if dtype == np.uint8 else "rounding_shift({}, 20)"
         return [rounded.format(" + ".join(lane)) for lane in zip(*terms, strict=True)]
 
-    def _mixed(self, axes: Sequence[Sequence[Tap]], chosen: Sequence[Tap]) -> Lanes:
-        """The first axis is summed first, as in NumPy: a quantised result shows the difference."""
+    def _interpolated(self, axes: Sequence[Sequence[Tap]], chosen: Sequence[Tap]) -> Lanes:
+        """The first axis is summed first, as in NumPy: the order affects a quantised result."""
         if not axes:
             lanes = self._read(chosen)
             return [dequantize(lane, self._x) for lane in lanes] if self._x.quantization else lanes
         terms = [
-            [f"{lane} * {tap.weight}" for lane in self._mixed(axes[:-1], [*chosen, tap])]
+            [f"{lane} * {tap.weight}" for lane in self._interpolated(axes[:-1], [*chosen, tap])]
             for tap in axes[-1]
         ]
         return [self._code.let("float", " + ".join(lane)) for lane in zip(*terms, strict=True)]

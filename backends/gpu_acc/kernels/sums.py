@@ -1,4 +1,4 @@
-"""The two ends of a sum of products: its terms, and what becomes of it."""
+"""The operands and the epilogue of a sum of products."""
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -23,7 +23,7 @@ def unit_macros(x: Tensor, is_packed: bool = False) -> Macros:
 
 
 def term(pointer: ClPointer, source: Tensor | None, index: str, width: int) -> str:
-    """Elements as they are multiplied: integers are widened, and lose their source's zero point."""
+    """Elements as they are multiplied: integers are widened, and their zero point is subtracted."""
     value = pointer.load(index, width)
     if pointer.dtype.kind == "f":
         return value
@@ -31,7 +31,7 @@ def term(pointer: ClPointer, source: Tensor | None, index: str, width: int) -> s
     return f"(convert_{vector_type('int', width)}({value}) - {zero})"
 
 
-def real_weights(code: ClCode, weights: Tensor) -> Array:
+def centred_weights(code: ClCode, weights: Tensor) -> Array:
     """Constant weights less their zero points, or as halves if that is asked for and they fit."""
     values = weights.constant
     if weights.quantization:

@@ -23,13 +23,13 @@ from shoal.backends.gpu_acc.target import GpuTarget
 from shoal.graph import ops
 from shoal.graph.ir import Node, Op
 
-MOST_ELEMENTS = 2**30  # in one tensor of a whole batch: indices have 32 bits
-LONGEST_EPILOGUE = 8
+MAX_ELEMENTS = 2**30  # in one tensor of a whole batch: indices have 32 bits
+MAX_EPILOGUE = 8
 
 Check = Callable[[Node], str | None]
 
 
-class Family(NamedTuple):
+class KernelFamily(NamedTuple):
     kinds: tuple[type[Op], ...]
     generate: Callable[[ClCode], ClKernel] | None  # a view needs no kernel
     checks: tuple[Check, ...] = ()
@@ -43,26 +43,28 @@ def _not_real(node: Node) -> str | None:
 
 
 FAMILIES = (
-    Family(products.KINDS, products.generate, (products.refusal,)),
-    Family(pooling.KINDS, pooling.generate, (_not_real, pooling.refusal)),
-    Family((ops.Resize,), resize.generate, (_not_real, resize.refusal)),
-    Family(tuple(reductions.OPERATIONS), reductions.reduce, (_not_real, reductions.reduce_refusal)),
-    Family((ops.ArgMax, ops.ArgMin), reductions.arg_extreme),
-    Family((ops.CumSum,), reductions.running_sum, (reductions.running_sum_refusal,)),
-    Family(
+    KernelFamily(products.KINDS, products.generate, (products.refusal,)),
+    KernelFamily(pooling.KINDS, pooling.generate, (_not_real, pooling.refusal)),
+    KernelFamily((ops.Resize,), resize.generate, (_not_real, resize.refusal)),
+    KernelFamily(
+        tuple(reductions.OPERATIONS), reductions.reduce, (_not_real, reductions.reduce_refusal)
+    ),
+    KernelFamily((ops.ArgMax, ops.ArgMin), reductions.arg_extreme),
+    KernelFamily((ops.CumSum,), reductions.running_sum, (reductions.running_sum_refusal,)),
+    KernelFamily(
         (ops.Softmax, ops.LogSoftmax), reductions.softmax, (_not_real, reductions.softmax_refusal)
     ),
-    Family((ops.LayerNorm,), reductions.layer_norm, (reductions.layer_norm_refusal,)),
-    Family(movement.KINDS, movement.generate, (movement.refusal,)),
-    Family(movement.GATHERS, movement.gather, (movement.gather_refusal,)),
-    Family((ops.GatherElements,), movement.gather_elements, (movement.gather_refusal,)),
-    Family((ops.Concat,), movement.concat, (movement.concat_refusal,)),
-    Family((ops.DynamicQuantize,), dynamic.quantize, (dynamic.quantize_refusal,)),
-    Family((ops.DynamicDense,), dynamic.dense, (dynamic.dense_refusal,)),
+    KernelFamily((ops.LayerNorm,), reductions.layer_norm, (reductions.layer_norm_refusal,)),
+    KernelFamily(movement.KINDS, movement.generate, (movement.refusal,)),
+    KernelFamily(movement.GATHERS, movement.gather, (movement.gather_refusal,)),
+    KernelFamily((ops.GatherElements,), movement.gather_elements, (movement.gather_refusal,)),
+    KernelFamily((ops.Concat,), movement.concat, (movement.concat_refusal,)),
+    KernelFamily((ops.DynamicQuantize,), dynamic.quantize, (dynamic.quantize_refusal,)),
+    KernelFamily((ops.DynamicDense,), dynamic.dense, (dynamic.dense_refusal,)),
 )
-# These take in their subclasses. In the others, a subclass may compute something else.
-VIEWS = Family((ops.View,), None)
-ELEMENTWISE = Family(elementwise.KINDS, elementwise.generate, (elementwise.refusal,))
+# These also match subclasses. In the others, a subclass may compute something else.
+VIEWS = KernelFamily((ops.View,), None)
+ELEMENTWISE = KernelFamily(elementwise.KINDS, elementwise.generate, (elementwise.refusal,))
 
 
 def refusal(node: Node) -> str | None:
@@ -76,20 +78,20 @@ def refusal(node: Node) -> str | None:
     for tensor in (*data, *computed, *node.outputs):
         if tensor.dtype not in C_TYPES:
             return f"it has no {tensor.dtype}"
-        if tensor.is_static and tensor.size > MOST_ELEMENTS:
-            return f"a tensor has over {MOST_ELEMENTS} elements"
+        if tensor.is_static and tensor.size > MAX_ELEMENTS:
+            return f"a tensor has over {MAX_ELEMENTS} elements"
     if any(0 in tensor.shape for tensor in (*data, *node.outputs)):
         return "a tensor is empty"
     return next(filter(None, (check(node) for check in family.checks)), None)
 
 
-def joins(group: Sequence[Node], node: Node) -> bool:
+def can_fuse(group: Sequence[Node], node: Node) -> bool:
     """Whether a node may go into a group's epilogue. A half is rounded only by being stored."""
     return (
         isinstance(node.op, elementwise.KINDS)
         and not isinstance(group[0].op, ops.View)
         and group[-1].output.dtype != HALF
-        and len(group) <= LONGEST_EPILOGUE
+        and len(group) <= MAX_EPILOGUE
     )
 
 
@@ -103,7 +105,7 @@ def generate(group: Fused, storage: Storage, target: GpuTarget) -> list[ClKernel
     ]
 
 
-def _family(node: Node) -> Family | None:
+def _family(node: Node) -> KernelFamily | None:
     exact = (family for family in FAMILIES if type(node.op) in family.kinds)
     broad = (family for family in (VIEWS, ELEMENTWISE) if isinstance(node.op, family.kinds))
     return next(exact, None) or next(broad, None)

@@ -1,6 +1,6 @@
 // A matrix product through local memory, for discrete GPUs. A work-group of DOWN by ACROSS blocks
 // goes through the depth STEP at a time, and fetches the next step while it multiplies this one.
-// Where there are too few tiles to fill the device, SLICES such teams share out each step.
+// Where there are too few tiles to fill the device, SLICES sets of blocks split each step.
 
 #define TILE_ROWS (DOWN * BLOCK_ROWS)
 #define TILE_QUADS (ACROSS * BLOCK_QUADS)

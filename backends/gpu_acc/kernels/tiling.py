@@ -1,4 +1,4 @@
-"""The ways to share out a matrix product, ranked by a rough estimate of their time."""
+"""The tilings of a matrix product, ranked by a rough estimate of their time."""
 
 from collections.abc import Sequence
 from functools import lru_cache
@@ -10,7 +10,7 @@ from shoal.backends.gpu_acc.target import GpuTarget
 _LANES, _REGISTERS = 128, 65536  # of a compute unit of a discrete GPU
 
 
-class Problem(NamedTuple):
+class GemmShape(NamedTuple):
     """One item's products. A batch has more rows if it `stacks_rows`, and else more matrices."""
 
     rows: int
@@ -19,8 +19,8 @@ class Problem(NamedTuple):
     matrices: int
     stacks_rows: bool
 
-    def pieces(self, items: int, rows: int, quads: int) -> int:
-        """How many pieces of this size cover a batch."""
+    def tile_count(self, items: int, rows: int, quads: int) -> int:
+        """How many tile_count of this size cover a batch."""
         down = (
             ceil_div(items * self.rows, rows)
             if self.stacks_rows
@@ -36,17 +36,18 @@ class BlockTiling(NamedTuple):
     block_quads: int
     group_size: int
 
-    def schedule(self, problem: Problem) -> Schedule:
+    def schedule(self, gemm: GemmShape) -> Schedule:
         def groups(items: int) -> int:
-            return ceil_div(problem.pieces(items, *self[:2]), self.group_size)
+            return ceil_div(gemm.tile_count(items, *self[:2]), self.group_size)
 
         return Schedule(("product", "blocks"), _macros(self), self.group_size, groups)
 
-    def cost(self, problem: Problem, target: GpuTarget, items: int) -> float:
+    def cost(self, gemm: GemmShape, target: GpuTarget, items: int) -> float:
         rows, quads = self[:2]
-        busy = max(problem.pieces(items, rows, quads), 256 * target.units)
-        crowding = max(rows * quads / 4, 1)  # past 16 sums, a Mali runs half as many threads
-        return busy * (4 * rows * quads + 2 * (rows + 4 * quads)) * crowding
+        busy = max(gemm.tile_count(items, rows, quads), 256 * target.units)
+        # Past 16 sums, a Mali runs half as many threads.
+        register_pressure = max(rows * quads / 4, 1)
+        return busy * (4 * rows * quads + 2 * (rows + 4 * quads)) * register_pressure
 
 
 class LocalTiling(NamedTuple):
@@ -75,22 +76,22 @@ class LocalTiling(NamedTuple):
         return 16 * max(2 * stage, self.slices * rows * quads * (self.slices > 1))
 
     def fits(self, target: GpuTarget) -> bool:
-        return self.group <= target.largest_group and self.local_bytes <= target.local_bytes
+        return self.group <= target.max_group and self.local_bytes <= target.local_bytes
 
-    def schedule(self, problem: Problem) -> Schedule:
+    def schedule(self, gemm: GemmShape) -> Schedule:
         def groups(items: int) -> int:
-            return problem.pieces(items, *self.extent)
+            return gemm.tile_count(items, *self.extent)
 
         return Schedule(("product", "tiles"), _macros(self), self.group, groups)
 
-    def cost(self, problem: Problem, target: GpuTarget, items: int) -> float:
+    def cost(self, gemm: GemmShape, target: GpuTarget, items: int) -> float:
         """In cycles of one compute unit: those that it issues, and those that it waits.
 
         The weights were fitted to the layers of two image networks on an NVIDIA H100.
         """
         rows, quads = self.extent
-        steps, sums = ceil_div(problem.depth, self.step), self.block_rows * self.block_quads
-        tiles = ceil_div(problem.pieces(items, rows, quads), target.units)
+        steps, sums = ceil_div(gemm.depth, self.step), self.block_rows * self.block_quads
+        tiles = ceil_div(gemm.tile_count(items, rows, quads), target.units)
         multiplying = 16 * sums + 1.7 * (self.block_rows + 4 * self.block_quads)
         fetches = self.step * (rows / 4 + quads) / self.group
         issued = steps * (multiplying * self.step / 4 / self.slices + 27 * fetches) + 5 * sums
@@ -123,14 +124,14 @@ TILES = [
 
 
 @lru_cache(1024)
-def schedules(problem: Problem, target: GpuTarget, items: int) -> list[Schedule]:
+def schedules(gemm: GemmShape, target: GpuTarget, items: int) -> list[Schedule]:
     """Those of the device's family that fit it. Every device can run some block."""
     tiles = [tile for tile in TILES if target.tiling == "tiles" and tile.fits(target)]
-    blocks = [block for block in BLOCKS if block.group_size <= target.largest_group]
+    blocks = [block for block in BLOCKS if block.group_size <= target.max_group]
     fitting: Sequence[LocalTiling | BlockTiling] = tiles or blocks
-    ranked = sorted(fitting, key=lambda way: way.cost(problem, target, items))
-    return [way.schedule(problem) for way in ranked]
+    ranked = sorted(fitting, key=lambda tiling: tiling.cost(gemm, target, items))
+    return [tiling.schedule(gemm) for tiling in ranked]
 
 
-def _macros(way: BlockTiling | LocalTiling) -> dict[str, int]:
-    return {name.upper(): value for name, value in way._asdict().items()}
+def _macros(tiling: BlockTiling | LocalTiling) -> dict[str, int]:
+    return {name.upper(): value for name, value in tiling._asdict().items()}

@@ -1,4 +1,4 @@
-"""Where a sliding window falls in its input."""
+"""The input indices that a sliding window reads."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -7,15 +7,15 @@ from shoal.backends.gpu_acc.kernels.indexing import coordinate, offset, strides_
 from shoal.graph.ops.window import Pads, Window
 
 
-class Reach(NamedTuple):
+class WindowAccess(NamedTuple):
     """C expressions in an output pixel's flat position, and in a flat position in the window."""
 
     element: str  # its index in the input
     inside: str  # false in the padding
 
 
-class Sweep(NamedTuple):
-    """A window's way over `x [N, *spatial, C]`. Each tap covers `depth` neighbouring channels."""
+class SlidingWindow(NamedTuple):
+    """A window over `x [N, *spatial, C]`. Each tap covers `depth` neighbouring channels."""
 
     window: Window
     pads: Pads
@@ -24,7 +24,7 @@ class Sweep(NamedTuple):
     depth: int
     item_stride: int
 
-    def forward(self, pixel: str, tap: str) -> Reach:
+    def forward(self, pixel: str, tap: str) -> WindowAccess:
         """The index is a term of the pixel plus a term of the tap, so loops can hoist either."""
         window, (image, *pitches, _) = self.window, strides_of(self.x)
         by_pixel = [image, *(p * s for p, s in zip(pitches, window.strides, strict=True))]
@@ -40,9 +40,9 @@ class Sweep(NamedTuple):
             if pad > 0 or (self.output[axis + 1] - 1) * stride + window.spans[axis] - pad > size:
                 place, step = self._along(axis, pixel, tap)
                 tests.append(f"({place} * {stride} - {pad} + {step} < {size})")
-        return Reach(index, f"({' & '.join(tests) or 1})")
+        return WindowAccess(index, f"({' & '.join(tests) or 1})")
 
-    def backward(self, pixel: str, tap: str) -> Reach:
+    def backward(self, pixel: str, tap: str) -> WindowAccess:
         """For a transposed convolution: the input, if any, that adds this tap to this pixel."""
         image, *pitches, _ = strides_of(self.x)
         terms = [
@@ -55,7 +55,7 @@ class Sweep(NamedTuple):
             spread, stride = f"({place} + {cut} - {step})", self.window.strides[axis]
             terms.append(f"{spread} / {stride} * {pitches[axis]}")
             tests.append(f"({spread} % {stride} == 0) & ({spread} / {stride} < {self.x[axis + 1]})")
-        return Reach(" + ".join(terms), f"({' & '.join(tests) or 1})")
+        return WindowAccess(" + ".join(terms), f"({' & '.join(tests) or 1})")
 
     @property
     def _taps(self) -> tuple[int, ...]:

@@ -182,7 +182,7 @@ def test_names_never_reach_the_source():
 def test_an_epilogue_costs_no_launch_and_tensors_share_buffers():
     (block,), (attention,) = cases("chain/inverted_residual/int8"), cases("chain/attention/*")
     assert len(GpuPlan(block.graph, GpuTarget("blocks")).kernels) == 3
-    shares = GpuPlan(attention.graph, GpuTarget("blocks")).shares
+    shares = GpuPlan(attention.graph, GpuTarget("blocks")).buffer_groups
     assert len(shares) <= sum(map(len, shares)) / 2
 
 

@@ -11,7 +11,7 @@ from support.needs import ROOT, tool
 SCRIPT = """
 import sys
 from shoal.backends.gpu_acc import GpuAcc
-from shoal.backends.gpu_acc.plan import Plan
+from shoal.backends.gpu_acc.plan import GpuPlan
 from shoal.testing import cases
 
 for tiling, *names in map(str.split, sys.argv[1:]):
@@ -19,7 +19,7 @@ for tiling, *names in map(str.split, sys.argv[1:]):
     assert "Oclgrind" in backend.describe()
     for case in cases(*names):
         backend.compile(case.graph).batch(case.items(1))
-        for kernel in Plan(case.graph, backend.gpu.target).kernels:
+        for kernel in GpuPlan(case.graph, backend.gpu.target).kernels:
             print(*kernel.schedules(1)[0].templates)
 """
 PRODUCTS = "conv/1x1_odd/uint8 conv/kernel_over_input/int8 matmul/broadcast/float32"
