@@ -6,8 +6,8 @@ from collections.abc import Iterator
 
 from shoal.backends.conformance.case import FLAVOURS, Sketch
 from shoal.backends.cpu_acc.codegen.compiler import assembly
+from shoal.backends.cpu_acc.codegen.steps import Steps
 from shoal.backends.cpu_acc.lowering.lower import lower
-from shoal.backends.cpu_acc.lowering.steps import Steps
 from shoal.backends.cpu_acc.targets import TARGETS
 from shoal.graph.ops import Conv
 

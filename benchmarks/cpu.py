@@ -25,7 +25,7 @@ from cpu_suite import SUITE, model_path, peers, random_inputs
 import shoal
 from shoal.backends import CpuRef
 from shoal.backends.cpu_acc import CpuAcc
-from shoal.backends.cpu_acc.kernels import multipliers
+from shoal.backends.cpu_acc.kernels import multiply_add
 from shoal.graph.ir import Array, Graph
 from shoal.graph.ops import DynamicDense, Product
 from shoal.graph.shapes.binding import bind
@@ -128,7 +128,7 @@ def main() -> None:
     parser.add_argument("--json", type=Path)
     options = parser.parse_args()
     target = CpuAcc().target
-    kinds = {True: multipliers.for_floats(target, False), False: multipliers.for_bytes(target, 2)}
+    kinds = {True: multiply_add.for_floats(target, False), False: multiply_add.for_bytes(target, 2)}
     peaks = {is_float: operations_a_second(target, kind) for is_float, kind in kinds.items()}
     cpu = "".join(re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[:1])
     print(

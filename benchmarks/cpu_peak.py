@@ -5,15 +5,16 @@ import time
 
 from shoal.backends.cpu_acc.codegen.code import Code, Variable
 from shoal.backends.cpu_acc.codegen.compiler import Function, compile_object
-from shoal.backends.cpu_acc.kernels.multipliers import Multiplier
+from shoal.backends.cpu_acc.codegen.memory import pointer_at
+from shoal.backends.cpu_acc.kernels.multiply_add import MultiplyAdd
 from shoal.backends.cpu_acc.targets import Target
 
 ROUNDS = 200_000
 
 
-def operations_a_second(target: Target, multiplier: Multiplier) -> float:
+def operations_a_second(target: Target, multiplier: MultiplyAdd) -> float:
     code, lanes, count = Code(target, 1), multiplier.lanes(target), target.registers // 8
-    memory, size = code.pointer_at(code.parameters[0], multiplier.sums), lanes * multiplier.depth
+    memory, size = pointer_at(code.parameters[0], multiplier.sums), lanes * multiplier.depth
     sums = [
         [Variable((memory + 0).load(lanes)) for _ in range(count + 1)] for _ in range(count + 1)
     ]

@@ -8,15 +8,15 @@ import shoal.graph
 from shoal.backends.backend import Backend, Program, Unavailable, Unsupported
 from shoal.backends.cache import source_hash
 from shoal.backends.cpu_acc.codegen.compiler import LLVM_VERSION
+from shoal.backends.cpu_acc.codegen.steps import Steps
 from shoal.backends.cpu_acc.cpu_features import host_targets
 from shoal.backends.cpu_acc.lowering.lower import lower
-from shoal.backends.cpu_acc.lowering.steps import Steps
 from shoal.backends.cpu_acc.lowering.support import refusal
 from shoal.backends.cpu_acc.runtime.code_cache import CodeCache
-from shoal.backends.cpu_acc.runtime.linker import Linked
+from shoal.backends.cpu_acc.runtime.linker import LinkedSchedule
 from shoal.backends.cpu_acc.runtime.program import NativeProgram
 from shoal.backends.cpu_acc.runtime.thread_pool import ThreadPool
-from shoal.backends.cpu_acc.scheduling.recipe import Recipe, write_recipe
+from shoal.backends.cpu_acc.scheduling.schedule import Schedule, make_schedule
 from shoal.backends.host.resources import usable_cores
 from shoal.graph.ir import Graph, Node
 from shoal.graph.serialization import fingerprint
@@ -39,8 +39,8 @@ class CpuAcc(Backend):
         self.target = targets[target or list(targets)[-1]]
         self.threads = self.batch_width = threads or usable_cores()
         self.fp16 = fp16 and "fullfp16" in self.target.features
-        self._store = CodeCache(self.target)
-        self._team: ThreadPool | None = None
+        self._cache = CodeCache(self.target)
+        self._pool: ThreadPool | None = None
 
     def supports(self, node: Node) -> bool | Unsupported:
         reason = refusal(node, self.target)
@@ -53,25 +53,28 @@ class CpuAcc(Backend):
         return f"{self.target.name} kernels, {self.threads} thread{'s' * (self.threads > 1)}"
 
     def close(self) -> None:
-        if self._team:
-            self._team.close()
-        self._team = None
+        if self._pool:
+            self._pool.close()
+        self._pool = None
 
     def _compile(self, graph: Graph, winograd: bool) -> NativeProgram:
         try:
-            self._team = self._team or ThreadPool(self.threads, self.target, self._store)
+            self._pool = self._pool or ThreadPool(self.threads, self.target, self._cache)
             direct = partial(self._compile, graph, winograd=False)
-            return NativeProgram(self._link(graph, winograd), self._team, direct)
+            return NativeProgram(self._link(graph, winograd), self._pool, direct)
         finally:
-            self._store.release()
+            self._cache.release()
 
-    def _link(self, graph: Graph, winograd: bool) -> Linked:
+    def _link(self, graph: Graph, winograd: bool) -> LinkedSchedule:
         code = source_hash(Path(__file__).parents[1], Path(shoal.graph.__file__).parent)
         key = f"{code} {LLVM_VERSION} {self.target} {self.fp16} {winograd} {fingerprint(graph)}"
-        if (packed := self._store.disk.get(key)) is not None:
+        if (packed := self._cache.disk.get(key)) is not None:
             with suppress(KeyError):  # a part has left the cache
-                return Linked(Recipe.unpack(packed), self._store)
+                return LinkedSchedule(Schedule.unpack(packed), self._cache)
         lowered = lower(graph, Steps(self.target, self.fp16, winograd))
-        recipe = write_recipe(lowered, len(graph.inputs), self._store)
-        self._store.disk.put(key, recipe.pack())
-        return Linked(recipe, self._store)
+        schedule, constants = make_schedule(lowered, len(graph.inputs), self.target)
+        self._cache.add_functions(step.source for step in lowered.steps)
+        for name, constant in zip(schedule.constants, constants, strict=True):
+            self._cache.add_constant(name, constant)
+        self._cache.disk.put(key, schedule.pack())
+        return LinkedSchedule(schedule, self._cache)

@@ -15,9 +15,9 @@ import numpy as np
 
 from shoal.backends import Backend, Unsupported
 from shoal.backends.cpu_acc.codegen.compiler import Function, compile_object
+from shoal.backends.cpu_acc.codegen.steps import Steps
 from shoal.backends.cpu_acc.cpu_features import host_targets
 from shoal.backends.cpu_acc.lowering.lower import lower
-from shoal.backends.cpu_acc.lowering.steps import Steps
 from shoal.backends.cpu_acc.lowering.support import refusal
 from shoal.backends.cpu_acc.targets import TARGETS
 from shoal.testing import check_backend

@@ -1,5 +1,6 @@
 """From IR text to machine code, and from that to an address in this process."""
 
+import hashlib
 import threading
 from functools import cache
 from itertools import count
@@ -13,6 +14,10 @@ LLVM_VERSION = ".".join(map(str, llvm.llvm_version_info))
 
 _lock = threading.RLock()
 _libraries = count()
+
+
+def function_key(source: str, target: Target) -> str:
+    return hashlib.sha256(f"{LLVM_VERSION} {target} {source}".encode()).hexdigest()
 
 
 def compile_object(source: str, target: Target) -> bytes:
@@ -36,7 +41,7 @@ class Function:
 
 
 def _optimised(source: str, target: Target) -> Any:
-    """Generators unroll and vectorise for themselves, so only tidying is left to do."""
+    """Generators unroll and vectorise for themselves, so only clean-up passes are needed."""
     machine = _machine(target)
     module = llvm.parse_assembly(source, llvm.create_context())
     module.triple, module.data_layout = machine.triple, str(machine.target_data)

@@ -8,20 +8,15 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from shoal.backends.cpu_acc.codegen.code import Code
-from shoal.backends.cpu_acc.codegen.memory import Pointer
+from shoal.backends.cpu_acc.codegen.memory import Pointer, pointer_at
+from shoal.backends.cpu_acc.codegen.row_access import BufferAccess
 from shoal.backends.cpu_acc.codegen.values import I64, U8, Index, Value, least, unravel
-from shoal.backends.cpu_acc.codegen.views import Allocation, TensorView, constant_view
-from shoal.backends.cpu_acc.scheduling.row_access import Flow
+from shoal.backends.cpu_acc.codegen.views import Allocation, TensorView, aligned, constant_view
 from shoal.backends.cpu_acc.targets import Target
 from shoal.graph.ir import DType
 
-ALIGNMENT = 64
-# What a kernel returns if it fails. The driver reports the largest.
+# What a kernel returns if it fails. The task runner reports the largest.
 BAD_INDEX, BEYOND_WINOGRAD = 1, 2
-
-
-def aligned(nbytes: int) -> int:
-    return -(-nbytes // ALIGNMENT) * ALIGNMENT
 
 
 class Extent(NamedTuple):
@@ -42,8 +37,8 @@ class Step(NamedTuple):
     arguments: tuple[TensorView, ...]
     scratch_bytes: int
     extent: Extent
-    reads: Flow | None = None
-    writes: Flow | None = None
+    reads: BufferAccess | None = None
+    writes: BufferAccess | None = None
 
 
 class Kernel(Code):
@@ -89,7 +84,7 @@ class Kernel(Code):
         start = self._scratch_bytes
         self._scratch_bytes += aligned(count * dtype.itemsize)
         with self.at_entry():
-            return (self.pointer_at(self.parameters[1], U8) + start).to(dtype)
+            return (pointer_at(self.parameters[1], U8) + start).to(dtype)
 
     def spans(
         self, total: int, span: int, among: tuple[Index, Index] | None = None
@@ -123,5 +118,5 @@ class Kernel(Code):
 
     def _argument(self, position: int, constant: bool) -> Pointer:
         with self.at_entry():
-            address = (self.pointer_at(self.parameters[0], I64) + position).load()
-            return self.pointer_at(address, U8, constant)
+            address = (pointer_at(self.parameters[0], I64) + position).load()
+            return pointer_at(address, U8, constant)

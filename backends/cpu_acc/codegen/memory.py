@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
 
-from shoal.backends.cpu_acc.codegen.values import I32, I64, Index, Value, power_of_two, type_name
+from shoal.backends.cpu_acc.codegen.values import (
+    I32,
+    I64,
+    Emitter,
+    Index,
+    Value,
+    power_of_two,
+    type_name,
+)
 from shoal.graph.ir import DType
-
-if TYPE_CHECKING:
-    from shoal.backends.cpu_acc.codegen.code import Code
 
 Offsets = tuple[int | None, ...]  # for each lane; None is a lane that is not used
 
@@ -18,7 +22,7 @@ Offsets = tuple[int | None, ...]  # for each lane; None is a lane that is not us
 class Pointer:
     """Adding to it counts elements. What is `constant` need not be loaded again after a store."""
 
-    code: Code
+    code: Emitter
     name: str
     dtype: DType
     constant: bool = False
@@ -119,3 +123,7 @@ class Pointer:
     @property
     def address(self) -> Value:
         return Value(self.code, self.code.pure(f"ptrtoint {self} to i64"), I64)
+
+
+def pointer_at(address: Value, dtype: DType, constant: bool = False) -> Pointer:
+    return Pointer(address.code, address.code.pure(f"inttoptr {address} to ptr"), dtype, constant)

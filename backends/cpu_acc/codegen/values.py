@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Sequence
+from collections import ChainMap
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache, lru_cache
-from typing import TYPE_CHECKING
+from itertools import count
 
 import numpy as np
 from numpy.typing import DTypeLike
 
+from shoal.backends.cpu_acc.targets import Target
 from shoal.graph.ir import DType
-
-if TYPE_CHECKING:
-    from shoal.backends.cpu_acc.codegen.code import Code
 
 BOOL, I8, U8, I16, I32, U32, I64, F16, F32, F64 = (
     np.dtype(code) for code in ("?", "i1", "u1", "i2", "i4", "u4", "i8", "f2", "f4", "f8")
@@ -43,7 +43,7 @@ def literal(number: float, dtype: DType, lanes: int = 0) -> str:
 class Value:
     """The dtype's sign chooses between signed and unsigned instructions."""
 
-    code: Code
+    code: Emitter
     name: str
     dtype: DType
     lanes: int = 0
@@ -264,3 +264,84 @@ def unravel(number: Index, shape: Sequence[int]) -> tuple[Index, ...]:
         position.append(number % size if size > 1 else 0)
         number //= size
     return tuple(reversed(position))
+
+
+class Emitter:
+    """The instructions of a function from 64-bit integers to one. Equal code gives equal text."""
+
+    def __init__(self, target: Target, parameters: int) -> None:
+        self.target = target
+        self.parameters = [Value(self, f"%p{index}", I64) for index in range(parameters)]
+        self._entry: list[str] = []
+        self._lines: list[str] = []
+        self._declarations: dict[str, str] = {}
+        self._numbers = count()
+        self._known: ChainMap[str, str] = ChainMap()  # pure instructions, by enclosing block
+
+    def text(self) -> str:
+        bits = 8 * self.target.vector_bytes
+        return "\n".join(
+            [
+                *self._declarations.values(),
+                f"define i64 @run({', '.join(map(str, self.parameters))}) #0 {{",
+                *self._entry,
+                *self._lines,
+                "ret i64 0\n}",
+                f'attributes #0 = {{ nounwind "no-builtins" "prefer-vector-width"="{bits}" }}',
+            ]
+        )
+
+    def line(self, instruction: str) -> None:
+        self._lines.append(instruction)
+
+    def assign(self, instruction: str) -> str:
+        name = f"%v{next(self._numbers)}"
+        self._lines.append(f"{name} = {instruction}")
+        return name
+
+    def pure(self, instruction: str) -> str:
+        """Like `assign`, but reuses the result if it is already at hand."""
+        for known in self._known.maps:
+            if instruction in known:
+                return known[instruction]
+        self._known[instruction] = name = self.assign(instruction)
+        return name
+
+    def call(self, function: str, like: Value, *arguments: object, pure: bool = True) -> Value:
+        """Calls a function whose result has the type of `like`."""
+        instruction = self._call(function, like.type, arguments)
+        name = self.pure(instruction) if pure else self.assign(instruction)
+        return Value(self, name, like.dtype, like.lanes)
+
+    def perform(self, function: str, *arguments: object) -> None:
+        self.line(self._call(function, "void", arguments))
+
+    def number(self, number: float, dtype: DType = I64, lanes: int = 0) -> Value:
+        return Value(self, literal(number, dtype, lanes), dtype, lanes)
+
+    def numbers(self, numbers: Sequence[float], dtype: DType) -> Value:
+        elements = ", ".join(f"{type_name(dtype)} {literal(n, dtype)}" for n in numbers)
+        return Value(self, f"<{elements}>", dtype, len(numbers))
+
+    def first_lanes(self, count: int, lanes: int) -> Value:
+        return self.numbers([lane < count for lane in range(lanes)], BOOL)
+
+    def index(self, index: Index) -> Value:
+        return index if isinstance(index, Value) else self.number(index)
+
+    @contextmanager
+    def at_entry(self) -> Iterator[None]:
+        """Generates at the function's start, so that the results can be used anywhere."""
+        outer = self._lines, self._known
+        self._lines, self._known = self._entry, ChainMap()
+        yield
+        self._lines, self._known = outer
+
+    def _call(self, function: str, result: str, arguments: Sequence[object]) -> str:
+        texts = [str(argument) for argument in arguments]
+        if function.startswith("%"):
+            return f"call {result} {function}({', '.join(texts)})"
+        if function not in self._declarations:
+            types = [t[: t.index(">") + 1] if t.startswith("<") else t.split()[0] for t in texts]
+            self._declarations[function] = f"declare {result} @{function}({', '.join(types)})"
+        return f"call {result} @{function}({', '.join(texts)})"

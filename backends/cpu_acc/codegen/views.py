@@ -11,13 +11,15 @@ from numpy.typing import ArrayLike
 from shoal.backends.cpu_acc.codegen.values import I8, U8
 from shoal.graph.ir import Array, DType
 
+ALIGNMENT = 64
+
 Place = Literal["arena", "argument", "constant"]
 Rearrangement = Callable[[Array], Array]  # a NumPy function that makes a view, not a copy
 
 
 @dataclass(frozen=True, eq=False)
 class Allocation:
-    """`array` is a constant's value. Elsewhere it is never touched, and only lends its geometry."""
+    """`array` is a constant's value. Elsewhere it is never touched, and only gives the layout."""
 
     place: Place
     array: Array
@@ -115,3 +117,21 @@ def merged(views: Sequence[TensorView], axes: Iterable[int]) -> list[int]:
             sizes.append(size)
         previous = axis
     return sizes or [1]
+
+
+def aligned(nbytes: int) -> int:
+    return -(-nbytes // ALIGNMENT) * ALIGNMENT
+
+
+def aligned_bytes(count: int) -> Array:
+    spacious = np.empty(count + ALIGNMENT, np.uint8)
+    start = -spacious.ctypes.data % ALIGNMENT
+    return spacious[start : start + count]
+
+
+def aligned_array(array: Array) -> Array:
+    if array.flags.c_contiguous and array.ctypes.data % ALIGNMENT == 0:
+        return array
+    copy = aligned_bytes(array.nbytes).view(array.dtype).reshape(array.shape)
+    copy[...] = array
+    return copy

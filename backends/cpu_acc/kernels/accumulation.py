@@ -45,7 +45,7 @@ def pack(weights: Array, tile: RegisterTile) -> Array:
     """From `[..., columns, runs, run]` to `[..., panels, values]`, in the order of their use."""
     *outer, columns, runs, run = weights.shape
     pads = [(0, 0)] * len(outer) + [(0, -columns % tile.columns), (0, 0), (0, -run % tile.unit)]
-    padded = np.pad(weights.astype(tile.multiplier.weights, copy=False), pads)
+    padded = np.pad(weights.astype(tile.madd.weights, copy=False), pads)
     units = padded.reshape(*outer, -1, tile.columns, runs * -(-run // tile.unit), tile.unit)
     return np.ascontiguousarray(units.swapaxes(-2, -3)).reshape(*units.shape[:-3], -1)
 
@@ -54,10 +54,10 @@ def pack_bias(bias: Array, tile: RegisterTile) -> Array:
     """From `[..., columns]` to `[..., panels, values]`: the registers that a row starts from."""
     pads = [(0, 0)] * (bias.ndim - 1) + [(0, -bias.shape[-1] % tile.columns)]
     vectors = np.pad(bias, pads).reshape(*bias.shape[:-1], -1, 1, tile.vector_columns, 1)
-    is_first = np.broadcast_to(np.arange(tile.fold) == 0, (tile.multiplier.rows, 1, tile.fold))
+    is_first = np.broadcast_to(np.arange(tile.split) == 0, (tile.madd.rows, 1, tile.split))
     shares = np.where(is_first, vectors, 0)  # a product would make NaN of an infinite bias
     values = shares.reshape(*bias.shape[:-1], -1, tile.vectors * tile.lanes)
-    return np.asarray(values.astype(tile.multiplier.sums))
+    return np.asarray(values.astype(tile.madd.sums))
 
 
 class Sums:
@@ -65,7 +65,7 @@ class Sums:
 
     def __init__(self, kernel: Kernel, tile: RegisterTile, columns: int, bias: Pointer) -> None:
         self._kernel, self._tile, self._columns = kernel, tile, columns
-        self._vectors, rows = -(-columns // tile.vector_columns), tile.multiplier.rows
+        self._vectors, rows = -(-columns // tile.vector_columns), tile.madd.rows
         places = list(product(range(tile.lines), range(tile.pixels)))
         places += places[-1:] * (len(places) % rows)
         self._groups = [places[at : at + rows] for at in range(0, len(places), rows)]
@@ -102,7 +102,7 @@ class Sums:
         self, where: Step, walk: Walk, data: Pointer, weights: Pointer, prefetch: Prefetch | None
     ) -> None:
         step, offset, count = where
-        tile, vectors, multiplier = self._tile, self._vectors, self._tile.multiplier
+        tile, vectors, madd = self._tile, self._vectors, self._tile.madd
         vector_size, step_size = tile.vector_columns * tile.unit, tile.columns * tile.unit
         units = -(-count // tile.unit)
         if prefetch:
@@ -118,9 +118,9 @@ class Sums:
                     start = data + offset + walk.offset(*place)
                     loaded[place] = start.load(count, power_of_two(units * tile.unit))
                 rows = [loaded[place] for place in group]
-                spread = multiplier.spread(rows, unit, tile.fold, tile.lanes)
+                spread = madd.spread(rows, unit, tile.split, tile.lanes)
                 for at, factor in enumerate(factors, row * vectors):
-                    totals[at] = multiplier.step(totals[at], spread, factor)
+                    totals[at] = madd.step(totals[at], spread, factor)
         for variable, total in zip(self._sums, totals, strict=True):
             variable.value = total
 
@@ -139,7 +139,7 @@ class Sums:
             (_cells(self._tile, group, vector, self._columns), variable.value)
             for (group, vector), variable in zip(places, self._sums, strict=True)
         ]
-        used = [r for r in _tidied(self._tile, registers, self._vectors) if any(r[0])]
+        used = [r for r in _reduced(self._tile, registers, self._vectors) if any(r[0])]
         return [Block(origin, tuple(cells)) for cells, _ in used], [value for _, value in used]
 
 
@@ -181,20 +181,20 @@ def _cells(
         (*place, column) if column < columns and place not in group[:at] else None
         for at, place in enumerate(group)
         for column in range(first, first + tile.vector_columns)
-        for _ in range(tile.fold)
+        for _ in range(tile.split)
     ]
 
 
-def _tidied(tile: RegisterTile, registers: list[Register], vectors: int) -> list[Register]:
+def _reduced(tile: RegisterTile, registers: list[Register], vectors: int) -> list[Register]:
     """Brings sums to one 32-bit lane for each result, with the columns of a row side by side."""
     lanes = tile.target.lanes
-    if tile.multiplier.sums == F16:
+    if tile.madd.sums == F16:
         return [
             (cells[at : at + lanes], value.part(at, lanes).to(F32))
             for cells, value in registers
             for at in (0, lanes)
         ]
-    if tile.multiplier.rows == 2:
+    if tile.madd.rows == 2:
         return [
             _picked(first, second, half)
             for start in range(0, len(registers), vectors)
@@ -202,7 +202,7 @@ def _tidied(tile: RegisterTile, registers: list[Register], vectors: int) -> list
             for first, second in _pairs(registers[start : start + vectors])
         ]
     evens, odds = range(0, 2 * lanes, 2), range(1, 2 * lanes, 2)
-    for _ in range(tile.fold.bit_length() - 1):
+    for _ in range(tile.split.bit_length() - 1):
         halves = [(_picked(a, b, evens), _picked(a, b, odds)) for a, b in _pairs(registers)]
         registers = [(even[0], even[1] + odd[1]) for even, odd in halves]
     return registers

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from shoal.backends.cpu_acc.codegen.row_access import BufferAccess, row_access
 from shoal.backends.cpu_acc.codegen.views import Rearrangement, TensorView
-from shoal.backends.cpu_acc.scheduling.row_access import Flow, flow
 from shoal.graph.ops.window import Window
 
 
@@ -25,9 +25,9 @@ class Axis(NamedTuple):
     def input(self, output: int, tap: int) -> int:
         return output * self.stride + tap * self.dilation - self.before
 
-    def flow(self, x: TensorView) -> Flow | None:
+    def row_access(self, x: TensorView) -> BufferAccess | None:
         """Of `x [..., H, W, C]`, if this is the axis down."""
-        return flow(x, -3, self.stride, self.reach(1), self.before)
+        return row_access(x, -3, self.stride, self.reach(1), self.before)
 
     @property
     def is_padded(self) -> bool:

@@ -8,72 +8,71 @@ from operator import itemgetter, methodcaller
 
 import numpy as np
 
+from shoal.backends.cpu_acc.codegen.steps import Steps
 from shoal.backends.cpu_acc.codegen.values import I16
 from shoal.backends.cpu_acc.codegen.views import TensorView, constant_view, merged, reshaping
-from shoal.backends.cpu_acc.kernels import multipliers
+from shoal.backends.cpu_acc.kernels import multiply_add
 from shoal.backends.cpu_acc.kernels.accumulation import pack, pack_bias
 from shoal.backends.cpu_acc.kernels.axes import Axes, Axis, as_image, as_plane, window_axes
 from shoal.backends.cpu_acc.kernels.depthwise import MOST_TAPS, depthwise
 from shoal.backends.cpu_acc.kernels.epilogue.stages import Epilogue
 from shoal.backends.cpu_acc.kernels.gemm import Gemm
-from shoal.backends.cpu_acc.kernels.layer import Layer, begin_epilogue, read_layer
-from shoal.backends.cpu_acc.kernels.volumes import stack_depths
+from shoal.backends.cpu_acc.kernels.layer import Layer, begin_epilogue, packed_once, read_layer
+from shoal.backends.cpu_acc.kernels.mapping import copy, fill
 from shoal.backends.cpu_acc.kernels.winograd import LARGEST_VALUE, best_side, winograd
-from shoal.backends.cpu_acc.lowering.steps import Steps
-from shoal.backends.cpu_acc.runtime.code_cache import packed_once
 from shoal.graph.ir import Array, Node
 from shoal.graph.ops import Conv, ConvTranspose
 
 MOST_PHASES = 256  # of a transposed convolution, as each is generated on its own
 
 
-def conv(schedule: Steps, node: Node, epilogue: Epilogue) -> None:
+def conv(steps: Steps, node: Node, epilogue: Epilogue) -> None:
     op, (x, weights, _) = node.op, node.inputs
     assert isinstance(op, Conv)
     layer = read_layer(node)
-    begin_epilogue(schedule.target, epilogue, node, layer)
+    begin_epilogue(steps.target, epilogue, node, layer)
     axes = window_axes(op.window(weights.shape), x.dims[1:-1], node.output.dims[1:-1])
-    _by_planes(schedule, schedule.read(x), axes, layer, epilogue)
+    _by_planes(steps, steps.read(x), axes, layer, epilogue)
 
 
-def conv_transpose(schedule: Steps, node: Node, epilogue: Epilogue) -> None:
+def conv_transpose(steps: Steps, node: Node, epilogue: Epilogue) -> None:
     """Outputs that are a stride apart meet the same taps, so each such phase is a convolution."""
     op, (x, weights, _) = node.op, node.inputs
     assert isinstance(op, ConvTranspose)
     layer, window = read_layer(node), op.window(weights.shape)
-    begin_epilogue(schedule.target, epilogue, node, layer)
+    begin_epilogue(steps.target, epilogue, node, layer)
     cuts = [before for before, _ in op.cuts(window)]
     sizes = x.dims[1:-1], node.output.dims[1:-1]
     columns = *sizes, window.kernel, window.strides, window.dilations, cuts
     for phase in product(*(_phases(Axis(*numbers)) for numbers in zip(*columns, strict=True))):
         axes, outputs, taps = zip(*phase, strict=True)
         part = epilogue.map(itemgetter((slice(None), *outputs)))
-        source = schedule.read(x)
+        source = steps.read(x)
         if layer.is_float and not all(taps):  # its weights are zeros, which must meet no infinity
             source = constant_view(np.zeros(x.dims[-1], x.dtype)).broadcast(x.dims)
-        _by_planes(schedule, source, axes, layer.map(partial(_taps, taps=taps)), part)
+        _by_planes(steps, source, axes, layer.map(partial(_taps, taps=taps)), part)
 
 
-def dense(schedule: Steps, node: Node, epilogue: Epilogue) -> None:
+def dense(steps: Steps, node: Node, epilogue: Epilogue) -> None:
     layer = read_layer(node)
-    begin_epilogue(schedule.target, epilogue, node, layer)
-    pointwise(schedule, schedule.read(node.inputs[0]), layer, epilogue)
+    begin_epilogue(steps.target, epilogue, node, layer)
+    pointwise(steps, steps.read(node.inputs[0]), layer, epilogue)
 
 
 def _by_planes(
-    schedule: Steps, x: TensorView, axes: Sequence[Axis], layer: Layer, epilogue: Epilogue
+    steps: Steps, x: TensorView, axes: Sequence[Axis], layer: Layer, epilogue: Epilogue
 ) -> None:
     """A convolution over one, two or three axes, as convolutions over two."""
     if len(axes) < 3:
         image = as_image(len(x.shape))
-        convolve(schedule, x.map(image), as_plane(axes), layer.map(image), epilogue.map(image))
+        convolve(steps, x.map(image), as_plane(axes), layer.map(image), epilogue.map(image))
         return
-    x, layer = stack_depths(schedule, x, axes[0], layer)
+    x, layer = _stack_depths(steps, x, axes[0], layer)
     for volume in map(itemgetter, range(x.shape[0])):
-        convolve(schedule, x.map(volume), as_plane(axes[1:]), layer, epilogue.map(volume))
+        convolve(steps, x.map(volume), as_plane(axes[1:]), layer, epilogue.map(volume))
 
 
-def convolve(schedule: Steps, x: TensorView, axes: Axes, layer: Layer, epilogue: Epilogue) -> None:
+def convolve(steps: Steps, x: TensorView, axes: Axes, layer: Layer, epilogue: Epilogue) -> None:
     """`x [N, H, W, C]` and `weights [O, *taps, C / groups]`."""
     if axes[0].outputs == 1 < axes[1].outputs:  # as `as_plane` has it, a long axis runs down
         turn = methodcaller("swapaxes", 1, 2)
@@ -81,60 +80,60 @@ def convolve(schedule: Steps, x: TensorView, axes: Axes, layer: Layer, epilogue:
     depth = layer.weights.shape[-1]
     groups, taps = x.shape[-1] // depth, math.prod(axis.taps for axis in axes)
     if depth == 1 and groups > 1 and taps <= MOST_TAPS:
-        return depthwise(schedule, x, axes, layer, epilogue)
+        return depthwise(steps, x, axes, layer, epilogue)
     if groups == 1 and taps == 1 and not any(axis.is_padded for axis in axes):
         met = (slice(-a.before, a.reach(a.outputs) - a.before, a.stride) for a in axes)
-        return pointwise(schedule, x[(slice(None), *met)], layer, epilogue)
+        return pointwise(steps, x[(slice(None), *met)], layer, epilogue)
 
-    if layer.is_float and groups == 1 and schedule.may_use_winograd:
-        side = best_side(schedule.target.lanes, axes, depth, epilogue.shape[-1])
+    if layer.is_float and groups == 1 and steps.may_use_winograd:
+        side = best_side(steps.target.lanes, axes, depth, epilogue.shape[-1])
         if side and np.abs(layer.weights).max() < LARGEST_VALUE:
-            return winograd(schedule, x, axes, layer, epilogue, side, partial(_by_groups, schedule))
+            return winograd(steps, x, axes, layer, epilogue, side, partial(_by_groups, steps))
 
     def by_group(array: Array) -> Array:
         return np.moveaxis(array.reshape(*array.shape[:-1], groups, -1, copy=False), -2, 1)
 
-    return _multiply(schedule, x.map(by_group), axes, layer, epilogue.map(by_group), groups)
+    return _multiply(steps, x.map(by_group), axes, layer, epilogue.map(by_group), groups)
 
 
-def pointwise(schedule: Steps, x: TensorView, layer: Layer, epilogue: Epilogue) -> None:
+def pointwise(steps: Steps, x: TensorView, layer: Layer, epilogue: Epilogue) -> None:
     """`x [..., C]` and `weights [O, C]`. All pixels form one column where the views allow."""
     sizes = merged([x, *epilogue.views], range(len(x.shape) - 1))
     sizes = sizes if len(sizes) > 1 else [*sizes, 1]
     axes = Axis(sizes[-2], sizes[-2]), Axis(sizes[-1], sizes[-1])
     epilogue = epilogue.map(reshaping((*sizes, epilogue.shape[-1])))
-    _multiply(schedule, x.reshape((*sizes, x.shape[-1])), axes, layer, epilogue)
+    _multiply(steps, x.reshape((*sizes, x.shape[-1])), axes, layer, epilogue)
 
 
-def _by_groups(schedule: Steps, x: TensorView, layer: Layer, epilogue: Epilogue) -> None:
+def _by_groups(steps: Steps, x: TensorView, layer: Layer, epilogue: Epilogue) -> None:
     groups, rows, _, _ = x.shape
-    _multiply(schedule, x, (Axis(rows, rows), Axis(1, 1)), layer, epilogue, groups)
+    _multiply(steps, x, (Axis(rows, rows), Axis(1, 1)), layer, epilogue, groups)
 
 
 def _multiply(
-    schedule: Steps, x: TensorView, axes: Axes, layer: Layer, epilogue: Epilogue, groups: int = 1
+    steps: Steps, x: TensorView, axes: Axes, layer: Layer, epilogue: Epilogue, groups: int = 1
 ) -> None:
-    target, weights, shift, offset = schedule.target, layer.weights, 0, 0
+    target, weights, shift, offset = steps.target, layer.weights, 0, 0
     if layer.is_float:
-        multiplier = multipliers.for_floats(target, schedule.fp16)
+        madd = multiply_add.for_floats(target, steps.fp16)
     else:
         low, high = int(weights.min()), int(weights.max())
-        multiplier = multipliers.for_weights(target, axes[0].outputs * axes[1].outputs, low, high)
-        if multiplier.data == I16:
+        madd = multiply_add.for_weights(target, axes[0].outputs * axes[1].outputs, low, high)
+        if madd.data == I16:
             shift = x.flip
         else:
-            shift = int(np.iinfo(multiplier.data).min - np.iinfo(x.dtype).min)
+            shift = int(np.iinfo(madd.data).min - np.iinfo(x.dtype).min)
             offset = max(high - 127, 0) + min(low + 128, 0)  # what keeps the weights in a byte
-    blank = layer.zero_point + shift
-    gemm = Gemm(target, multiplier, x, axes, epilogue, shift, blank)
-    lead = (groups,) if groups > 1 else ()
+    pad_value = layer.zero_point + shift
+    gemm = Gemm(target, madd, x, axes, epilogue, shift, pad_value)
+    outer = (groups,) if groups > 1 else ()
     runs = (weights - offset if offset else weights).reshape(
-        *lead, -1, gemm.sizes.runs, gemm.sizes.run
+        *outer, -1, gemm.sizes.runs, gemm.sizes.run
     )
-    bias = pack_bias(layer.bias_for(blank).reshape(*lead, -1), gemm.tile)
-    layout = runs.shape, offset, multiplier.weights, gemm.tile.columns, gemm.tile.unit
+    bias = pack_bias(layer.bias_for(pad_value).reshape(*outer, -1), gemm.tile)
+    layout = runs.shape, offset, madd.weights, gemm.tile.columns, gemm.tile.unit
     panels = packed_once(weights, layout, partial(pack, runs, gemm.tile))
-    gemm.generate(schedule, constant_view(panels), constant_view(bias), offset)
+    gemm.generate(steps, constant_view(panels), constant_view(bias), offset)
 
 
 def _phases(spread: Axis) -> Iterator[tuple[Axis, slice, list[int]]]:
@@ -155,3 +154,24 @@ def _taps(weights: Array, taps: tuple[list[int], ...]) -> Array:
     for axis, chosen in enumerate(taps, 1):
         weights = weights.take(chosen, axis) if chosen else np.zeros_like(weights.take([0], axis))
     return weights
+
+
+def _stack_depths(
+    steps: Steps, x: TensorView, depth: Axis, layer: Layer
+) -> tuple[TensorView, Layer]:
+    """Makes channels of the first axis's taps: `[N, D, H, W, C]` to `[N, D', H, W, taps * C]`."""
+    (batch, _, *plane, channels), run = x.shape, layer.weights.shape[-1]
+    outer = batch, depth.outputs, *plane
+    stacked = steps.temporary((*outer, channels // run, depth.taps, run), x.dtype)
+    grouped, every = x.reshape((*x.shape[:-1], -1, 1, run)), slice(None)
+    for tap in range(depth.taps):
+        inside = [at for at in range(depth.outputs) if 0 <= depth.input(at, tap) < depth.inputs]
+        first, end = (inside[0], inside[-1] + 1) if inside else (0, 0)
+        part = stacked[*[every] * 5, slice(tap, tap + 1)]
+        met = grouped[every, slice(depth.input(first, tap), None, depth.stride)]
+        copy(steps, met[every, slice(end - first)], part[every, slice(first, end)])
+        for border in slice(first), slice(end, None):
+            fill(steps, layer.zero_point, part[every, border])
+    weights = np.moveaxis(layer.weights, 1, -2)
+    weights = weights.reshape(*weights.shape[:3], -1)
+    return stacked.reshape((*outer, -1)), Layer(weights, layer.bias, layer.zero_point)

@@ -7,32 +7,32 @@ import numpy as np
 from shoal.backends.cpu_acc.codegen.blocks import Block
 from shoal.backends.cpu_acc.codegen.instructions import interleave
 from shoal.backends.cpu_acc.codegen.kernel import Kernel
+from shoal.backends.cpu_acc.codegen.steps import Steps
 from shoal.backends.cpu_acc.codegen.values import F32, I8, I32, Value
 from shoal.backends.cpu_acc.codegen.views import TensorView
-from shoal.backends.cpu_acc.kernels import multipliers
+from shoal.backends.cpu_acc.kernels import multiply_add
 from shoal.backends.cpu_acc.kernels.axes import Axes
 from shoal.backends.cpu_acc.kernels.epilogue.stages import Epilogue
 from shoal.backends.cpu_acc.kernels.layer import Layer
 from shoal.backends.cpu_acc.kernels.mapping import copy, forward
 from shoal.backends.cpu_acc.kernels.sliding import Combiner, Tap, slide
-from shoal.backends.cpu_acc.lowering.steps import Steps
 from shoal.backends.cpu_acc.targets import Target
 from shoal.graph.ir import Array, DType
 
 MOST_TAPS = 128  # so that sums of 8-bit products stay below 2**23, and exact in float32
 
 
-def depthwise(schedule: Steps, x: TensorView, axes: Axes, layer: Layer, epilogue: Epilogue) -> None:
+def depthwise(steps: Steps, x: TensorView, axes: Axes, layer: Layer, epilogue: Epilogue) -> None:
     if (multiplier := epilogue.shape[-1] // x.shape[-1]) > 1:
-        repeated = schedule.temporary((*x.shape, multiplier), x.dtype)
-        copy(schedule, x.map(lambda array: array[..., None]), repeated)
+        repeated = steps.temporary((*x.shape, multiplier), x.dtype)
+        copy(steps, x.map(lambda array: array[..., None]), repeated)
         x = repeated.reshape((*x.shape[:-1], -1))
-    x = forward(schedule, x)
+    x = forward(steps, x)
     combiner: Combiner
     if layer.is_float:
         combiner = _Floats(layer.weights, layer.bias)
-    elif schedule.target.dot in ("vnni", "sdot", "i8mm") and axes[0].taps > 1:
-        combiner = _Dots(schedule.target, x, layer)
+    elif steps.target.dot in ("vnni", "sdot", "i8mm") and axes[0].taps > 1:
+        combiner = _Dots(steps.target, x, layer)
     else:
         bias = layer.bias_for(layer.zero_point + x.flip)
         if np.abs(bias).max() < 2**23:
@@ -43,8 +43,8 @@ def depthwise(schedule: Steps, x: TensorView, axes: Axes, layer: Layer, epilogue
                 epilogue.constant(bias, I32),
             )
             epilogue.begin_with(lambda register, value: value.to(I32) + stored(register))
-    combiner.blank = layer.zero_point
-    slide(schedule, x, axes, combiner, epilogue)
+    combiner.pad_value = layer.zero_point
+    slide(steps, x, axes, combiner, epilogue)
 
 
 def _by_channel(kernel: Kernel, block: Block, numbers: Array, dtype: DType) -> Value:
@@ -77,8 +77,8 @@ class _Dots(Combiner):
     depth = 4
 
     def __init__(self, target: Target, x: TensorView, layer: Layer) -> None:
-        self._multiplier = multipliers.for_bytes(target, rows=1)
-        shift = int(np.iinfo(self._multiplier.data).min - np.iinfo(x.dtype).min)
+        self._madd = multiply_add.for_bytes(target, rows=1)
+        shift = int(np.iinfo(self._madd.data).min - np.iinfo(x.dtype).min)
         self._flips = shift != x.flip
         self._bias = layer.bias_for(layer.zero_point + shift)
         # Weights less a zero point may not fit a byte: they are then the sum of two or three.
@@ -91,7 +91,7 @@ class _Dots(Combiner):
         return _by_channel(kernel, block, self._bias, I32)
 
     def operand(self, lines: Sequence[Value]) -> Value:
-        values = interleave([*lines, *[lines[-1]] * 3][:4]).to(self._multiplier.data)
+        values = interleave([*lines, *[lines[-1]] * 3][:4]).to(self._madd.data)
         return values ^ 128 if self._flips else values
 
     def add(self, kernel: Kernel, block: Block, total: Value, operand: Value, tap: Tap) -> Value:
@@ -103,5 +103,5 @@ class _Dots(Combiner):
                     quads[:, line] = piece[:, down, across]
             if piece is self._pieces[0] or quads.any():
                 weights = _by_channel(kernel, block, quads.view(I32), I32).bits_as(I8)
-                total = self._multiplier.step(total, operand, weights)
+                total = self._madd.step(total, operand, weights)
         return total

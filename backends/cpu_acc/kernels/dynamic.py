@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from shoal.backends.cpu_acc.codegen.steps import Steps
 from shoal.backends.cpu_acc.codegen.values import F32, I16, I32, U8, Value
 from shoal.backends.cpu_acc.kernels.convolution import pointwise
 from shoal.backends.cpu_acc.kernels.epilogue.rescaling import round_ties_even
@@ -10,15 +11,14 @@ from shoal.backends.cpu_acc.kernels.layer import Layer
 from shoal.backends.cpu_acc.kernels.lines import lines
 from shoal.backends.cpu_acc.kernels.mapping import apply
 from shoal.backends.cpu_acc.kernels.reductions import largest, smallest
-from shoal.backends.cpu_acc.lowering.steps import Steps
 from shoal.graph.ir import Node
 
 
-def dynamic_quantize(schedule: Steps, node: Node) -> None:
-    x = schedule.read(node.inputs[0])
-    stored, scales, zeros = map(schedule.write, node.outputs)
+def dynamic_quantize(steps: Steps, node: Node) -> None:
+    x = steps.read(node.inputs[0])
+    stored, scales, zeros = map(steps.write, node.outputs)
     every_axis = range(len(x.shape))
-    for line in lines(schedule, x, every_axis, Epilogue(scales), 2):
+    for line in lines(steps, x, every_axis, Epilogue(scales), 2):
         low = line.fold(smallest(F32), line.load).at_most(0)
         span = line.fold(largest(F32), line.load).at_least(0) - low
         step = (span > 0).select(span / 255, 1)
@@ -28,13 +28,13 @@ def dynamic_quantize(schedule: Steps, node: Node) -> None:
     epilogue = Epilogue(stored)
     scale, zero = epilogue.operand(scales), epilogue.operand(zeros)
     epilogue.begin_with(lambda at, value: round_ties_even(value / scale(at)) + zero(at))
-    apply(schedule, x, epilogue)
+    apply(steps, x, epilogue)
 
 
-def dynamic_dense(schedule: Steps, node: Node, epilogue: Epilogue) -> None:
+def dynamic_dense(steps: Steps, node: Node, epilogue: Epilogue) -> None:
     x, scale, zero, weights, bias = node.inputs
     centred = weights.quantized.centre(weights.constant).astype(I16)
-    step, zero_point, offset = (epilogue.operand(schedule.read(t)) for t in (scale, zero, bias))
+    step, zero_point, offset = (epilogue.operand(steps.read(t)) for t in (scale, zero, bias))
     totals = epilogue.constant(centred.sum(1), I32)
     weight_steps = epilogue.constant(weights.quantized.scales, F32)
 
@@ -43,4 +43,4 @@ def dynamic_dense(schedule: Steps, node: Node, epilogue: Epilogue) -> None:
         return exact.to(F32) * (step(at) * weight_steps(at)) + offset(at)
 
     epilogue.begin_with(real)
-    pointwise(schedule, schedule.read(x), Layer(centred, np.zeros(len(centred), I32)), epilogue)
+    pointwise(steps, steps.read(x), Layer(centred, np.zeros(len(centred), I32)), epilogue)

@@ -7,71 +7,67 @@ import numpy as np
 
 from shoal.backends.cpu_acc.codegen.blocks import Position, address, cover, store_moved
 from shoal.backends.cpu_acc.codegen.kernel import BAD_INDEX, Extent, Kernel
+from shoal.backends.cpu_acc.codegen.steps import Steps
 from shoal.backends.cpu_acc.codegen.values import I64, Index, offset_of
 from shoal.backends.cpu_acc.codegen.views import TensorView, constant_view, merged
 from shoal.backends.cpu_acc.kernels.mapping import copy, forward, reshaped
-from shoal.backends.cpu_acc.lowering.steps import Steps
 from shoal.graph.ir import Array, Node
 from shoal.graph.ops import Gather, GatherElements, GatherNd
 
 _MOST_SHUFFLED = 1024  # channels whose new order is written into the code
 
 
-def gather(schedule: Steps, node: Node) -> None:
+def gather(steps: Steps, node: Node) -> None:
     op, (x, indices) = node.op, node.inputs
     assert isinstance(op, Gather)
-    source, destination = schedule.read(x), schedule.write(node.output)
+    source, destination = steps.read(x), steps.write(node.output)
     if indices.value is not None and indices.rank == 1:
-        return take(schedule, source, op.axis, indices.value, destination)
+        return take(steps, source, op.axis, indices.value, destination)
     batches = math.prod(x.dims[: op.batch_dims])
     shape = (batches, math.prod(x.dims[op.batch_dims : op.axis]), x.dims[op.axis], -1)
-    points = reshaped(schedule, schedule.read(indices), (batches, -1, 1))
-    return _pick(schedule, reshaped(schedule, source, shape), points, destination)
+    points = reshaped(steps, steps.read(indices), (batches, -1, 1))
+    return _pick(steps, reshaped(steps, source, shape), points, destination)
 
 
-def gather_nd(schedule: Steps, node: Node) -> None:
+def gather_nd(steps: Steps, node: Node) -> None:
     op, (x, indices) = node.op, node.inputs
     assert isinstance(op, GatherNd)
     batches, depth = math.prod(x.dims[: op.batch_dims]), indices.dims[-1]
     shape = (batches, 1, *x.dims[op.batch_dims :][:depth], -1)
-    points = reshaped(schedule, schedule.read(indices), (batches, -1, depth))
-    _pick(
-        schedule, reshaped(schedule, schedule.read(x), shape), points, schedule.write(node.output)
-    )
+    points = reshaped(steps, steps.read(indices), (batches, -1, depth))
+    _pick(steps, reshaped(steps, steps.read(x), shape), points, steps.write(node.output))
 
 
-def gather_elements(schedule: Steps, node: Node) -> None:
-    op, (x, indices), output = node.op, map(schedule.read, node.inputs), schedule.write(node.output)
+def gather_elements(steps: Steps, node: Node) -> None:
+    op, (x, indices), output = node.op, map(steps.read, node.inputs), steps.write(node.output)
     assert isinstance(op, GatherElements)
-    (*outer, length), kernel = indices.shape, schedule.kernel()
+    (*outer, length), kernel = indices.shape, steps.kernel()
     for line in kernel.positions(outer, kernel.rows):
         for step in kernel.range(0, length):
             position = (*line, step)
             index = _checked(kernel, indices, position, x.shape[op.axis])
             source = address(kernel, x, (*position[: op.axis], index, *position[op.axis + 1 :]))
-            (block,) = cover(position, [1], schedule.target.lanes)
+            (block,) = cover(position, [1], steps.target.lanes)
             store_moved(kernel, x, source.gather(block.offsets((1,))), output, block)
-    schedule.add(kernel, Extent(math.prod(outer), 6 * indices.array.size))
+    steps.add(kernel, Extent(math.prod(outer), 6 * indices.array.size))
 
 
-def take(
-    schedule: Steps, x: TensorView, axis: int, indices: Array, destination: TensorView
-) -> None:
+def take(steps: Steps, x: TensorView, axis: int, indices: Array, destination: TensorView) -> None:
     """`numpy.take` with a constant list."""
     size, is_last = x.shape[axis], axis == len(x.shape) - 1
     if is_last and len(indices) <= _MOST_SHUFFLED and ((-size <= indices) & (indices < size)).all():
-        return _shuffle(schedule, x, (indices % size).tolist(), destination)
-    x = reshaped(schedule, x, (1, math.prod(x.shape[:axis]), size, -1))
-    return _pick(schedule, x, constant_view(indices.reshape(1, -1, 1)), destination)
+        return _shuffle(steps, x, (indices % size).tolist(), destination)
+    x = reshaped(steps, x, (1, math.prod(x.shape[:axis]), size, -1))
+    return _pick(steps, x, constant_view(indices.reshape(1, -1, 1)), destination)
 
 
-def _pick(schedule: Steps, x: TensorView, points: TensorView, output: TensorView) -> None:
+def _pick(steps: Steps, x: TensorView, points: TensorView, output: TensorView) -> None:
     """`x [batch, outer, *indexed, run]` and `points [batch, count, coordinates]`."""
     (batches, outer, *indexed, run), count = x.shape, points.shape[1]
-    whole = output if output.array.flags.c_contiguous else schedule.temporary(output.shape, x.dtype)
+    whole = output if output.array.flags.c_contiguous else steps.temporary(output.shape, x.dtype)
     destination = whole.reshape((batches, outer, count, run))
-    x = forward(schedule, x)
-    kernel, lanes = schedule.kernel(), schedule.target.vector_bytes // x.dtype.itemsize
+    x = forward(steps, x)
+    kernel, lanes = steps.kernel(), steps.target.vector_bytes // x.dtype.itemsize
     for batch, group in kernel.positions((batches, outer), kernel.parts):
         for row in kernel.range(*kernel.rows):
             coordinates = [
@@ -84,8 +80,8 @@ def _pick(schedule: Steps, x: TensorView, points: TensorView, output: TensorView
                         kernel, x, (source + start).gather(block.offsets((1,))), destination, block
                     )
     cycles = batches * outer * count * (4 + run / lanes * 2)
-    schedule.add(kernel, Extent(count, cycles, 1, batches * outer))
-    copy(schedule, whole, output)
+    steps.add(kernel, Extent(count, cycles, 1, batches * outer))
+    copy(steps, whole, output)
 
 
 def _checked(kernel: Kernel, indices: TensorView, position: Position, size: int) -> Index:
@@ -95,12 +91,12 @@ def _checked(kernel: Kernel, indices: TensorView, position: Position, size: int)
     return (index < 0).select(index + size, index)
 
 
-def _shuffle(schedule: Steps, x: TensorView, order: Sequence[int], destination: TensorView) -> None:
+def _shuffle(steps: Steps, x: TensorView, order: Sequence[int], destination: TensorView) -> None:
     *outer, rows = merged([x, destination], range(len(x.shape) - 1))
     x, destination = (view.reshape((*outer, rows, view.shape[-1])) for view in (x, destination))
     # Bytes cross between the 16-byte parts of a register only slowly.
-    lanes = 16 if x.dtype.itemsize == 1 else schedule.target.vector_bytes // x.dtype.itemsize
-    kernel, offsets = schedule.kernel(), np.array(order) * x.strides[-1]
+    lanes = 16 if x.dtype.itemsize == 1 else steps.target.vector_bytes // x.dtype.itemsize
+    kernel, offsets = steps.kernel(), np.array(order) * x.strides[-1]
     for position in kernel.positions(outer, kernel.parts):
         for row in kernel.range(*kernel.rows):
             source = kernel.pointer(x) + offset_of((*position, row), x.strides[:-1])
@@ -108,4 +104,4 @@ def _shuffle(schedule: Steps, x: TensorView, order: Sequence[int], destination: 
                 value = source.gather(tuple(int(offsets[c]) if c else None for c in block.cells))
                 store_moved(kernel, x, value, destination, block)
     cycles = destination.array.size / lanes * 4
-    schedule.add(kernel, Extent(rows, cycles, 1, math.prod(outer)))
+    steps.add(kernel, Extent(rows, cycles, 1, math.prod(outer)))

@@ -15,12 +15,13 @@ import numpy as np
 from shoal.backends.cpu_acc.codegen.blocks import Position, address
 from shoal.backends.cpu_acc.codegen.kernel import Extent, Kernel
 from shoal.backends.cpu_acc.codegen.memory import Pointer
+from shoal.backends.cpu_acc.codegen.steps import Steps
 from shoal.backends.cpu_acc.codegen.values import F32, I32, U8, Index, least, offset_of, unravel
 from shoal.backends.cpu_acc.codegen.views import TensorView
 from shoal.backends.cpu_acc.kernels.accumulation import Prefetch, Sums, Walk, pack
 from shoal.backends.cpu_acc.kernels.axes import Axes
 from shoal.backends.cpu_acc.kernels.epilogue.stages import Epilogue
-from shoal.backends.cpu_acc.kernels.multipliers import Multiplier
+from shoal.backends.cpu_acc.kernels.multiply_add import MultiplyAdd
 from shoal.backends.cpu_acc.kernels.staging import Staging
 from shoal.backends.cpu_acc.kernels.tiling import (
     L1_SHARE,
@@ -29,7 +30,6 @@ from shoal.backends.cpu_acc.kernels.tiling import (
     Sizes,
     choose_tile,
 )
-from shoal.backends.cpu_acc.lowering.steps import Steps
 from shoal.backends.cpu_acc.targets import Target
 
 _LARGEST_PANEL = 160 << 10  # bytes: the second cache holds it, the next one, and a band's data
@@ -50,26 +50,26 @@ class _Band(NamedTuple):
 class Gemm:
     """`x [*outer, H, W, C]` through a window, into the epilogue's `[*outer, H', W', columns]`.
 
-    The multiplier gets each element plus `shift`, and `blank` for padding.
+    The multiply-add gets each element plus `shift`, and `pad_value` for padding.
     """
 
     target: Target
-    multiplier: Multiplier
+    madd: MultiplyAdd
     x: TensorView
     axes: Axes
     epilogue: Epilogue
     shift: int = 0
-    blank: int = 0
-    may_fold: bool = True
+    pad_value: int = 0
+    may_split: bool = True
 
     @cached_property
     def is_staged(self) -> bool:
-        x, multiplier = self.x, self.multiplier
+        x, madd = self.x, self.madd
         return (
             any(axis.is_padded for axis in self.axes)
             or not x.has_dense_rows
-            or (x.stored, x.flip) != (multiplier.data, self.shift)
-            or x.shape[-1] % multiplier.depth > 0
+            or (x.stored, x.flip) != (madd.data, self.shift)
+            or x.shape[-1] % madd.depth > 0
         )
 
     @cached_property
@@ -88,7 +88,7 @@ class Gemm:
         while loops and loops[-1][1] == run:
             run *= loops.pop()[0]
         line_pitch, pixel_pitch = (axis.stride * pitch for axis, pitch in pairs)
-        may_overrun = self.is_staged and self.multiplier.data.kind != "f"
+        may_overrun = self.is_staged and self.madd.data.kind != "f"
         return Walk(line_pitch, pixel_pitch, tuple(loops), run, may_overrun)
 
     @cached_property
@@ -96,18 +96,18 @@ class Gemm:
         walk, (lines, pixels, columns) = self.walk, self.epilogue.shape[-3:]
         runs = math.prod(count for count, _ in walk.loops)
         pitch = walk.pixel_pitch if pixels > 1 else walk.line_pitch
-        return Sizes(lines, pixels, columns, runs, walk.run, pitch, self.may_fold)
+        return Sizes(lines, pixels, columns, runs, walk.run, pitch, self.may_split)
 
     @cached_property
     def tile(self) -> RegisterTile:
-        return choose_tile(self.target, self.multiplier, self.sizes)
+        return choose_tile(self.target, self.madd, self.sizes)
 
     @cached_property
     def slices(self) -> tuple[list[tuple[int, int]], Walk]:
         """Loops that cut the depth so that a panel's part stays in cache, and one part's walk."""
         walk, tile = self.walk, self.tile
         units = -(-walk.run // tile.unit)
-        run_bytes = units * tile.unit * tile.columns * self.multiplier.weights.itemsize
+        run_bytes = units * tile.unit * tile.columns * self.madd.weights.itemsize
         if (
             self.sizes.runs * run_bytes <= _LARGEST_PANEL
             or self.sizes.lines * self.sizes.pixels == tile.rows
@@ -120,13 +120,13 @@ class Gemm:
         return [*walk.loops, (pieces, run)], walk._replace(loops=(), run=run)
 
     def generate(
-        self, schedule: Steps, weights: TensorView, bias: TensorView, data_factor: int = 0
+        self, steps: Steps, weights: TensorView, bias: TensorView, data_factor: int = 0
     ) -> None:
         """Weights and bias are packed, `[*outer, panels, values]`.
 
         Each sum also gets `data_factor` times the sum of its data, for a zero point in the weights.
         """
-        kernel, tile, sizes = schedule.kernel(), self.tile, self.sizes
+        kernel, tile, sizes = steps.kernel(), self.tile, self.sizes
         outer, panels = self.x.shape[:-3], weights.shape[-2]
         weights, bias = (view.broadcast((*outer, *view.shape[-2:])) for view in (weights, bias))
         most_lines = self._band_lines(panels * weights.shape[-1] * weights.dtype.itemsize)
@@ -145,8 +145,8 @@ class Gemm:
 
         cycles = math.prod(outer) * tile.cycles(sizes)
         parts = panels if shares_panels else math.prod(outer)
-        flows = self.epilogue.flows(self.axes[0].flow(self.x), -3)
-        schedule.add(kernel, Extent(sizes.lines, cycles, tile.lines, parts), *flows)
+        row_accesses = self.epilogue.row_accesses(self.axes[0].row_access(self.x), -3)
+        steps.add(kernel, Extent(sizes.lines, cycles, tile.lines, parts), *row_accesses)
 
     def _panel(
         self,
@@ -163,11 +163,11 @@ class Gemm:
         slices, panel = math.prod(counts), (*band.outer, column // tile.columns, 0)
         slice_size, tile_size = weights.shape[-1] // slices, tile.rows * tile.vectors * tile.lanes
         tiles = self._tile_count(band.most_lines)
-        waiting = kernel.scratch(tiles * tile_size * (slices > 1), self.multiplier.sums)
+        waiting = kernel.scratch(tiles * tile_size * (slices > 1), self.madd.sums)
         is_cold = weights.buffer.array.nbytes > L1_SHARE and weights.buffer.place == "constant"
         # A single row has too little arithmetic to hide the extra loads behind.
         prefetches = is_cold and self.sizes.lines * self.sizes.pixels > 1
-        is_long = self.multiplier.sums == F32 and self.sizes.runs * self.sizes.run > _LONGEST_SUM
+        is_long = self.madd.sums == F32 and self.sizes.runs * self.sizes.run > _LONGEST_SUM
         for part in kernel.range(0, slices):
             factors = address(kernel, weights, panel) + part * slice_size
             data = band.data + offset_of(unravel(part, counts), strides)
@@ -205,11 +205,11 @@ class Gemm:
         """Weights that stay in the second cache may be read often, by short bands."""
         budget = L1_SHARE if weight_bytes <= L2_SHARE else 3 * L2_SHARE // 2
         down, tile = self.axes[0], self.tile
-        line_bytes = down.stride * math.prod(self.x.shape[-2:]) * self.multiplier.data.itemsize
+        line_bytes = down.stride * math.prod(self.x.shape[-2:]) * self.madd.data.itemsize
         # A staged band repeats the lines that it shares with the next.
         fewest = 3 * (down.reach(1) - 1) if self.is_staged else 0
         lines = max(budget // line_bytes, min(fewest, L2_SHARE // line_bytes), 1)
-        if budget > L1_SHARE:  # each band reads all the weights, so none should be a sliver
+        if budget > L1_SHARE:  # each band reads all the weights, so none should be short
             lines = -(-down.outputs // max(round(down.outputs / lines), 1))
         return -(-min(lines, down.outputs) // tile.lines) * tile.lines
 
@@ -248,17 +248,19 @@ class Gemm:
         if not self.is_staged:
             return address(kernel, self.x, (*outer, top, -across.before, 0))
         slack = self.tile.unit * self.target.lanes  # for runs that overrun
-        stage = kernel.scratch(down.reach(band) * self.pitches[0] + slack, self.multiplier.data)
+        stage = kernel.scratch(down.reach(band) * self.pitches[0] + slack, self.madd.data)
         lines = (end - first - 1) * down.stride + down.reach(1)
-        Staging(kernel, self.x, self.axes, self.shift, self.blank).lines(outer, top, lines, stage)
+        Staging(kernel, self.x, self.axes, self.shift, self.pad_value).lines(
+            outer, top, lines, stage
+        )
         return stage
 
     def _data_sums(self, kernel: Kernel, band: _Band, factor: int) -> Pointer:
         """For each pixel of a band, the sum of its window's data, times the factor."""
-        sizes, multiplier = self.sizes, self.multiplier
-        fold = math.gcd(-(-sizes.run // multiplier.depth), self.target.lanes)
-        tile = replace(self.tile, vectors=1, fold=fold if multiplier.folds else 1)
-        ones = kernel.constant(pack(np.ones((1, sizes.runs, sizes.run)), tile), multiplier.weights)
+        sizes, madd = self.sizes, self.madd
+        split = math.gcd(-(-sizes.run // madd.depth), self.target.lanes)
+        tile = replace(self.tile, vectors=1, split=split if madd.splits else 1)
+        ones = kernel.constant(pack(np.ones((1, sizes.runs, sizes.run)), tile), madd.weights)
         zeros = kernel.constant(np.zeros(tile.lanes), I32)
         totals = kernel.scratch(band.most_lines * sizes.pixels, I32)
         for _, line, pixel in self._tiles(kernel, band):

@@ -1,17 +1,21 @@
 """The numbers of a layer with constant weights, freed of how the model stored them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
+from weakref import WeakValueDictionary, finalize
 
 import numpy as np
 
 from shoal.backends.cpu_acc.codegen.values import F32, I16
+from shoal.backends.cpu_acc.codegen.views import aligned_array
 from shoal.backends.cpu_acc.kernels.epilogue.rescaling import clamp, requantize
 from shoal.backends.cpu_acc.kernels.epilogue.stages import Epilogue
 from shoal.backends.cpu_acc.targets import Target
 from shoal.graph.ir import Array, Node
 from shoal.graph.ops import Product
 from shoal.graph.ops.numeric import real_values
+
+_packed: WeakValueDictionary[Hashable, Array] = WeakValueDictionary()
 
 
 @dataclass(frozen=True)
@@ -29,11 +33,11 @@ class Layer:
     def map(self, function: Callable[[Array], Array]) -> "Layer":
         return replace(self, weights=function(self.weights))
 
-    def bias_for(self, blank: int) -> Array:
-        """The bias for data that was not centred, but has `blank` for its zero."""
-        if not blank:
+    def bias_for(self, pad_value: int) -> Array:
+        """The bias for data that was not centred, but has `pad_value` for its zero."""
+        if not pad_value:
             return self.bias
-        return np.asarray(self.bias - blank * self.weights.reshape(len(self.bias), -1).sum(1))
+        return np.asarray(self.bias - pad_value * self.weights.reshape(len(self.bias), -1).sum(1))
 
 
 def read_layer(node: Node, arrange: Callable[[Array], Array] = np.asarray) -> Layer:
@@ -69,6 +73,15 @@ def begin_epilogue(target: Target, epilogue: Epilogue, node: Node, layer: Layer 
     sums = layer.bias + ups * low + downs * high, layer.bias + ups * high + downs * low
     scales = np.broadcast_to(op.scales(node), layer.bias.shape)
     return epilogue.begin_with(requantize(target, epilogue, node, scales, op.rounding, sums))
+
+
+def packed_once(weights: Array, layout: Hashable, pack: Callable[[], Array]) -> Array:
+    """What another shape's program has already made of these very weights, while that lives."""
+    key = id(weights), layout
+    if (packed := _packed.get(key)) is None:
+        packed = _packed[key] = aligned_array(pack())
+        finalize(weights, _packed.pop, key, None)
+    return packed
 
 
 def _normal(values: Array) -> Array:

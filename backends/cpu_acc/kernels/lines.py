@@ -19,10 +19,10 @@ from shoal.backends.cpu_acc.codegen.blocks import (
 from shoal.backends.cpu_acc.codegen.code import Variable
 from shoal.backends.cpu_acc.codegen.kernel import Extent, Kernel
 from shoal.backends.cpu_acc.codegen.memory import Pointer
+from shoal.backends.cpu_acc.codegen.steps import Steps
 from shoal.backends.cpu_acc.codegen.values import BOOL, F32, F64, Value
 from shoal.backends.cpu_acc.codegen.views import TensorView, merged, reshaping
 from shoal.backends.cpu_acc.kernels.epilogue.stages import Epilogue
-from shoal.backends.cpu_acc.lowering.steps import Steps
 from shoal.graph.ir import Array, DType
 
 _CHAINS = 4  # registers that are folded side by side, to hide the latency of each step
@@ -79,8 +79,8 @@ class Lines(NamedTuple):
             return kernel.numbers(list(map(bool, block.cells)), BOOL).select(term(block), start)
 
         *outer, size = self.sizes
-        steps = math.prod(outer) * -(-size // (_CHAINS if self.width else _CHAINS * lanes))
-        if how == total(F32) and steps > _LONGEST_CHAIN:
+        additions = math.prod(outer) * -(-size // (_CHAINS if self.width else _CHAINS * lanes))
+        if how == total(F32) and additions > _LONGEST_CHAIN:
             wide = Variable(kernel.number(0, F64, lanes))
             for blocks in self.groups():
                 wide.value += reduce(how.combine, map(masked, blocks)).to(F64)
@@ -99,7 +99,7 @@ class Lines(NamedTuple):
     def sum(self, term: Callable[[Block], Value]) -> Value:
         return self.fold(total(F32), term)
 
-    def spare(self, dtype: DType) -> Callable[[Block], Pointer]:
+    def scratch(self, dtype: DType) -> Callable[[Block], Pointer]:
         """Room for a register of each block, from one pass to the next. Lines have one axis."""
         (size,), lanes = self.sizes, self.kernel.target.lanes
         stride = lanes if self.width else 1
@@ -120,7 +120,7 @@ class Lines(NamedTuple):
 
 
 def lines(
-    schedule: Steps, x: TensorView, axes: Iterable[int], epilogue: Epilogue, cycles_each: float
+    steps: Steps, x: TensorView, axes: Iterable[int], epilogue: Epilogue, cycles_each: float
 ) -> Iterator[Lines]:
     """The output has the input's shape, or one element for each line."""
     shape, axes = x.shape, sorted(axes)
@@ -138,11 +138,11 @@ def lines(
     *outer, rows = merged([x, *epilogue.views], range(len(others)))
     sizes = merged([x, *epilogue.views], range(len(others), len(shape)))
     x, epilogue = x.reshape((*outer, rows, *sizes)), epilogue.map(reshaping((*outer, rows, *sizes)))
-    kernel, lanes = schedule.kernel(), schedule.target.lanes
+    kernel, lanes = steps.kernel(), steps.target.lanes
     runs_along = rows == 1 or (x.has_dense_rows and sizes[-1] > lanes // 2)
     width = 0 if runs_along else min(rows, lanes)
     for position in kernel.positions(outer, kernel.parts):
         for row in kernel.tiles(*kernel.rows, width or 1):
             yield Lines(kernel, x, epilogue, (*position, row), sizes, width)
     cycles = math.prod(shape) / lanes * cycles_each
-    schedule.add(kernel, Extent(rows, cycles, width or 1, math.prod(outer)))
+    steps.add(kernel, Extent(rows, cycles, width or 1, math.prod(outer)))

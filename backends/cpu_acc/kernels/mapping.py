@@ -12,63 +12,63 @@ from shoal.backends.cpu_acc.codegen.blocks import (
     sweep_height,
 )
 from shoal.backends.cpu_acc.codegen.kernel import Extent, Kernel
+from shoal.backends.cpu_acc.codegen.row_access import row_access
+from shoal.backends.cpu_acc.codegen.steps import Steps
 from shoal.backends.cpu_acc.codegen.views import TensorView, constant_view, merged, reshaping
 from shoal.backends.cpu_acc.kernels.epilogue.stages import Epilogue
-from shoal.backends.cpu_acc.lowering.steps import Steps
-from shoal.backends.cpu_acc.scheduling.row_access import flow
 
 
-def apply(schedule: Steps, source: TensorView, epilogue: Epilogue) -> None:
+def apply(steps: Steps, source: TensorView, epilogue: Epilogue) -> None:
     """Takes each element of the source through the epilogue."""
     source = source.broadcast(epilogue.shape)
     shape = _matrices([source, *epilogue.views])
     source, epilogue = source.reshape(shape), epilogue.map(reshaping(shape))
     work = 1 + 2 * len(epilogue.stages)
-    for kernel, blocks in _visit(schedule, source, epilogue, schedule.target.lanes, work):
+    for kernel, blocks in _visit(steps, source, epilogue, steps.target.lanes, work):
         epilogue.finish(kernel, blocks, [load(kernel, source, block) for block in blocks])
 
 
-def copy(schedule: Steps, source: TensorView, destination: TensorView) -> None:
+def copy(steps: Steps, source: TensorView, destination: TensorView) -> None:
     source = source.broadcast(destination.shape)
     if source.coincides(destination) or not source.array.size:
         return
     shape = _matrices([source, destination])
     source, destination = source.reshape(shape), destination.reshape(shape)
-    lanes = schedule.target.vector_bytes // source.dtype.itemsize
+    lanes = steps.target.vector_bytes // source.dtype.itemsize
     run_axis = -1 if shape[-1] > 1 else -2
     if source.strides[run_axis] not in (0, 1) or destination.strides[run_axis] != 1:
-        lanes = schedule.target.lanes
+        lanes = steps.target.lanes
     elif shape[-1] > 1:
-        lanes = min(lanes, max(schedule.target.lanes, 1 << (shape[-1] - 1).bit_length()))
-    for kernel, blocks in _visit(schedule, source, Epilogue(destination), lanes, 1):
+        lanes = min(lanes, max(steps.target.lanes, 1 << (shape[-1] - 1).bit_length()))
+    for kernel, blocks in _visit(steps, source, Epilogue(destination), lanes, 1):
         for block in blocks:
             store_moved(kernel, source, load_stored(kernel, source, block), destination, block)
 
 
-def fill(schedule: Steps, number: float, destination: TensorView) -> None:
-    copy(schedule, constant_view(number, destination.dtype), destination)
+def fill(steps: Steps, number: float, destination: TensorView) -> None:
+    copy(steps, constant_view(number, destination.dtype), destination)
 
 
-def contiguous(schedule: Steps, view: TensorView) -> TensorView:
+def contiguous(steps: Steps, view: TensorView) -> TensorView:
     """The view itself if it can take any shape, or else a copy that can."""
     if view.array.flags.c_contiguous:
         return view
-    duplicate = schedule.temporary(view.shape, view.dtype)
-    copy(schedule, view, duplicate)
+    duplicate = steps.temporary(view.shape, view.dtype)
+    copy(steps, view, duplicate)
     return duplicate
 
 
-def forward(schedule: Steps, view: TensorView) -> TensorView:
+def forward(steps: Steps, view: TensorView) -> TensorView:
     """With dense rows, and no axis that runs backwards."""
-    return view if view.has_dense_rows and min(view.strides) >= 0 else contiguous(schedule, view)
+    return view if view.has_dense_rows and min(view.strides) >= 0 else contiguous(steps, view)
 
 
-def reshaped(schedule: Steps, view: TensorView, shape: Sequence[int]) -> TensorView:
+def reshaped(steps: Steps, view: TensorView, shape: Sequence[int]) -> TensorView:
     """Copies only where no view has that shape."""
     try:
         return view.reshape(shape)
     except ValueError:
-        return contiguous(schedule, view).reshape(shape)
+        return contiguous(steps, view).reshape(shape)
 
 
 def _matrices(views: Sequence[TensorView]) -> list[int]:
@@ -78,12 +78,12 @@ def _matrices(views: Sequence[TensorView]) -> list[int]:
 
 
 def _visit(
-    schedule: Steps, source: TensorView, epilogue: Epilogue, lanes: int, cycles_each: float
+    steps: Steps, source: TensorView, epilogue: Epilogue, lanes: int, cycles_each: float
 ) -> Iterator[tuple[Kernel, list[Block]]]:
     *outer, rows, columns = source.shape
-    kernel, height = schedule.kernel(), sweep_height(rows, columns, lanes)
+    kernel, height = steps.kernel(), sweep_height(rows, columns, lanes)
     for position in kernel.positions(outer, kernel.parts):
         for blocks in sweep(kernel, position, kernel.rows, height, columns, lanes):
             yield kernel, blocks
     extent = Extent(rows, source.array.size / lanes * (2 + cycles_each), height, math.prod(outer))
-    schedule.add(kernel, extent, *epilogue.flows(flow(source, -2), -2))
+    steps.add(kernel, extent, *epilogue.row_accesses(row_access(source, -2), -2))

@@ -2,9 +2,10 @@
 
 import numpy as np
 
+from shoal.backends.cpu_acc.codegen.steps import Steps
 from shoal.backends.cpu_acc.codegen.values import F32
 from shoal.backends.cpu_acc.codegen.views import TensorView, constant_view
-from shoal.backends.cpu_acc.kernels import multipliers
+from shoal.backends.cpu_acc.kernels import multiply_add
 from shoal.backends.cpu_acc.kernels.axes import Axis
 from shoal.backends.cpu_acc.kernels.convolution import pointwise
 from shoal.backends.cpu_acc.kernels.epilogue.stages import Epilogue
@@ -12,7 +13,6 @@ from shoal.backends.cpu_acc.kernels.gemm import Gemm
 from shoal.backends.cpu_acc.kernels.layer import begin_epilogue, read_layer
 from shoal.backends.cpu_acc.kernels.mapping import apply, fill
 from shoal.backends.cpu_acc.kernels.tiling import RegisterTile
-from shoal.backends.cpu_acc.lowering.steps import Steps
 from shoal.graph.ir import Node
 
 
@@ -21,35 +21,35 @@ def has_weights(node: Node) -> bool:
     return b.value is not None and b.rank == 2
 
 
-def matmul(schedule: Steps, node: Node, epilogue: Epilogue) -> None:
-    (a, b), target = node.inputs, schedule.target
+def matmul(steps: Steps, node: Node, epilogue: Epilogue) -> None:
+    (a, b), target = node.inputs, steps.target
     layer = read_layer(node, np.transpose) if has_weights(node) else None
     begin_epilogue(target, epilogue, node, layer)
     if layer:
-        return pointwise(schedule, schedule.read(a), layer, epilogue)
+        return pointwise(steps, steps.read(a), layer, epilogue)
     *outer, rows, _ = epilogue.shape
     if node.output.quantization:
-        multiplier, zeros = multipliers.for_words(target), [t.quantized.zero_point for t in (a, b)]
+        madd, zeros = multiply_add.for_words(target), [t.quantized.zero_point for t in (a, b)]
     else:
-        multiplier, zeros = multipliers.for_floats(target, fp16=False), [0, 0]
-    x = schedule.read(a).broadcast((*outer, *a.dims[-2:])).map(lambda array: array[..., None, :])
+        madd, zeros = multiply_add.for_floats(target, fp16=False), [0, 0]
+    x = steps.read(a).broadcast((*outer, *a.dims[-2:])).map(lambda array: array[..., None, :])
     epilogue = epilogue.map(lambda array: array[..., None, :])
     axes = Axis(rows, rows), Axis(1, 1)
-    gemm = Gemm(target, multiplier, x, axes, epilogue, shift=-zeros[0], may_fold=False)
-    panels = _packed(schedule, schedule.read(b), zeros[1], gemm.tile)
-    no_bias = np.zeros((1, gemm.tile.columns), multiplier.sums)
+    gemm = Gemm(target, madd, x, axes, epilogue, shift=-zeros[0], may_split=False)
+    panels = _packed(steps, steps.read(b), zeros[1], gemm.tile)
+    no_bias = np.zeros((1, gemm.tile.columns), madd.sums)
     bias = constant_view(no_bias).broadcast((panels.shape[-2], gemm.tile.columns))
-    return gemm.generate(schedule, panels, bias)
+    return gemm.generate(steps, panels, bias)
 
 
-def _packed(schedule: Steps, b: TensorView, zero_point: int, tile: RegisterTile) -> TensorView:
+def _packed(steps: Steps, b: TensorView, zero_point: int, tile: RegisterTile) -> TensorView:
     """`accumulation.pack` as steps: `[..., K, N]` becomes `[..., panels, values]`."""
     *outer, depth, columns = b.shape
-    steps, panels = -(-depth // tile.unit), -(-columns // tile.columns)
-    dtype = tile.multiplier.weights
-    packed = schedule.temporary((*outer, panels, steps, tile.columns, tile.unit), dtype)
+    units_deep, panels = -(-depth // tile.unit), -(-columns // tile.columns)
+    dtype = tile.madd.weights
+    packed = steps.temporary((*outer, panels, units_deep, tile.columns, tile.unit), dtype)
     if depth % tile.unit or columns % tile.columns:
-        fill(schedule, 0, packed)
+        fill(steps, 0, packed)
     # A whole number of steps and of panels moves at once, and so does each remainder.
     for rows, units in _pieces(depth, tile.unit):
         for across, width in _pieces(columns, tile.columns):
@@ -61,7 +61,7 @@ def _packed(schedule: Steps, b: TensorView, zero_point: int, tile: RegisterTile)
             centring = Epilogue(packed[(*[slice(None)] * len(outer), *place)])
             if dtype != F32:
                 centring.stages.append(lambda _, value: value - zero_point)
-            apply(schedule, source, centring)
+            apply(steps, source, centring)
     return packed.reshape((*outer, panels, -1))
 
 

@@ -5,16 +5,16 @@ from itertools import accumulate, pairwise
 
 import numpy as np
 
+from shoal.backends.cpu_acc.codegen.steps import Steps
 from shoal.backends.cpu_acc.codegen.views import TensorView
 from shoal.backends.cpu_acc.kernels.gather import take
 from shoal.backends.cpu_acc.kernels.mapping import copy, reshaped
-from shoal.backends.cpu_acc.lowering.steps import Steps
 from shoal.graph import ops
 from shoal.graph.ir import Node, Tensor
 
 
-def view(schedule: Steps, node: Node) -> None:
-    op, x = node.op, schedule.read(node.inputs[0])
+def view(steps: Steps, node: Node) -> None:
+    op, x = node.op, steps.read(node.inputs[0])
     match op:
         case ops.Transpose():
             views = [x.map(lambda array: array.transpose(op.permutation))]
@@ -25,83 +25,85 @@ def view(schedule: Steps, node: Node) -> None:
         case ops.BroadcastTo():
             views = [x.broadcast(node.output.dims)]
         case _:
-            views = [reshaped(schedule, x, node.output.dims)]
-    schedule.views.update(zip((tensor.name for tensor in node.outputs), views, strict=True))
+            views = [reshaped(steps, x, node.output.dims)]
+    steps.views.update(zip((tensor.name for tensor in node.outputs), views, strict=True))
 
 
-def concat(schedule: Steps, node: Node) -> None:
+def concat(steps: Steps, node: Node) -> None:
     assert isinstance(node.op, ops.Concat)
-    parts = _parts(schedule.write(node.output), node.op.axis, node.inputs)
+    parts = _parts(steps.write(node.output), node.op.axis, node.inputs)
     for tensor, part in zip(node.inputs, parts, strict=True):
-        copy(schedule, schedule.read(tensor), part)
+        copy(steps, steps.read(tensor), part)
 
 
-def pad(schedule: Steps, node: Node) -> None:
+def pad(steps: Steps, node: Node) -> None:
     op, (x, pads, fill) = node.op, node.inputs
     assert isinstance(op, ops.Pad)
     sides = pads.constant.reshape(-1, 2).astype(np.int64)
-    source = _trimmed(schedule.read(x), np.maximum(-sides, 0))
-    output, sides = schedule.write(node.output), np.maximum(sides, 0)
+    source = _trimmed(steps.read(x), np.maximum(-sides, 0))
+    output, sides = steps.write(node.output), np.maximum(sides, 0)
     padded = np.flatnonzero(sides.any(1)).tolist()
     if op.mode != "constant" and padded:
         for axis in padded:
             indices = np.pad(np.arange(source.shape[axis]), sides[axis], op.mode)
             shape = (*source.shape[:axis], len(indices), *source.shape[axis + 1 :])
-            grown = output if axis == padded[-1] else schedule.temporary(shape, x.dtype)
-            take(schedule, source, axis, indices, grown)
+            grown = output if axis == padded[-1] else steps.temporary(shape, x.dtype)
+            take(steps, source, axis, indices, grown)
             source = grown
         return
-    copy(schedule, source, _trimmed(output, sides))
+    copy(steps, source, _trimmed(output, sides))
     for axis in padded:
         before, middle, after = _cut(
             output, axis, [sides[axis, 0], source.shape[axis], sides[axis, 1]]
         )
         for border in before, after:
-            copy(schedule, schedule.read(fill).reshape(()), border)
+            copy(steps, steps.read(fill).reshape(()), border)
         output = middle
 
 
-def tile(schedule: Steps, node: Node) -> None:
-    x, repeats = schedule.read(node.inputs[0]), node.inputs[1].constant.tolist()
+def tile(steps: Steps, node: Node) -> None:
+    x, repeats = steps.read(node.inputs[0]), node.inputs[1].constant.tolist()
     pairs = [n for pair in zip(repeats, x.shape, strict=True) for n in pair]
     spaced = x.map(lambda array: np.expand_dims(array, tuple(range(0, len(pairs), 2))))
-    copy(schedule, spaced, schedule.write(node.output).reshape(pairs))
+    copy(steps, spaced, steps.write(node.output).reshape(pairs))
 
 
-def depth_to_space(schedule: Steps, node: Node) -> None:
+def depth_to_space(steps: Steps, node: Node) -> None:
     op = node.op
     assert isinstance(op, ops.DepthToSpace)
-    x, square = schedule.read(node.inputs[0]), (op.block, op.block)
+    x, square = steps.read(node.inputs[0]), (op.block, op.block)
     parts = (-1, *square) if op.channel_major else (*square, -1)
     moved = x.reshape((*x.shape[:3], *parts)).map(lambda array: array.transpose(op.order))
-    copy(schedule, moved, schedule.write(node.output).reshape(moved.shape))
+    copy(steps, moved, steps.write(node.output).reshape(moved.shape))
 
 
-def space_to_depth(schedule: Steps, node: Node) -> None:
+def space_to_depth(steps: Steps, node: Node) -> None:
     op, (batch, rows, columns, _) = node.op, node.output.dims
     assert isinstance(op, ops.SpaceToDepth)
-    x = schedule.read(node.inputs[0]).reshape((batch, rows, op.block, columns, op.block, -1))
+    x = steps.read(node.inputs[0]).reshape((batch, rows, op.block, columns, op.block, -1))
     moved = x.map(lambda array: array.transpose(op.order))
-    copy(schedule, moved, schedule.write(node.output).reshape(moved.shape))
+    copy(steps, moved, steps.write(node.output).reshape(moved.shape))
 
 
-def wanted_places(schedule: Steps, node: Node) -> Iterator[tuple[Tensor, TensorView]]:
+def input_destinations(steps: Steps, node: Node) -> Iterator[tuple[Tensor, TensorView]]:
     """Where the node's inputs would have to be written for it to need no copy."""
     op, x, output = node.op, node.inputs[0], node.outputs[0]
     if isinstance(op, ops.Concat):
         yield from zip(
-            node.inputs, _parts(schedule.home(output), op.axis, node.inputs), strict=True
+            node.inputs, _parts(steps.destination(output), op.axis, node.inputs), strict=True
         )
     elif isinstance(op, ops.Pad) and op.mode == "constant" and node.inputs[1].constant.min() >= 0:
-        yield x, _trimmed(schedule.home(output), node.inputs[1].constant.reshape(-1, 2))
+        yield x, _trimmed(steps.destination(output), node.inputs[1].constant.reshape(-1, 2))
     elif isinstance(op, ops.Transpose) and op.permutation[-1] == x.rank - 1:
         yield (
             x,
-            schedule.home(output).map(lambda array: array.transpose(np.argsort(op.permutation))),
+            steps.destination(output).map(
+                lambda array: array.transpose(np.argsort(op.permutation))
+            ),
         )
-    elif isinstance(op, ops.View) and output.name in schedule.homes:
+    elif isinstance(op, ops.View) and output.name in steps.destinations:
         try:
-            yield x, schedule.homes[output.name].reshape(x.dims)
+            yield x, steps.destinations[output.name].reshape(x.dims)
         except ValueError:
             return
 

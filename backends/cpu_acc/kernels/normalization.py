@@ -7,21 +7,21 @@ import numpy as np
 from shoal.backends.cpu_acc.codegen import functions
 from shoal.backends.cpu_acc.codegen.blocks import Block
 from shoal.backends.cpu_acc.codegen.instructions import doubling_high_product, rounding_shift
+from shoal.backends.cpu_acc.codegen.steps import Steps
 from shoal.backends.cpu_acc.codegen.values import F32, I32, U32, Value
 from shoal.backends.cpu_acc.kernels.epilogue.rescaling import round_ties_away
 from shoal.backends.cpu_acc.kernels.epilogue.stages import Epilogue
 from shoal.backends.cpu_acc.kernels.lines import Lines, lines, total
 from shoal.backends.cpu_acc.kernels.reductions import largest, smallest
-from shoal.backends.cpu_acc.lowering.steps import Steps
 from shoal.graph.ir import Node
 from shoal.graph.ops import L2Norm, LayerNorm, LogSoftmax, RoundToInt8, Softmax
 from shoal.graph.ops.fixed_math import constant
 
 
-def softmax(schedule: Steps, node: Node, epilogue: Epilogue) -> None:
+def softmax(steps: Steps, node: Node, epilogue: Epilogue) -> None:
     op, (x,) = node.op, node.inputs
     assert isinstance(op, Softmax | LogSoftmax)
-    for line in lines(schedule, schedule.read(x), [op.axis], epilogue, 20):
+    for line in lines(steps, steps.read(x), [op.axis], epilogue, 20):
         (_stored_softmax if x.quantization else _real_softmax)(line, node)
 
 
@@ -34,7 +34,7 @@ def _real_softmax(line: Lines, node: Node) -> None:
     top = line.fold(largest(F32), scaled)
     if isinstance(node.op, LogSoftmax):
         return _log_softmax(line, top)
-    kept = line.spare(F32)
+    kept = line.scratch(F32)
 
     def power(block: Block) -> Value:
         kept(block).store(value := functions.bounded_exp(scaled(block) - top))
@@ -87,10 +87,10 @@ def _reciprocal(x: Value) -> tuple[Value, Value]:
     return estimate.intrinsic("sadd.sat", estimate), 31 - zeros
 
 
-def layer_norm(schedule: Steps, node: Node, epilogue: Epilogue) -> None:
+def layer_norm(steps: Steps, node: Node, epilogue: Epilogue) -> None:
     op, (x, *affine) = node.op, node.inputs
     assert isinstance(op, LayerNorm)
-    scale, bias = (epilogue.operand(schedule.read(tensor)) for tensor in affine)
+    scale, bias = (epilogue.operand(steps.read(tensor)) for tensor in affine)
     epilogue.begin_with(lambda register, value: value.fma(scale(register), bias(register)))
     count = math.prod(x.dims[axis] for axis in op.axes)
 
@@ -100,11 +100,11 @@ def layer_norm(schedule: Steps, node: Node, epilogue: Epilogue) -> None:
         inverse = 1 / (variance + op.epsilon).intrinsic("sqrt")
         line.write(lambda block: (line.load(block) - mean) * inverse)
 
-    for line in lines(schedule, schedule.read(x), op.axes, epilogue, 5):
+    for line in lines(steps, steps.read(x), op.axes, epilogue, 5):
         normalize(line)
 
 
-def l2_norm(schedule: Steps, node: Node, epilogue: Epilogue) -> None:
+def l2_norm(steps: Steps, node: Node, epilogue: Epilogue) -> None:
     op = node.op
     assert isinstance(op, L2Norm)
 
@@ -113,14 +113,14 @@ def l2_norm(schedule: Steps, node: Node, epilogue: Epilogue) -> None:
         inverse = 1 / squares.intrinsic("sqrt").at_least(op.epsilon)
         line.write(lambda block: line.load(block) * inverse)
 
-    for line in lines(schedule, schedule.read(node.inputs[0]), [op.axis], epilogue, 3):
+    for line in lines(steps, steps.read(node.inputs[0]), [op.axis], epilogue, 3):
         normalize(line)
 
 
-def round_to_int8(schedule: Steps, node: Node, epilogue: Epilogue) -> None:
+def round_to_int8(steps: Steps, node: Node, epilogue: Epilogue) -> None:
     op = node.op
     assert isinstance(op, RoundToInt8)
-    for line in lines(schedule, schedule.read(node.inputs[0]), op.axes, epilogue, 8):
+    for line in lines(steps, steps.read(node.inputs[0]), op.axes, epilogue, 8):
         (_round_asymmetric if op.asymmetric else _round_symmetric)(line)
 
 

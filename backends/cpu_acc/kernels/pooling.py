@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 
 from shoal.backends.cpu_acc.codegen.blocks import Block, computed_as
 from shoal.backends.cpu_acc.codegen.kernel import Kernel
+from shoal.backends.cpu_acc.codegen.steps import Steps
 from shoal.backends.cpu_acc.codegen.values import F32, F64, I32, Value
 from shoal.backends.cpu_acc.codegen.views import TensorView
 from shoal.backends.cpu_acc.kernels.axes import Axis, as_image, as_plane, window_axes
@@ -15,7 +16,6 @@ from shoal.backends.cpu_acc.kernels.lines import Fold, total
 from shoal.backends.cpu_acc.kernels.mapping import forward
 from shoal.backends.cpu_acc.kernels.reductions import fold, largest
 from shoal.backends.cpu_acc.kernels.sliding import Combiner, Tap, slide
-from shoal.backends.cpu_acc.lowering.steps import Steps
 from shoal.graph.ir import Node, Tensor
 from shoal.graph.ops import AveragePool, Pool
 
@@ -32,12 +32,12 @@ def covers_all(op: Pool, x: Tensor) -> bool:
     )
 
 
-def max_pool(schedule: Steps, node: Node, epilogue: Epilogue) -> None:
+def max_pool(steps: Steps, node: Node, epilogue: Epilogue) -> None:
     epilogue.begin_with(clamp(node))
-    _pool(schedule, node, largest(node.inputs[0].dtype, keeps_nan=True), epilogue)
+    _pool(steps, node, largest(node.inputs[0].dtype, keeps_nan=True), epilogue)
 
 
-def average_pool(schedule: Steps, node: Node, epilogue: Epilogue) -> None:
+def average_pool(steps: Steps, node: Node, epilogue: Epilogue) -> None:
     op, (x,), clamped = node.op, node.inputs, clamp(node)
     assert isinstance(op, AveragePool)
     counts = op.counts(x.dims[1:-1])
@@ -49,7 +49,7 @@ def average_pool(schedule: Steps, node: Node, epilogue: Epilogue) -> None:
             return clamped(register, (rounded.to(F64) / count(register)).to(I32))
 
         epilogue.begin_with(mean)
-        return _pool(schedule, node, total(x.dtype), epilogue)
+        return _pool(steps, node, total(x.dtype), epilogue)
     count = epilogue.constant(counts, F32)
 
     def real_mean(register: Register, sums: Value) -> Value:
@@ -58,32 +58,28 @@ def average_pool(schedule: Steps, node: Node, epilogue: Epilogue) -> None:
 
     epilogue.begin_with(real_mean)
     if not x.quantization:
-        return _pool(schedule, node, total(F32), epilogue)
+        return _pool(steps, node, total(F32), epilogue)
     # One pass adds in CpuRef's order, on which the rounding depends.
-    image, source = as_image(x.rank), forward(schedule, schedule.read(x))
+    image, source = as_image(x.rank), forward(steps, steps.read(x))
     pooler = _Pooler(source, total(F32), lambda value: dequantized(value, x))
-    pooler.blank = x.quantized.zero_point
+    pooler.pad_value = x.quantized.zero_point
     axes = as_plane(window_axes(op.window, x.dims[1:-1], node.output.dims[1:-1]))
-    return slide(schedule, source.map(image), axes, pooler, epilogue.map(image))
+    return slide(steps, source.map(image), axes, pooler, epilogue.map(image))
 
 
-def _pool(schedule: Steps, node: Node, how: Fold, epilogue: Epilogue) -> None:
+def _pool(steps: Steps, node: Node, how: Fold, epilogue: Epilogue) -> None:
     op, (source,) = node.op, node.inputs
     assert isinstance(op, Pool)
-    x, image = schedule.read(source), as_image(source.rank)
+    x, image = steps.read(source), as_image(source.rank)
     if covers_all(op, source):
-        return fold(schedule, x, range(1, source.rank - 1), how, epilogue)
+        return fold(steps, x, range(1, source.rank - 1), how, epilogue)
     down, across = as_plane(window_axes(op.window, source.dims[1:-1], node.output.dims[1:-1]))
-    x = forward(schedule, x).map(image)
+    x = forward(steps, x).map(image)
     if math.prod(op.kernel) > SMALL_WINDOW and min(down.taps, across.taps) > 1:
-        narrow = schedule.temporary(
-            (*x.shape[:2], across.outputs, x.shape[3]), computed_as(x.dtype)
-        )
-        slide(
-            schedule, x, (Axis(down.inputs, down.inputs), across), _Pooler(x, how), Epilogue(narrow)
-        )
+        narrow = steps.temporary((*x.shape[:2], across.outputs, x.shape[3]), computed_as(x.dtype))
+        slide(steps, x, (Axis(down.inputs, down.inputs), across), _Pooler(x, how), Epilogue(narrow))
         x, across = narrow, Axis(across.outputs, across.outputs)
-    return slide(schedule, x, (down, across), _Pooler(x, how), epilogue.map(image))
+    return slide(steps, x, (down, across), _Pooler(x, how), epilogue.map(image))
 
 
 class _Pooler(Combiner):
@@ -91,7 +87,7 @@ class _Pooler(Combiner):
         self, x: TensorView, how: Fold, convert: Callable[[Value], Value] = lambda v: v
     ) -> None:
         self._x, self._how, self._convert = x, how, convert
-        self.blank = how.start
+        self.pad_value = how.start
 
     def start(self, kernel: Kernel, block: Block) -> Value:
         return kernel.number(self._how.start, self._how.dtype, kernel.target.lanes)

@@ -1,4 +1,4 @@
-"""Sums, means, extremes and their positions."""
+"""Sums, running sums, means, extremes and their positions."""
 
 import math
 from collections.abc import Iterable
@@ -6,16 +6,18 @@ from functools import partial
 
 import numpy as np
 
-from shoal.backends.cpu_acc.codegen.blocks import Block, computed_as
+from shoal.backends.cpu_acc.codegen.blocks import Block, computed_as, cover, load
+from shoal.backends.cpu_acc.codegen.code import Variable
+from shoal.backends.cpu_acc.codegen.kernel import Extent
+from shoal.backends.cpu_acc.codegen.steps import Steps
 from shoal.backends.cpu_acc.codegen.values import I32, Value
 from shoal.backends.cpu_acc.codegen.views import TensorView
 from shoal.backends.cpu_acc.kernels.epilogue.rescaling import fixed_multiplier, requantize
 from shoal.backends.cpu_acc.kernels.epilogue.stages import Epilogue
 from shoal.backends.cpu_acc.kernels.lines import Fold, Lines, lines, total
-from shoal.backends.cpu_acc.lowering.steps import Steps
 from shoal.graph.errors import BackendError
-from shoal.graph.ir import DType, Node
-from shoal.graph.ops import ArgMax, ArgMin, ReduceMax, ReduceMin, Total
+from shoal.graph.ir import Array, DType, Node
+from shoal.graph.ops import ArgMax, ArgMin, CumSum, ReduceMax, ReduceMin, Total
 
 TOO_LONG = "its sums may pass 32 bits"
 
@@ -42,15 +44,13 @@ def smallest(dtype: DType) -> Fold:
     return Fold(computed_as(dtype), math.inf, lambda a, b: a.intrinsic("minimum", b))
 
 
-def fold(
-    schedule: Steps, x: TensorView, axes: Iterable[int], how: Fold, epilogue: Epilogue
-) -> None:
-    for line in lines(schedule, x, axes, epilogue, 2):
+def fold(steps: Steps, x: TensorView, axes: Iterable[int], how: Fold, epilogue: Epilogue) -> None:
+    for line in lines(steps, x, axes, epilogue, 2):
         line.write_one(line.fold(how, line.load))
 
 
-def sum_or_mean(schedule: Steps, node: Node, epilogue: Epilogue) -> None:
-    op, (x,), target = node.op, node.inputs, schedule.target
+def sum_or_mean(steps: Steps, node: Node, epilogue: Epilogue) -> None:
+    op, (x,), target = node.op, node.inputs, steps.target
     assert isinstance(op, Total)
     if op.is_long(x):  # its sizes were dynamic when it was taken
         raise BackendError(TOO_LONG)
@@ -65,17 +65,17 @@ def sum_or_mean(schedule: Steps, node: Node, epilogue: Epilogue) -> None:
         epilogue.begin_with(lambda _, sums: sums - x.quantized.zero_point * count)
     elif op.divisor(count) > 1:
         epilogue.begin_with(lambda _, sums: sums / op.divisor(count))
-    fold(schedule, schedule.read(x), op.axes, total(x.dtype), epilogue)
+    fold(steps, steps.read(x), op.axes, total(x.dtype), epilogue)
 
 
-def extreme(schedule: Steps, node: Node, epilogue: Epilogue) -> None:
+def extreme(steps: Steps, node: Node, epilogue: Epilogue) -> None:
     op, (x,) = node.op, node.inputs
     assert isinstance(op, ReduceMax | ReduceMin)
     how = largest(x.dtype, keeps_nan=True) if isinstance(op, ReduceMax) else smallest(x.dtype)
-    fold(schedule, schedule.read(x), op.axes, how, epilogue)
+    fold(steps, steps.read(x), op.axes, how, epilogue)
 
 
-def position_of_extreme(schedule: Steps, node: Node, epilogue: Epilogue) -> None:
+def position_of_extreme(steps: Steps, node: Node, epilogue: Epilogue) -> None:
     op, (x,) = node.op, node.inputs
     assert isinstance(op, ArgMax | ArgMin)
     how = largest(x.dtype, keeps_nan=True) if isinstance(op, ArgMax) else smallest(x.dtype)
@@ -84,9 +84,29 @@ def position_of_extreme(schedule: Steps, node: Node, epilogue: Epilogue) -> None
     def position(line: Lines, best: Value, block: Block) -> Value:
         value, kernel = line.load(block), line.kernel
         is_best = value.equals(best) | value.equals(value) ^ 1  # a NaN beats all
-        steps = kernel.numbers([step or 0 for step in block.offsets((1,))], I32)
-        return is_best.select(steps + kernel.index(block.origin[-1]).to(I32), among_ties.start)
+        offsets = kernel.numbers([step or 0 for step in block.offsets((1,))], I32)
+        return is_best.select(offsets + kernel.index(block.origin[-1]).to(I32), among_ties.start)
 
-    for line in lines(schedule, schedule.read(x), [op.axis], epilogue, 6):
+    for line in lines(steps, steps.read(x), [op.axis], epilogue, 6):
         positions = partial(position, line, line.fold(how, line.load))
         line.write_one(line.fold(among_ties, positions).to(computed_as(op.dtype)))
+
+
+def cumulative_sum(steps: Steps, node: Node, epilogue: Epilogue) -> None:
+    """An element at a time, in the order in which CpuRef adds."""
+    op = node.op
+    assert isinstance(op, CumSum)
+
+    def as_lines(array: Array) -> Array:
+        return np.moveaxis(array, op.axis, -1)[..., :: -1 if op.reverse else 1]
+
+    x, epilogue = steps.read(node.inputs[0]).map(as_lines), epilogue.map(as_lines)
+    (*outer, length), kernel, lanes = x.shape, steps.kernel(), steps.target.lanes
+    for line in kernel.positions(outer, kernel.rows):
+        total = Variable(kernel.number(0, computed_as(x.dtype), lanes))
+        for step in kernel.range(0, length):
+            (block,) = cover((*line, step), [1], lanes)
+            before = total.value
+            total.value = after = before + load(kernel, x, block)
+            epilogue.finish(kernel, [block], [before if op.exclusive else after])
+    steps.add(kernel, Extent(math.prod(outer), 4 * x.array.size))

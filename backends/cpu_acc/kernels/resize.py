@@ -16,22 +16,22 @@ from shoal.backends.cpu_acc.codegen.blocks import (
 )
 from shoal.backends.cpu_acc.codegen.kernel import Extent, Kernel
 from shoal.backends.cpu_acc.codegen.memory import Offsets, Pointer
+from shoal.backends.cpu_acc.codegen.steps import Steps
 from shoal.backends.cpu_acc.codegen.values import F32, I32, I64, U8, Index, Value, offset_of
 from shoal.backends.cpu_acc.codegen.views import TensorView, merged, reshaping
 from shoal.backends.cpu_acc.kernels.epilogue.stages import Epilogue
 from shoal.backends.cpu_acc.kernels.mapping import apply, reshaped
-from shoal.backends.cpu_acc.lowering.steps import Steps
 from shoal.graph.ir import Array, DType, Node
 from shoal.graph.ops import Resize
 
 Taps = tuple[Array, Array]  # positions and weights, both [outputs, taps]
 
 
-def resize(schedule: Steps, node: Node, epilogue: Epilogue) -> None:
+def resize(steps: Steps, node: Node, epilogue: Epilogue) -> None:
     op, source = node.op, node.inputs[0]
     assert isinstance(op, Resize)
     op = op.resolved_for(node)
-    old, new, x = source.dims, node.output.dims, schedule.read(source)
+    old, new, x = source.dims, node.output.dims, steps.read(source)
     is_stored = source.dtype.kind != "f" and op.mode != "nearest"
     taps = [
         op.stored_taps(source.dtype, old[axis], new[axis])
@@ -42,21 +42,21 @@ def resize(schedule: Steps, node: Node, epilogue: Epilogue) -> None:
     first, end = min(op.axes), max(op.axes) + 1
     outer, channels = new[:first], math.prod(new[end:])
     down, across = [(np.zeros((1, 1), I64), np.ones((1, 1))), *taps][-2:]
-    x = reshaped(schedule, x, (*outer, *[1, *old[first:end]][-2:], channels))
+    x = reshaped(steps, x, (*outer, *[1, *old[first:end]][-2:], channels))
     shape = (*outer, len(down[0]), len(across[0]), channels)
     try:
         direct = epilogue.map(reshaping(shape))
     except ValueError:  # the last axes of the output do not lie in one run
-        whole = schedule.temporary(new, source.dtype)
-        _resample(schedule, x, down, across, Epilogue(whole.reshape(shape)), op.mode == "nearest")
-        return apply(schedule, whole, epilogue)
-    return _resample(schedule, x, down, across, direct, op.mode == "nearest")
+        whole = steps.temporary(new, source.dtype)
+        _resample(steps, x, down, across, Epilogue(whole.reshape(shape)), op.mode == "nearest")
+        return apply(steps, whole, epilogue)
+    return _resample(steps, x, down, across, direct, op.mode == "nearest")
 
 
 def _resample(
-    schedule: Steps, x: TensorView, down: Taps, across: Taps, epilogue: Epilogue, is_nearest: bool
+    steps: Steps, x: TensorView, down: Taps, across: Taps, epilogue: Epilogue, is_nearest: bool
 ) -> None:
-    kernel, lanes = schedule.kernel(), schedule.target.lanes
+    kernel, lanes = steps.kernel(), steps.target.lanes
     *outer, lines, pixels, channels = epilogue.shape
     # TFLite weighs uint8 in float32 and adds the four terms in its own order, which must be kept.
     in_order = x.dtype == U8 and not is_nearest
@@ -93,7 +93,7 @@ def _resample(
                     epilogue.finish(kernel, blocks, sums if is_nearest else _rounded(sums, x.dtype))
 
     cycles = math.prod(epilogue.shape[:-1]) * (3 + 2 * -(-channels // lanes))
-    schedule.add(kernel, Extent(lines, cycles, 1, math.prod(outer)), *epilogue.flows(None, -3))
+    steps.add(kernel, Extent(lines, cycles, 1, math.prod(outer)), *epilogue.row_accesses(None, -3))
 
 
 def _taps(

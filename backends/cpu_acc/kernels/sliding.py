@@ -11,11 +11,11 @@ import numpy as np
 from shoal.backends.cpu_acc.codegen.blocks import Block, Position, address, in_registers
 from shoal.backends.cpu_acc.codegen.kernel import Extent, Kernel
 from shoal.backends.cpu_acc.codegen.memory import Offsets, Pointer
+from shoal.backends.cpu_acc.codegen.steps import Steps
 from shoal.backends.cpu_acc.codegen.values import Index, Value, least
 from shoal.backends.cpu_acc.codegen.views import TensorView, constant_view
 from shoal.backends.cpu_acc.kernels.axes import Axes, Axis
 from shoal.backends.cpu_acc.kernels.epilogue.stages import Epilogue
-from shoal.backends.cpu_acc.lowering.steps import Steps
 
 _MOST_TERMS = 200  # in one tile, to bound the code
 
@@ -28,7 +28,7 @@ class Combiner:
     """What is done with the values in a window. It takes `depth` lines of input at once."""
 
     depth = 1
-    blank: float = 0  # the element that stands in the padding
+    pad_value: float = 0  # the element that stands in the padding
 
     def start(self, kernel: Kernel, block: Block) -> Value:
         raise NotImplementedError
@@ -47,11 +47,9 @@ class _Tile(NamedTuple):
     channels: int
 
 
-def slide(
-    schedule: Steps, x: TensorView, axes: Axes, combiner: Combiner, epilogue: Epilogue
-) -> None:
+def slide(steps: Steps, x: TensorView, axes: Axes, combiner: Combiner, epilogue: Epilogue) -> None:
     """`x [N, H, W, C]`, which is `forward`, into the epilogue's `[N, H', W', C]`."""
-    kernel, (down, across) = schedule.kernel(), axes
+    kernel, (down, across) = steps.kernel(), axes
     tile, channels = _choose_tile(kernel, axes, x.shape[-1], combiner), x.shape[-1]
     needed = sorted(
         {n * down.stride + k * down.dilation for n in range(tile.lines) for k in range(down.taps)}
@@ -59,7 +57,7 @@ def slide(
 
     for (image,) in kernel.positions(x.shape[:1], kernel.parts):
         for line in kernel.tiles(*kernel.rows, tile.lines):
-            sources = line_pointers(kernel, x, down, (image, line), needed, combiner.blank)
+            sources = line_pointers(kernel, x, down, (image, line), needed, combiner.pad_value)
             for pixel, example in tiles_across(kernel, across, tile.pixels):
                 for channel in kernel.tiles(0, channels, tile.channels):
                     origin = (image, line, pixel, channel)
@@ -70,17 +68,22 @@ def slide(
 
     terms = math.prod(epilogue.shape) / kernel.target.lanes * (down.taps * across.taps + 8)
     extent = Extent(down.outputs, 0.7 * terms, tile.lines, x.shape[0])
-    schedule.add(kernel, extent, *epilogue.flows(down.flow(x), -3))
+    steps.add(kernel, extent, *epilogue.row_accesses(down.row_access(x), -3))
 
 
 def line_pointers(
-    kernel: Kernel, x: TensorView, down: Axis, at: Position, steps: Iterable[int], blank: float
+    kernel: Kernel,
+    x: TensorView,
+    down: Axis,
+    at: Position,
+    offsets: Iterable[int],
+    pad_value: float,
 ) -> dict[int, Pointer]:
-    """The lines of input so many steps into the window of an image's line of output."""
+    """The lines of input at these offsets into the window of an image's line of output."""
     (image, line), size = at, (x.shape[-2] - 1) * x.strides[-2] + x.shape[-1]
-    padding = constant_view(np.full(size, blank + x.flip), x.stored)
+    padding = constant_view(np.full(size, pad_value + x.flip), x.stored)
     pointers = {}
-    for step in steps:
+    for step in offsets:
         source = kernel.index(line * down.stride + (step - down.before))
         pointers[step] = address(kernel, x, (image, source, 0, 0))
         if down.is_padded:
@@ -150,7 +153,7 @@ def _window(
         )
     ]
     totals = [combiner.start(kernel, block) for block in blocks]
-    blanks = kernel.number(combiner.blank + x.flip, x.stored, lanes)
+    padding = kernel.number(combiner.pad_value + x.flip, x.stored, lanes)
 
     def offsets(block: Block, tap: int) -> Offsets:
         starts = {
@@ -179,9 +182,9 @@ def _window(
             is_padded = any(
                 c and n is None for c, n in zip(blocks[uses[0][0]].cells, read, strict=True)
             )
-            needs_blanks = is_padded or len({blocks[at].cells.count(None) for at, _ in uses}) > 1
+            needs_padding = is_padded or len({blocks[at].cells.count(None) for at, _ in uses}) > 1
             operand = combiner.operand(
-                [lines[s].gather(read, blanks if needs_blanks else None) for s in group]
+                [lines[s].gather(read, padding if needs_padding else None) for s in group]
             )
             for at, window_tap in uses:
                 totals[at] = combiner.add(kernel, blocks[at], totals[at], operand, window_tap)

@@ -11,13 +11,13 @@ from shoal.backends.cpu_acc.kernels.axes import Axes
 
 
 class Staging(NamedTuple):
-    """Of `x [*outer, H, W, C]`. Integers get `shift` added, and padding is `blank`."""
+    """Of `x [*outer, H, W, C]`. Integers get `shift` added, and padding is `pad_value`."""
 
     kernel: Kernel
     x: TensorView
     axes: Axes
     shift: int = 0
-    blank: int = 0
+    pad_value: int = 0
 
     @property
     def width(self) -> int:
@@ -35,18 +35,18 @@ class Staging(NamedTuple):
             with kernel.when(is_inside):
                 self._line((*outer, source), destination)
             with kernel.when(is_inside ^ 1):
-                self._blank(destination, pitch)
+                self._pad(destination, pitch)
 
     def _line(self, line: Position, destination: Pointer) -> None:
         across, channels = self.axes[1], self.x.shape[-1]
         left, first = min(max(across.before, 0), self.width), max(-across.before, 0)
         pixels = max(min(across.inputs - first, self.width - left), 0)
-        self._blank(destination, left * channels)
+        self._pad(destination, left * channels)
         if pixels:
             inside = self.x.map(lambda array: array[..., first : first + pixels, :])
             self._convert(inside, line, destination + left * channels)
         right = self.width - left - pixels
-        self._blank(destination + (left + pixels) * channels, right * channels)
+        self._pad(destination + (left + pixels) * channels, right * channels)
 
     def _convert(self, x: TensorView, line: Position, destination: Pointer) -> None:
         kernel, dtype = self.kernel, destination.dtype
@@ -63,8 +63,8 @@ class Staging(NamedTuple):
                 start = destination + offset_of(block.origin[-2:], (columns, 1))
                 start.scatter(value, block.offsets((columns, 1)))
 
-    def _blank(self, destination: Pointer, count: int) -> None:
+    def _pad(self, destination: Pointer, count: int) -> None:
         kernel, dtype = self.kernel, destination.dtype
         lanes = kernel.target.vector_bytes // dtype.itemsize
         for start, width in kernel.spans(count, lanes):
-            (destination + start).store(kernel.number(self.blank, dtype, lanes), width)
+            (destination + start).store(kernel.number(self.pad_value, dtype, lanes), width)

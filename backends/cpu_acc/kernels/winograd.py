@@ -3,7 +3,7 @@
 Each square of input is transformed, so that convolution becomes one matrix product for each of the
 square's positions. The results are transformed back into a smaller square of output.
 
-The transforms mix a whole square, so an infinite, NaN or huge input would spoil outputs whose
+The transforms mix a whole square, so an infinite, NaN or huge input would corrupt outputs whose
 windows do not hold it. The kernel reports such an input, and the item is run again without them.
 """
 
@@ -19,6 +19,8 @@ from numpy.polynomial.polynomial import polyfromroots, polyval
 from shoal.backends.cpu_acc.codegen.blocks import cover, in_registers, load, store
 from shoal.backends.cpu_acc.codegen.code import Variable
 from shoal.backends.cpu_acc.codegen.kernel import BEYOND_WINOGRAD, Extent
+from shoal.backends.cpu_acc.codegen.row_access import row_access
+from shoal.backends.cpu_acc.codegen.steps import Steps
 from shoal.backends.cpu_acc.codegen.values import F32, Value
 from shoal.backends.cpu_acc.codegen.views import TensorView
 from shoal.backends.cpu_acc.kernels.axes import Axes, Axis
@@ -26,8 +28,6 @@ from shoal.backends.cpu_acc.kernels.epilogue.stages import Epilogue
 from shoal.backends.cpu_acc.kernels.layer import Layer
 from shoal.backends.cpu_acc.kernels.mapping import forward
 from shoal.backends.cpu_acc.kernels.sliding import line_pointers, tiles_across
-from shoal.backends.cpu_acc.lowering.steps import Steps
-from shoal.backends.cpu_acc.scheduling.row_access import flow
 from shoal.graph.ir import Array
 
 # Where the polynomials are evaluated, by the side of a square of output. Points near 1 round less.
@@ -62,7 +62,7 @@ def best_side(lanes: int, axes: Axes, channels: int, columns: int) -> int | None
 
 
 def winograd(
-    schedule: Steps,
+    steps: Steps,
     x: TensorView,
     axes: Axes,
     layer: Layer,
@@ -71,14 +71,14 @@ def winograd(
     multiply: Multiply,
 ) -> None:
     """`multiply` lowers a grouped 1x1 convolution of `[groups, rows, 1, C]`."""
-    schedule.has_winograd = True
+    steps.has_winograd = True
     transforms, points = _transforms(side), (side + 2) ** 2
     down, across = (
         Axis(a.inputs, -(-a.outputs // side), side + 2, side, 1, a.before) for a in axes
     )
     squares = x.shape[0], down.outputs, across.outputs
-    data, results = (_by_square(schedule, squares, points, v.shape[-1]) for v in (x, epilogue))
-    _transform_data(schedule, forward(schedule, x), (down, across), transforms.data, data)
+    data, results = (_by_square(steps, squares, points, v.shape[-1]) for v in (x, epilogue))
+    _transform_data(steps, forward(steps, x), (down, across), transforms.data, data)
 
     def by_point(array: Array) -> Array:
         return array.reshape(-1, points, 1, array.shape[-1], copy=False).swapaxes(0, 1)
@@ -89,7 +89,7 @@ def winograd(
     multiply(data.map(by_point), unbiased, Epilogue(results.map(by_point)))
     bias = epilogue.constant(layer.bias, F32)
     epilogue.begin_with(lambda register, value: value + bias(register))
-    _transform_results(schedule, results, transforms.results, epilogue)
+    _transform_results(steps, results, transforms.results, epilogue)
 
 
 @cache
@@ -105,19 +105,19 @@ def _transforms(side: int) -> _Transforms:
     )
 
 
-def _by_square(schedule: Steps, squares: Sequence[int], points: int, channels: int) -> TensorView:
+def _by_square(steps: Steps, squares: Sequence[int], points: int, channels: int) -> TensorView:
     """`[N, down, across, points, C]`, spaced so that squares fall in different cache sets."""
-    lanes = schedule.target.lanes
+    lanes = steps.target.lanes
     width = -(-channels // lanes) * lanes
-    flat = schedule.temporary((*squares, points * width + 16), F32)
+    flat = steps.temporary((*squares, points * width + 16), F32)
     whole = flat.map(lambda array: array[..., :-16]).reshape((*squares, points, width))
     return whole.map(lambda array: array[..., :channels])
 
 
 def _transform_data(
-    schedule: Steps, x: TensorView, axes: Axes, matrix: Array, data: TensorView
+    steps: Steps, x: TensorView, axes: Axes, matrix: Array, data: TensorView
 ) -> None:
-    kernel, (down, across), lanes = schedule.kernel(), axes, schedule.target.lanes
+    kernel, (down, across), lanes = steps.kernel(), axes, steps.target.lanes
     channels, taps = x.shape[-1], range(down.taps)
     width, zeros = min(channels, lanes), kernel.number(0, F32, lanes)
     # Every input of a square counts towards a corner of its transform. The point that follows the
@@ -150,13 +150,13 @@ def _transform_data(
         kernel.leave(BEYOND_WINOGRAD)
     cycles = data.array.size / width * (down.stride + 1)
     extent = Extent(down.outputs, cycles, 1, x.shape[0])
-    schedule.add(kernel, extent, down.flow(x), flow(data, 1))
+    steps.add(kernel, extent, down.row_access(x), row_access(data, 1))
 
 
 def _transform_results(
-    schedule: Steps, results: TensorView, matrix: Array, epilogue: Epilogue
+    steps: Steps, results: TensorView, matrix: Array, epilogue: Epilogue
 ) -> None:
-    kernel, lanes, (side, span) = schedule.kernel(), schedule.target.lanes, matrix.shape
+    kernel, lanes, (side, span) = steps.kernel(), steps.target.lanes, matrix.shape
     images, lines, pixels, channels = epilogue.shape
     width = min(channels, lanes)
     for (image,) in kernel.positions([images], kernel.parts):
@@ -180,7 +180,7 @@ def _transform_results(
                             ]
                             epilogue.finish(kernel, blocks, values[step::side][:count])
     cycles = results.array.size / width * (side + 1)
-    schedule.add(kernel, Extent(results.shape[1], cycles, 1, images), flow(results, 1))
+    steps.add(kernel, Extent(results.shape[1], cycles, 1, images), row_access(results, 1))
 
 
 def _both_ways(matrix: Array, square: Sequence[Sequence[Value]]) -> list[Value]:

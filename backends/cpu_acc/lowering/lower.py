@@ -9,13 +9,13 @@ import numpy as np
 from shoal.backends.compiler.fusion import Fused, fuse
 from shoal.backends.cpu_acc.codegen.instructions import saturate
 from shoal.backends.cpu_acc.codegen.kernel import Step
+from shoal.backends.cpu_acc.codegen.steps import Steps
 from shoal.backends.cpu_acc.codegen.values import F16, F32
 from shoal.backends.cpu_acc.codegen.views import Allocation, constant_view
 from shoal.backends.cpu_acc.kernels.epilogue import elementwise
 from shoal.backends.cpu_acc.kernels.epilogue.stages import Epilogue
 from shoal.backends.cpu_acc.kernels.mapping import apply, copy
-from shoal.backends.cpu_acc.kernels.movement import wanted_places
-from shoal.backends.cpu_acc.lowering.steps import Steps
+from shoal.backends.cpu_acc.kernels.movement import input_destinations
 from shoal.backends.cpu_acc.lowering.support import RULES, Computes, Moves
 from shoal.graph.ir import Graph, Node, Tensor
 
@@ -29,26 +29,26 @@ class Lowered(NamedTuple):
     has_winograd: bool
 
 
-def lower(graph: Graph, schedule: Steps) -> Lowered:
+def lower(graph: Graph, steps: Steps) -> Lowered:
     inputs, outputs = (
         [Allocation("argument", np.empty(tensor.dims, tensor.dtype)) for tensor in tensors]
         for tensors in (graph.inputs, graph.outputs)
     )
-    schedule.views |= {t.name: buffer.whole for t, buffer in zip(graph.inputs, inputs, strict=True)}
-    schedule.homes |= {t.name: b.whole for t, b in zip(graph.outputs, outputs, strict=True)}
+    steps.views |= {t.name: buffer.whole for t, buffer in zip(graph.inputs, inputs, strict=True)}
+    steps.destinations |= {t.name: b.whole for t, b in zip(graph.outputs, outputs, strict=True)}
     for node in reversed(graph.nodes):
         if isinstance(RULES.get(type(node.op)), Moves):
-            for tensor, place in wanted_places(schedule, node):
-                schedule.homes.setdefault(tensor.name, place)
+            for tensor, place in input_destinations(steps, node):
+                steps.destinations.setdefault(tensor.name, place)
     for group in fuse(graph, _joins):
-        schedule.nodes = tuple(node.name for node in group.nodes)
-        _lower_group(schedule, group)
+        steps.nodes = tuple(node.name for node in group.nodes)
+        _lower_group(steps, group)
     for tensor, buffer in zip(graph.outputs, outputs, strict=True):
         producer = graph.producers.get(tensor.name)
-        schedule.nodes = (producer.name,) if producer else ()
-        copy(schedule, schedule.read(tensor), buffer.whole)
+        steps.nodes = (producer.name,) if producer else ()
+        copy(steps, steps.read(tensor), buffer.whole)
     flushes = not any(map(_has_subnormal_number, graph.nodes))
-    return Lowered(schedule.steps, inputs + outputs, flushes, schedule.has_winograd)
+    return Lowered(steps.in_order, inputs + outputs, flushes, steps.has_winograd)
 
 
 def _has_subnormal_number(node: Node) -> bool:
@@ -71,27 +71,25 @@ def _is_empty(node: Node) -> bool:
     return any(not tensor.size for tensor in node.inputs + node.outputs)
 
 
-def _lower_group(schedule: Steps, group: Fused) -> None:
+def _lower_group(steps: Steps, group: Fused) -> None:
     head, rule = group.head, RULES.get(type(group.head.op))
     if not any(t.size for t in head.outputs) or (_is_empty(head) and not isinstance(rule, Moves)):
         # Nothing, or a sum or the like of nothing: no value of an input can matter.
         results = head.evaluate(*(_any_value(tensor) for tensor in head.inputs))
-        schedule.views |= {
+        steps.views |= {
             t.name: constant_view(r) for t, r in zip(head.outputs, results, strict=True)
         }
     elif isinstance(rule, Moves):
-        rule.lower(schedule, head)
+        rule.lower(steps, head)
     elif isinstance(rule, Computes):
-        rule.lower(schedule, head, _epilogue(schedule, group.epilogue, head.output))
+        rule.lower(steps, head, _epilogue(steps, group.epilogue, head.output))
     elif not group.epilogue and elementwise.only_flips(head):
-        x = schedule.read(head.inputs[0])
+        x = steps.read(head.inputs[0])
         retyped = x.map(lambda array: array.view(head.output.dtype))
-        schedule.views[head.output.name] = replace(retyped, flipped=not x.flipped)
+        steps.views[head.output.name] = replace(retyped, flipped=not x.flipped)
     else:
         first = max(head.inputs, key=lambda tensor: tensor.size)
-        apply(
-            schedule, schedule.read(first), _epilogue(schedule, group.nodes, first, is_stored=True)
-        )
+        apply(steps, steps.read(first), _epilogue(steps, group.nodes, first, is_stored=True))
 
 
 def _any_value(tensor: Tensor) -> np.ndarray:
@@ -99,15 +97,15 @@ def _any_value(tensor: Tensor) -> np.ndarray:
 
 
 def _epilogue(
-    schedule: Steps, nodes: Sequence[Node], carried: Tensor, is_stored: bool = False
+    steps: Steps, nodes: Sequence[Node], carried: Tensor, is_stored: bool = False
 ) -> Epilogue:
-    epilogue = Epilogue(schedule.write(nodes[-1].output if nodes else carried))
+    epilogue = Epilogue(steps.write(nodes[-1].output if nodes else carried))
     for node in nodes:
         # A value that skips memory must still become what memory would have made of it.
         if not is_stored and carried.dtype == F16:
             epilogue.stages.append(lambda _, value: value.to(F16).to(F32))
         elif not is_stored and carried.quantization and (dtype := carried.dtype).itemsize < 4:
             epilogue.stages.append(lambda _, value, dtype=dtype: saturate(value, dtype))  # type: ignore[misc]
-        elementwise.append(schedule, epilogue, node, carried)
+        elementwise.append(steps, epilogue, node, carried)
         carried, is_stored = node.output, False
     return epilogue

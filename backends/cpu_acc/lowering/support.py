@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from shoal.backends.compiler.operands import BYTES, are_quantized_bytes
+from shoal.backends.cpu_acc.codegen.steps import Steps
 from shoal.backends.cpu_acc.codegen.values import BOOL, F16, F32, I8, I16, I32, I64, U8
 from shoal.backends.cpu_acc.kernels import (
     convolution,
@@ -17,32 +18,30 @@ from shoal.backends.cpu_acc.kernels import (
     pooling,
     reductions,
     resize,
-    running,
 )
 from shoal.backends.cpu_acc.kernels.epilogue import elementwise
 from shoal.backends.cpu_acc.kernels.epilogue.stages import Epilogue
-from shoal.backends.cpu_acc.lowering.steps import Steps
 from shoal.backends.cpu_acc.targets import Target
 from shoal.graph import ops
 from shoal.graph.ir import Node, Op, Tensor
 from shoal.graph.ops.pooling import LONGEST_ORDERED_SUM
 from shoal.graph.ops.reduction import LONGEST_BYTE_SUM
 
-Objection = Callable[[Node, Any], str | None]  # from a node and its operator: why not, or None
+SupportCheck = Callable[[Node, Any], str | None]  # from a node and its operator: why not, or None
 
 
 class Computes(NamedTuple):
     """A kernel that hands its results to an epilogue."""
 
     lower: Callable[[Steps, Node, Epilogue], None]
-    objection: Objection
+    check: SupportCheck
 
 
 class Moves(NamedTuple):
     """One that writes its outputs itself, or only views them."""
 
     lower: Callable[[Steps, Node], None]
-    objection: Objection = lambda *_: None
+    check: SupportCheck = lambda *_: None
 
 
 def refusal(node: Node, target: Target) -> str | None:
@@ -52,7 +51,7 @@ def refusal(node: Node, target: Target) -> str | None:
         return f"no kernel takes {odd.pop()}"
     if rule is None:
         return None if elementwise.method(node) else f"no kernel for {op.kind}{_types(node)}"
-    return rule.objection(node, op)
+    return rule.check(node, op)
 
 
 def _types(node: Node) -> str:
@@ -197,7 +196,7 @@ RULES: dict[type[Op], Computes | Moves] = {
             reductions.position_of_extreme, lambda n, _: _unless(n.inputs[0].dtype != BOOL, n)
         ),
     ),
-    ops.CumSum: Computes(running.cumulative_sum, _running),
+    ops.CumSum: Computes(reductions.cumulative_sum, _running),
     ops.Softmax: Computes(normalization.softmax, _softmax),
     ops.LogSoftmax: Computes(normalization.softmax, _floats),
     ops.LayerNorm: Computes(normalization.layer_norm, _layer_norm),

@@ -1,22 +1,23 @@
 """Machine code and constants by the hash of their content, in memory once, and on disk."""
 
-import hashlib
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Iterable
+from functools import partial
 from typing import TypeVar
-from weakref import WeakValueDictionary, finalize
+from weakref import WeakValueDictionary
 
 import numpy as np
 
 from shoal.backends.cache import DiskCache
-from shoal.backends.cpu_acc.codegen.compiler import LLVM_VERSION, Function, compile_object
-from shoal.backends.cpu_acc.codegen.kernel import ALIGNMENT
+from shoal.backends.cpu_acc.codegen.compiler import (
+    Function,
+    compile_object,
+    function_key,
+)
+from shoal.backends.cpu_acc.codegen.views import aligned_array
 from shoal.backends.cpu_acc.targets import Target
 from shoal.graph.ir import Array
-from shoal.graph.serialization import fingerprint
 
 Loaded = TypeVar("Loaded", Function, Array)
-
-_packed: WeakValueDictionary[Hashable, Array] = WeakValueDictionary()
 
 
 class CodeCache:
@@ -29,16 +30,19 @@ class CodeCache:
         self._constants: WeakValueDictionary[str, Array] = WeakValueDictionary()
         self._held: list[object] = []
 
-    def add_function(self, source: str) -> str:
-        key = function_key(source, self.target)
-        return self._add(
-            key, self._functions, Function, lambda: compile_object(source, self.target)
-        )
+    def add_functions(self, sources: Iterable[str]) -> list[Function]:
+        return [
+            self._add(
+                function_key(source, self.target),
+                self._functions,
+                Function,
+                partial(compile_object, source, self.target),
+            )
+            for source in sources
+        ]
 
-    def add_constant(self, array: Array) -> str:
-        return self._add(
-            fingerprint(array), self._constants, lambda _: _aligned(array), array.tobytes
-        )
+    def add_constant(self, key: str, array: Array) -> None:
+        self._add(key, self._constants, lambda _: aligned_array(array), array.tobytes)
 
     def function(self, key: str) -> Function:
         """Raises KeyError if it has left the disk, as does `constant`."""
@@ -56,14 +60,14 @@ class CodeCache:
         loaded: WeakValueDictionary[str, Loaded],
         load: Callable[[bytes], Loaded],
         make: Callable[[], bytes],
-    ) -> str:
+    ) -> Loaded:
         try:
             entry = self._get(key, loaded, load)
         except KeyError:
             self.disk.put(key, data := make())
             entry = loaded[key] = load(data)
         self._held.append(entry)
-        return key
+        return entry
 
     def _get(
         self, key: str, loaded: WeakValueDictionary[str, Loaded], load: Callable[[bytes], Loaded]
@@ -75,32 +79,5 @@ class CodeCache:
         return entry
 
 
-def function_key(source: str, target: Target) -> str:
-    return hashlib.sha256(f"{LLVM_VERSION} {target} {source}".encode()).hexdigest()
-
-
-def aligned_bytes(count: int) -> Array:
-    spacious = np.empty(count + ALIGNMENT, np.uint8)
-    start = -spacious.ctypes.data % ALIGNMENT
-    return spacious[start : start + count]
-
-
-def packed_once(weights: Array, layout: Hashable, pack: Callable[[], Array]) -> Array:
-    """What another shape's program has already made of these very weights, while that lives."""
-    key = id(weights), layout
-    if (packed := _packed.get(key)) is None:
-        packed = _packed[key] = _aligned(pack())
-        finalize(weights, _packed.pop, key, None)
-    return packed
-
-
-def _aligned(array: Array) -> Array:
-    if array.flags.c_contiguous and array.ctypes.data % ALIGNMENT == 0:
-        return array
-    copy = aligned_bytes(array.nbytes).view(array.dtype).reshape(array.shape)
-    copy[...] = array
-    return copy
-
-
 def _as_array(data: bytes) -> Array:
-    return _aligned(np.frombuffer(data, np.uint8))
+    return aligned_array(np.frombuffer(data, np.uint8))

@@ -6,38 +6,37 @@ from time import perf_counter
 
 import numpy as np
 
-from shoal.backends.cpu_acc.runtime import task_runner
-from shoal.backends.cpu_acc.runtime.linker import Linked
+from shoal.backends.cpu_acc.runtime.linker import LinkedSchedule
 from shoal.backends.cpu_acc.runtime.thread_pool import ThreadPool
 from shoal.backends.cpu_acc.scheduling.row_tiling import Piece
-from shoal.backends.cpu_acc.scheduling.tasks import make_plan
+from shoal.backends.cpu_acc.scheduling.tasks import MOST_TASKS, make_task_list
 from shoal.graph.errors import InputError
 from shoal.graph.ir import Array
 
-_WORTH_SHARING = 1_000_000  # cycles: below this, waking a helper costs more than it saves
+_WORTH_SHARING = 1_000_000  # cycles: below this, waking a worker costs more than it saves
 
 
 class NativeProgram:
     """`direct` gives the same subgraph without Winograd's method, for the items that need it."""
 
     def __init__(
-        self, linked: Linked, team: ThreadPool, direct: Callable[[], "NativeProgram"]
+        self, linked: LinkedSchedule, pool: ThreadPool, direct: Callable[[], "NativeProgram"]
     ) -> None:
-        recipe = linked.recipe
-        self._direct = cache(direct) if recipe.has_winograd else None  # it keeps the graph alive
-        cycles = sum(call.cycles for calls, _ in recipe.chains for call in calls)
-        self._shares = team.threads > 1 and cycles > _WORTH_SHARING
-        self._plan = make_plan(recipe, 1)
-        shared = make_plan(recipe, team.threads) if self._shares else self._plan
+        schedule = linked.schedule
+        self._direct = cache(direct) if schedule.has_winograd else None  # it keeps the graph alive
+        cycles = sum(call.cycles for calls, _ in schedule.chains for call in calls)
+        self._shares = pool.threads > 1 and cycles > _WORTH_SHARING
+        self._task_list = make_task_list(schedule, 1)
+        shared = make_task_list(schedule, pool.threads) if self._shares else self._task_list
         # For each thread that has an item of its own.
-        self.working_bytes = recipe.arena_bytes + max(
-            self._plan.scratch_bytes, shared.scratch_bytes
+        self.working_bytes = schedule.arena_bytes + max(
+            self._task_list.scratch_bytes, shared.scratch_bytes
         )
-        team.reserve(self.working_bytes)
-        self._linked, self._team = linked, team
-        self._input_bytes = list(recipe.input_bytes)
-        self._outputs = [(tuple(shape), np.dtype(dtype)) for shape, dtype in recipe.outputs]
-        self._alone = linked.tables(self._plan.phases)
+        pool.reserve(self.working_bytes)
+        self._linked, self._pool = linked, pool
+        self._input_bytes = list(schedule.input_bytes)
+        self._outputs = [(tuple(shape), np.dtype(dtype)) for shape, dtype in schedule.outputs]
+        self._alone = linked.tables(self._task_list.phases)
         self._one = linked.tables(shared.phases) if self._shares else self._alone
 
     def __call__(self, *arrays: Array) -> list[Array]:
@@ -48,20 +47,20 @@ class NativeProgram:
     def into(self, outputs: Sequence[Array], arrays: Sequence[Array]) -> None:
         """Writes into the caller's arrays, which must be dense and of the right sizes."""
         arguments = (*self._dense(arrays), *outputs)
-        if not self._team.run(self._one.address, arguments, 1 - self._shares):
+        if not self._pool.run(self._one.address, arguments, 1 - self._shares):
             assert self._direct
             self._direct().into(outputs, arrays)
 
     def batch(self, items: Sequence[Sequence[Array]]) -> list[list[Array]]:
         """Each thread takes whole items. Those that are left over are shared."""
-        spread = len(items) - len(items) % self._team.threads * self._shares
+        spread = len(items) - len(items) % self._pool.threads * self._shares
         results = [
             [np.empty(shape, dtype) for shape, dtype in self._outputs] for _ in range(spread)
         ]
-        for first in range(0, spread, task_runner.MOST_TASKS):
-            chunk = range(first, min(first + task_runner.MOST_TASKS, spread))
+        for first in range(0, spread, MOST_TASKS):
+            chunk = range(first, min(first + MOST_TASKS, spread))
             arrays = tuple(a for at in chunk for a in (*self._dense(items[at]), *results[at]))
-            if not self._team.run(self._alone.address, arrays, len(chunk)):
+            if not self._pool.run(self._alone.address, arrays, len(chunk)):
                 for at in chunk:  # one by one, so that no result depends on its batch
                     self.into(results[at], items[at])
         return results + [self(*arrays) for arrays in items[spread:]]
@@ -69,11 +68,11 @@ class NativeProgram:
     def profile(self, *arrays: Array) -> list[tuple[Sequence[str], float]]:
         """The seconds that each kernel takes on one thread, with the nodes that it computes."""
         outputs = [np.empty(shape, dtype) for shape, dtype in self._outputs]
-        arguments, (task,) = (*self._dense(arrays), *outputs), self._plan.phases[0]
+        arguments, (task,) = (*self._dense(arrays), *outputs), self._task_list.phases[0]
         times: dict[int, tuple[Sequence[str], float]] = {}
         for piece, tables in [(piece, self._linked.tables([[[piece]]])) for piece in task]:
             start = perf_counter()
-            self._team.run(tables.address, arguments, 1)
+            self._pool.run(tables.address, arguments, 1)
             seconds = perf_counter() - start
             if isinstance(piece, Piece):  # a chain comes back to each of its calls
                 nodes, before = times.get(id(piece.call), (piece.call.nodes, 0))

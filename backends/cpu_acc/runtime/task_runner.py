@@ -1,8 +1,8 @@
-"""Generates the native code that runs a plan: one call from Python, on any number of threads.
+"""Generates the native code that runs a task list: one call from Python, on any number of threads.
 
-A plan is phases of tasks, and a task is a run of kernel calls. Each thread starts on its own share
-of a phase's tasks, and then takes what others have not reached. None waits for a thread to arrive,
-so a slow core only helps. Everything here is a table of 64-bit words.
+A task list is phases of tasks, and a task is a run of kernel calls. Each thread starts on its own
+share of a phase's tasks, and then steals what others have not reached. None waits for a thread to
+arrive, so a slow core only helps. Everything here is a table of 64-bit words.
 """
 
 from collections.abc import Iterator
@@ -10,13 +10,12 @@ from contextlib import contextmanager
 from enum import IntEnum
 
 from shoal.backends.cpu_acc.codegen.code import Code, Variable
-from shoal.backends.cpu_acc.codegen.memory import Pointer
+from shoal.backends.cpu_acc.codegen.memory import Pointer, pointer_at
 from shoal.backends.cpu_acc.codegen.values import I32, I64, Index, Value
 from shoal.backends.cpu_acc.targets import Target
 
 LINE = 16  # words apart, so that two threads' counters never share a cache line
-MOST_TASKS = 1024  # of one phase
-_SPINS = 3000  # before a waiting thread gives way
+_SPINS = 3000  # before a waiting thread yields its core
 _FLUSH_TO_ZERO = 0x8000  # in x86's MXCSR: subnormal results would slow everything after them
 _FUTEX = {"x86_64": 202, "aarch64": 98}
 _WAIT, _WAKE = 128, 129
@@ -28,21 +27,21 @@ class PoolField(IntEnum):
     WORK = 0  # the address of `work`
     THREADS = 1
     WORKSPACES = 2  # the address of a list of addresses
-    PLAN = 3
+    TASK_LIST = 3
     ARRAYS = 4  # the address of the items' inputs and outputs, as Python objects
     ITEMS = 5  # or 0, when threads share one item
-    FIRST_STAMP = 6  # counts phases over all calls
+    FIRST_EPOCH = 6  # counts phases over all calls
     FAILED = 7
-    CALLS = LINE  # counts calls; helpers sleep on it
+    CALLS = LINE  # counts calls; workers sleep on it
     IS_OPEN = LINE + 1
-    IS_DISBANDED = LINE + 2
+    IS_STOPPED = LINE + 2
     SLEEPING = LINE + 3
     INSIDE = 2 * LINE
     DONE = 3 * LINE  # tasks, over the phases of this call
-    CLAIMS = 4 * LINE  # for each task, the stamp of the last phase that took it
+    CLAIMS = 4 * LINE  # for each task, the epoch of the last phase that took it
 
 
-class PlanField(IntEnum):
+class TaskListField(IntEnum):
     PHASES = 0
     FIRST_TASKS = 1  # the address of each phase's first task, and of the end
     FIRST_CALLS = 2  # likewise for each task
@@ -54,9 +53,9 @@ class PlanField(IntEnum):
 
 
 # A call is a function, its four range limits, a count of arguments, the address of their
-# (base, offset) pairs, and its two links. A base is one of these, or the number of an array.
+# (base, offset) pairs, and its two windows. A base is one of these, or the number of an array.
 CALL_WORDS = 9
-ABSOLUTE, ARENA, LINK_READ, LINK_WRITTEN = -1, -2, -3, -4
+ABSOLUTE, ARENA, WINDOW_READ, WINDOW_WRITTEN = -1, -2, -3, -4
 
 
 def move(target: Target) -> str:
@@ -67,111 +66,114 @@ def move(target: Target) -> str:
     return code.text()
 
 
-def lead(target: Target) -> str:
-    """`run(team, plan, tuple of arrays, items)`, which is not 0 if a kernel failed."""
+def dispatch(target: Target) -> str:
+    """`run(pool, task_list, tuple of arrays, items)`, which is not 0 if a kernel failed."""
     code = Code(target, 4)
-    team, plan = (code.pointer_at(address, I64) for address in code.parameters[:2])
+    pool, task_list = (pointer_at(address, I64) for address in code.parameters[:2])
     items = code.parameters[3]
-    (team + PoolField.PLAN).store(plan.address)
-    (team + PoolField.ARRAYS).store(code.parameters[2] + tuple.__basicsize__)
-    (team + PoolField.ITEMS).store(items)
+    (pool + PoolField.TASK_LIST).store(task_list.address)
+    (pool + PoolField.ARRAYS).store(code.parameters[2] + tuple.__basicsize__)
+    (pool + PoolField.ITEMS).store(items)
     for word in PoolField.FAILED, PoolField.DONE:
-        (team + word).store(code.number(0))
-    is_shared = ((team + PoolField.THREADS).load() > 1) & (items.equals(1) ^ 1)
+        (pool + word).store(code.number(0))
+    is_shared = ((pool + PoolField.THREADS).load() > 1) & (items.equals(1) ^ 1)
     with code.when(is_shared):
-        _atomic("xchg", team + PoolField.IS_OPEN, 1)
-        _atomic("add", team + PoolField.CALLS, 1)
-        with code.when(_read(team + PoolField.SLEEPING) > 0):
-            _futex(team + PoolField.CALLS, _WAKE, 2**31 - 1)
-    _call(team + PoolField.WORK, team.address, code.number(0))
+        _atomic("xchg", pool + PoolField.IS_OPEN, 1)
+        _atomic("add", pool + PoolField.CALLS, 1)
+        with code.when(_read(pool + PoolField.SLEEPING) > 0):
+            _futex(pool + PoolField.CALLS, _WAKE, 2**31 - 1)
+    _call(pool + PoolField.WORK, pool.address, code.number(0))
     with code.when(is_shared):
-        _atomic("xchg", team + PoolField.IS_OPEN, 0)
+        _atomic("xchg", pool + PoolField.IS_OPEN, 0)
         with _spinning(code) as goes_on:
-            goes_on.value = _read(team + PoolField.INSIDE) > 0
-    stamp = team + PoolField.FIRST_STAMP
-    stamp.store(stamp.load() + (plan + PlanField.PHASES).load())
-    code.leave((team + PoolField.FAILED).load())
+            goes_on.value = _read(pool + PoolField.INSIDE) > 0
+    epoch = pool + PoolField.FIRST_EPOCH
+    epoch.store(epoch.load() + (task_list + TaskListField.PHASES).load())
+    code.leave((pool + PoolField.FAILED).load())
     return code.text()
 
 
-def serve(target: Target) -> str:
-    """`run(team, thread)`: a helper's life. Thread 0 instead tells the helpers to leave."""
+def worker_loop(target: Target) -> str:
+    """`run(pool, thread)`: a worker's main loop. Thread 0 instead stops the workers."""
     code = Code(target, 2)
-    team, thread = code.pointer_at(code.parameters[0], I64), code.parameters[1]
-    calls = team + PoolField.CALLS
+    pool, thread = pointer_at(code.parameters[0], I64), code.parameters[1]
+    calls = pool + PoolField.CALLS
     with code.when(thread.equals(0)):
-        _atomic("xchg", team + PoolField.IS_DISBANDED, 1)
+        _atomic("xchg", pool + PoolField.IS_STOPPED, 1)
         _atomic("add", calls, 1)
         _futex(calls, _WAKE, 2**31 - 1)
         code.leave(0)
     with code.repeat() as stays:
         seen = _read(calls)
-        with code.when(_read(team + PoolField.IS_DISBANDED) > 0):
+        with code.when(_read(pool + PoolField.IS_STOPPED) > 0):
             code.leave(0)
-        _atomic("add", team + PoolField.INSIDE, 1)
-        with code.when(_read(team + PoolField.IS_OPEN) > 0):
-            _call(team + PoolField.WORK, team.address, thread)
-        _atomic("sub", team + PoolField.INSIDE, 1)
+        _atomic("add", pool + PoolField.INSIDE, 1)
+        with code.when(_read(pool + PoolField.IS_OPEN) > 0):
+            _call(pool + PoolField.WORK, pool.address, thread)
+        _atomic("sub", pool + PoolField.INSIDE, 1)
         spins = Variable(code.number(0))
         with code.repeat() as is_idle:
             _pause(code)
             spins.value += 1
             with code.when(spins.value > _SPINS):
-                _atomic("add", team + PoolField.SLEEPING, 1)
+                _atomic("add", pool + PoolField.SLEEPING, 1)
                 _futex(calls, _WAIT, seen & 0xFFFFFFFF)
-                _atomic("sub", team + PoolField.SLEEPING, 1)
+                _atomic("sub", pool + PoolField.SLEEPING, 1)
             is_idle.value = _read(calls).equals(seen)
         stays.value = code.number(1, stays.value.dtype)
     return code.text()
 
 
 def work(target: Target) -> str:
-    """`run(team, thread)`: one thread's part in one call."""
+    """`run(pool, thread)`: one thread's part in one call."""
     code = Code(target, 2)
-    team, thread = code.pointer_at(code.parameters[0], I64), code.parameters[1]
-    plan, workspaces = _table(team + PoolField.PLAN), _table(team + PoolField.WORKSPACES)
-    items, threads = (team + PoolField.ITEMS).load(), (team + PoolField.THREADS).load()
+    pool, thread = pointer_at(code.parameters[0], I64), code.parameters[1]
+    task_list, workspaces = _table(pool + PoolField.TASK_LIST), _table(pool + PoolField.WORKSPACES)
+    items, threads = (pool + PoolField.ITEMS).load(), (pool + PoolField.THREADS).load()
     first_tasks, first_calls = (
-        _table(plan + PlanField.FIRST_TASKS),
-        _table(plan + PlanField.FIRST_CALLS),
+        _table(task_list + TaskListField.FIRST_TASKS),
+        _table(task_list + TaskListField.FIRST_CALLS),
     )
     shares_item = items.equals(0)
     arena = (workspaces + shares_item.select(thread.like(0), thread)).load()
-    scratch = (workspaces + thread).load() + (plan + PlanField.ARENA_BYTES).load()
-    frame = Pointer(code, code.assign(f"alloca i64, {(plan + PlanField.FRAME_WORDS).load()}"), I64)
+    scratch = (workspaces + thread).load() + (task_list + TaskListField.ARENA_BYTES).load()
+    frame = Pointer(
+        code, code.assign(f"alloca i64, {(task_list + TaskListField.FRAME_WORDS).load()}"), I64
+    )
 
-    with _flushing(code, plan + PlanField.FLUSHES):
-        for phase in code.range(0, (plan + PlanField.PHASES).load()):
+    with _flushing(code, task_list + TaskListField.FLUSHES):
+        for phase in code.range(0, (task_list + TaskListField.PHASES).load()):
             first = (first_tasks + phase).load()
             count = shares_item.select((first_tasks + (phase + 1)).load() - first, items)
-            stamp, done = (
-                (team + PoolField.FIRST_STAMP).load() + phase + 1,
+            epoch, done = (
+                (pool + PoolField.FIRST_EPOCH).load() + phase + 1,
                 Variable(code.number(0)),
             )
-            for task in _in_turn(code, thread, threads, count):
-                claim = team + PoolField.CLAIMS + task * LINE
+            for task in _own_then_stolen(code, thread, threads, count):
+                claim = pool + PoolField.CLAIMS + task * LINE
                 with (
-                    code.when(_read(claim) < stamp),
-                    code.when(_atomic("max", claim, stamp) < stamp),
+                    code.when(_read(claim) < epoch),
+                    code.when(_atomic("max", claim, epoch) < epoch),
                 ):
                     calls = first_calls + shares_item.select(first + task, 0)
                     item = shares_item.select(task.like(0), task)
                     arrays = (
-                        _table(team + PoolField.ARRAYS) + item * (plan + PlanField.ARRAYS).load()
+                        _table(pool + PoolField.ARRAYS)
+                        + item * (task_list + TaskListField.ARRAYS).load()
                     )
                     for number in code.range(calls.load(), (calls + 1).load()):
-                        call = _table(plan + PlanField.CALLS) + number * CALL_WORDS
-                        failure = _run(call, frame, arena, scratch, arrays)
+                        call = _table(task_list + TaskListField.CALLS) + number * CALL_WORDS
+                        failure = _run(code, call, frame, arena, scratch, arrays)
                         with code.when(failure > 0):
-                            _atomic("max", team + PoolField.FAILED, failure)
+                            _atomic("max", pool + PoolField.FAILED, failure)
                     done.value += 1
-            _atomic("add", team + PoolField.DONE, done.value)
+            _atomic("add", pool + PoolField.DONE, done.value)
             with _spinning(code) as goes_on:
-                goes_on.value = shares_item & (_read(team + PoolField.DONE) < first + count)
+                goes_on.value = shares_item & (_read(pool + PoolField.DONE) < first + count)
     return code.text()
 
 
-def _in_turn(code: Code, thread: Value, threads: Value, count: Value) -> Iterator[Value]:
+def _own_then_stolen(code: Code, thread: Value, threads: Value, count: Value) -> Iterator[Value]:
     """All tasks: the thread's own from the front, and then the others' from the back."""
     start = (thread * count + threads - 1) // threads
     own = ((thread + 1) * count + threads - 1) // threads - start
@@ -180,21 +182,23 @@ def _in_turn(code: Code, thread: Value, threads: Value, count: Value) -> Iterato
         yield (turn < own).select(start + turn, (stolen < 0).select(stolen + count, stolen))
 
 
-def _run(call: Pointer, frame: Pointer, arena: Value, scratch: Value, arrays: Pointer) -> Value:
-    code, pairs = call.code, _table(call + 6)
+def _run(
+    code: Code, call: Pointer, frame: Pointer, arena: Value, scratch: Value, arrays: Pointer
+) -> Value:
+    pairs = _table(call + 6)
     for at in code.range(0, (call + 5).load()):
         kind, offset = (pairs + 2 * at).load(), (pairs + 2 * at + 1).load()
-        link = scratch + (call + kind.equals(LINK_READ).select(kind.like(7), 8)).load()
-        base = Variable(kind.equals(ARENA).select(arena, (kind < ARENA).select(link, 0)))
+        window = scratch + (call + kind.equals(WINDOW_READ).select(kind.like(7), 8)).load()
+        base = Variable(kind.equals(ARENA).select(arena, (kind < ARENA).select(window, 0)))
         with code.when(kind >= 0):
             # An array's data pointer comes right after its object header.
-            base.value = code.pointer_at((arrays + kind).load() + object.__basicsize__, I64).load()
+            base.value = pointer_at((arrays + kind).load() + object.__basicsize__, I64).load()
         (frame + at).store(base.value + offset)
     return _call(call, frame.address, scratch, *((call + word).load() for word in range(1, 5)))
 
 
 def _table(word: Pointer) -> Pointer:
-    return word.code.pointer_at(word.load(), I64)
+    return pointer_at(word.load(), I64)
 
 
 def _call(word: Pointer, *arguments: Value) -> Value:

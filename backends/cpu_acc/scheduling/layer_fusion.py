@@ -1,6 +1,6 @@
-"""Finds runs of steps that can take turns on a strip of rows, so that it never leaves the cache.
+"""Fuses consecutive steps into chains, which run strip by strip so that rows stay in cache.
 
-The tensors between them, the links, then never exist in full.
+The intermediate tensors of a chain never exist in full.
 """
 
 from bisect import bisect_right
@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 from shoal.backends.cpu_acc.codegen.kernel import Step
 
-_SMALLEST_LINK = 160 << 10  # bytes: less stays in the second cache by itself
-_STRIP_BYTES = 160 << 10  # in all links together, if one grain of rows allows
+_SMALLEST_INTERMEDIATE = 160 << 10  # bytes: less stays in the second cache by itself
+_STRIP_BYTES = 160 << 10  # in all intermediates together, if one grain of rows allows
 _MOST_BYTES = 768 << 10  # with the weights, which every strip reads
 
 
@@ -22,22 +22,24 @@ class Chain(NamedTuple):
 
 
 def find_chains(steps: Sequence[Step]) -> list[Chain]:
-    """The chains that leave the fewest bytes of links whole. One may hold a single step."""
+    """The chains that leave the fewest bytes of intermediates whole. One may hold a single step."""
     users = Counter(buffer for step in steps for buffer in {v.buffer for v in step.arguments})
 
-    def link_before(at: int) -> int:
+    def intermediate_before(at: int) -> int:
         writes, reads = steps[at - 1].writes, steps[at].reads
         if not (at and writes and reads and writes[0] is reads[0] and users[reads[0]] == 2):
             return 0
-        return reads[1].nbytes * (reads[0].place == "arena" and reads[1].nbytes >= _SMALLEST_LINK)
+        return reads[1].nbytes * (
+            reads[0].place == "arena" and reads[1].nbytes >= _SMALLEST_INTERMEDIATE
+        )
 
-    links = [link_before(at) for at in range(len(steps))]
+    intermediates = [intermediate_before(at) for at in range(len(steps))]
     best = [(0, 0)]  # for the steps before each: the bytes left whole, and their last chain's start
     for end in range(1, len(steps) + 1):
         first = end - 1
-        while links[first] and _fits(steps[first - 1 : end]):
+        while intermediates[first] and _fits(steps[first - 1 : end]):
             first -= 1
-        best.append(min((best[at][0] + links[at], at) for at in range(first, end)))
+        best.append(min((best[at][0] + intermediates[at], at) for at in range(first, end)))
     chains, end = [], len(steps)
     while end:
         first = best[end][1]
@@ -47,7 +49,7 @@ def find_chains(steps: Sequence[Step]) -> list[Chain]:
 
 
 def _fits(steps: Sequence[Step]) -> bool:
-    held = _link_bytes(steps, _strip(steps))
+    held = _intermediate_bytes(steps, _strip(steps))
     return held <= 2 * _STRIP_BYTES and held + _weight_bytes(steps) <= _MOST_BYTES
 
 
@@ -55,13 +57,13 @@ def _strip(steps: Sequence[Step]) -> int:
     rows, _, grain, _ = steps[-1].extent
     if len(steps) == 1:
         return rows
-    budget = max(_STRIP_BYTES, _link_bytes(steps, grain))
+    budget = max(_STRIP_BYTES, _intermediate_bytes(steps, grain))
     sizes = range(grain, rows + 1, grain)
-    return sizes[bisect_right(sizes, budget, key=partial(_link_bytes, steps)) - 1]
+    return sizes[bisect_right(sizes, budget, key=partial(_intermediate_bytes, steps)) - 1]
 
 
-def _link_bytes(steps: Sequence[Step], rows: int) -> int:
-    """What the links hold while the last step does so many rows."""
+def _intermediate_bytes(steps: Sequence[Step], rows: int) -> int:
+    """What the intermediates hold while the last step does so many rows."""
     total = 0
     for consumer, producer in zip(steps[:0:-1], steps[-2::-1], strict=True):
         assert consumer.reads and producer.writes

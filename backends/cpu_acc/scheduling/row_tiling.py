@@ -1,25 +1,25 @@
-"""Runs a chain of calls strip by strip, with each link as a window that slides through scratch."""
+"""Runs a chain of calls strip by strip. Each intermediate is a sliding window in scratch."""
 
 from collections.abc import Iterator, Sequence
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
-from shoal.backends.cpu_acc.codegen.kernel import ALIGNMENT, aligned
-from shoal.backends.cpu_acc.scheduling.recipe import KernelCall
-from shoal.backends.cpu_acc.scheduling.row_access import Range
+from shoal.backends.cpu_acc.codegen.row_access import Range
+from shoal.backends.cpu_acc.codegen.views import ALIGNMENT, aligned
+from shoal.backends.cpu_acc.scheduling.schedule import KernelCall
 
 
 class Piece(NamedTuple):
     """Ranges of a call's rows and parts.
 
-    `links` are where, in scratch memory, the link that it reads and the one that it writes would
-    begin if they were whole.
+    `intermediates` are where, in scratch memory, its input and its output would begin if they
+    were whole.
     """
 
     call: KernelCall
     rows: Range
     parts: Range
-    links: tuple[int, int] = (0, 0)
+    intermediates: tuple[int, int] = (0, 0)
 
 
 class Move(NamedTuple):
@@ -36,20 +36,22 @@ Task = list[Piece | Move]
 def in_strips(calls: Sequence[KernelCall], rows: Range, strip: int, start: int) -> tuple[Task, int]:
     """The work for some of the last call's rows, and the end of windows that begin at `start`."""
     count = -(-((rows[1] - rows[0]) // calls[-1].grain) // max(strip // calls[-1].grain, 1))
-    turns = list(_turns(calls, ranges(rows, count, calls[-1].grain)))
-    windows = [list(_windows(calls, turns, link)) for link in range(len(calls) - 1)]
+    strips_rows = list(_rows_by_strip(calls, ranges(rows, count, calls[-1].grain)))
+    windows = [
+        list(_windows(calls, strips_rows, intermediate)) for intermediate in range(len(calls) - 1)
+    ]
     sizes = [aligned(max(high - low for low, high in window)) for window in windows]
     places = list(accumulate(sizes, initial=start))
     task: Task = []
-    for number, turn in enumerate(turns):
+    for number, turn in enumerate(strips_rows):
         for window, place in zip(windows, places, strict=False):
             (old, filled), (new, _) = window[max(number - 1, 0)], window[number]
             if old < new < filled:
                 task.append(Move(place + new - old, place, filled - new))
         origins = [0, *(p - w[number][0] for w, p in zip(windows, places, strict=False)), 0]
         task += [
-            Piece(call, span, (0, call.parts), links)
-            for call, span, links in zip(calls, turn, pairwise(origins), strict=True)
+            Piece(call, span, (0, call.parts), intermediates)
+            for call, span, intermediates in zip(calls, turn, pairwise(origins), strict=True)
             if span
         ]
     return task, places[-1]
@@ -62,7 +64,9 @@ def ranges(whole: Range, count: int, grain: int) -> Iterator[Range]:
     return pairwise([*(first + n * grains // count * grain for n in range(count)), end])
 
 
-def _turns(calls: Sequence[KernelCall], strips: Iterator[Range]) -> Iterator[list[Range | None]]:
+def _rows_by_strip(
+    calls: Sequence[KernelCall], strips: Iterator[Range]
+) -> Iterator[list[Range | None]]:
     """For each strip, the rows that each call must do: those that are needed and not yet there."""
     done = [(0, 0)] * len(calls)
     for strip in strips:
@@ -83,13 +87,17 @@ def _turns(calls: Sequence[KernelCall], strips: Iterator[Range]) -> Iterator[lis
 
 
 def _windows(
-    calls: Sequence[KernelCall], turns: Sequence[Sequence[Range | None]], link: int
+    calls: Sequence[KernelCall], strips_rows: Sequence[Sequence[Range | None]], intermediate: int
 ) -> Iterator[Range]:
-    """For each strip, the bytes of a link that are in use, or that a later strip needs."""
-    streams = calls[link].writes, calls[link + 1].reads
+    """For each strip, the bytes of a intermediate that are in use, or that a later strip needs."""
+    accesses = calls[intermediate].writes, calls[intermediate + 1].reads
     uses = [
-        [s.touched(rows) for s, rows in zip(streams, turn[link:], strict=False) if s and rows]
-        for turn in turns
+        [
+            s.touched(rows)
+            for s, rows in zip(accesses, turn[intermediate:], strict=False)
+            if s and rows
+        ]
+        for turn in strips_rows
     ]
     highs = list(accumulate((max((high for _, high in use), default=0) for use in uses), max))
     lows = (min((low for low, _ in use), default=highs[-1]) for use in reversed(uses))

@@ -1,14 +1,14 @@
-"""Orders a recipe's calls: as one task for one thread, or as phases of tasks for many."""
+"""Orders a schedule's calls: as one task for one thread, or as phases of tasks for many."""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from shoal.backends.cpu_acc.runtime.task_runner import MOST_TASKS
-from shoal.backends.cpu_acc.scheduling.recipe import KernelCall, Recipe
 from shoal.backends.cpu_acc.scheduling.row_tiling import Piece, Task, in_strips, ranges
+from shoal.backends.cpu_acc.scheduling.schedule import KernelCall, Schedule
 
+MOST_TASKS = 1024  # of one phase
 _TASKS_A_THREAD = 4  # so that a thread that is ahead finds work to take
-_SMALLEST_TASK = 6000  # cycles, against about a thousand for a phase's meeting
+_SMALLEST_TASK = 6000  # cycles, against about a thousand for the barrier after a phase
 _MOST_REPEATED = 1.08  # tasks of a chain each compute the rows that they share
 
 
@@ -17,17 +17,17 @@ class TaskList(NamedTuple):
     scratch_bytes: int
 
 
-def make_plan(recipe: Recipe, threads: int) -> TaskList:
+def make_task_list(schedule: Schedule, threads: int) -> TaskList:
     phases: list[list[Task]] = []
-    scratch_bytes = recipe.scratch_bytes
-    for calls, strip in recipe.chains:
+    scratch_bytes = schedule.scratch_bytes
+    for calls, strip in schedule.chains:
         wanted = int(sum(call.cycles for call in calls) // _SMALLEST_TASK)
         wanted = min(wanted, _TASKS_A_THREAD * threads, MOST_TASKS) if threads > 1 else 1
         wanted = wanted - wanted % threads if wanted > threads else max(wanted, 1)
         if len(calls) == 1:
             tasks: list[Task] = [[piece] for piece in _cut(calls[0], wanted)]
         else:
-            tasks, ends = _cut_chain(calls, strip, wanted, threads, recipe.scratch_bytes)
+            tasks, ends = _cut_chain(calls, strip, wanted, threads, schedule.scratch_bytes)
             scratch_bytes = max(scratch_bytes, *ends)
         if len(tasks) == 1 and phases and len(phases[-1]) == 1:
             phases[-1][0] += tasks[0]

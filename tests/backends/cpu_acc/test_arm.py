@@ -9,11 +9,10 @@ import pytest
 
 import shoal
 from shoal.backends.cache import DiskCache
-from shoal.backends.cpu_acc.codegen.compiler import compile_object
+from shoal.backends.cpu_acc.codegen.compiler import compile_object, function_key
+from shoal.backends.cpu_acc.codegen.steps import Steps
 from shoal.backends.cpu_acc.lowering.lower import lower
-from shoal.backends.cpu_acc.lowering.steps import Steps
 from shoal.backends.cpu_acc.lowering.support import refusal
-from shoal.backends.cpu_acc.runtime.code_cache import function_key
 from shoal.backends.cpu_acc.targets import TARGETS
 from shoal.graph.shapes.binding import bind
 
@@ -25,7 +24,7 @@ MODELS = ["tiny_kws_dscnn_int8.tflite", "tiny_resnet8_cifar10_int8.tflite"]
 
 
 def cross_compile(graphs, target):
-    """Fills the cache, as LLVM is slow under qemu. The driver and fp16 are still compiled there."""
+    """Fills the cache, as LLVM is slow under qemu. The task runner and fp16 are compiled there."""
     cache = DiskCache("cpu")
     for graph in graphs:
         if not any(refusal(node, target) for node in graph.nodes):

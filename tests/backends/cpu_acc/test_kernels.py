@@ -14,9 +14,9 @@ from shoal.backends.conformance.case import FLAVOURS, Case, Sketch
 from shoal.backends.conformance.check import assert_same
 from shoal.backends.cpu_acc import CpuAcc
 from shoal.backends.cpu_acc.codegen.compiler import assembly
+from shoal.backends.cpu_acc.codegen.steps import Steps
 from shoal.backends.cpu_acc.cpu_features import host_targets
 from shoal.backends.cpu_acc.lowering.lower import lower
-from shoal.backends.cpu_acc.lowering.steps import Steps
 from shoal.backends.cpu_acc.targets import TARGETS
 from shoal.graph.builder import Builder
 from shoal.graph.quantization import Quantization

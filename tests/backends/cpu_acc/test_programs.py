@@ -15,8 +15,8 @@ from shoal.backends.cache import DiskCache
 from shoal.backends.conformance.case import Case
 from shoal.backends.conformance.check import assert_same
 from shoal.backends.cpu_acc import CpuAcc
+from shoal.backends.cpu_acc.codegen.steps import Steps
 from shoal.backends.cpu_acc.lowering.lower import lower
-from shoal.backends.cpu_acc.lowering.steps import Steps
 from shoal.backends.cpu_acc.runtime import code_cache
 from shoal.backends.cpu_acc.scheduling import layer_fusion
 from shoal.graph.builder import Builder
@@ -57,7 +57,7 @@ def tower(s):
 @pytest.mark.parametrize("seed", range(12))
 def test_strips_give_the_same_results(seed, monkeypatch, tmp_path):
     monkeypatch.setenv("SHOAL_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(layer_fusion, "_SMALLEST_LINK", 0)
+    monkeypatch.setattr(layer_fusion, "_SMALLEST_INTERMEDIATE", 0)
     monkeypatch.setattr(
         layer_fusion, "_STRIP_BYTES", (30_000 + 4000 * seed) // (1 + 3 * (seed % 2))
     )
@@ -108,18 +108,18 @@ def test_callers_may_share_a_program(block):
             assert_same(ours, exact)
 
 
-def test_a_batch_may_be_longer_than_the_drivers_tables():
+def test_a_batch_may_be_longer_than_the_task_runners_tables():
     (case,) = cases("dense/row/int8")
     items, program = case.items(2501), CpuAcc(2).compile(case.graph)
     assert np.array_equal(program.batch(items), [program(*item) for item in items])
 
 
-def test_closing_ends_the_helpers(block):
+def test_closing_ends_the_workers(block):
     backend, before = CpuAcc(3), set(threading.enumerate())
     backend.compile(block[0])(*block[1][0])
-    helpers = set(threading.enumerate()) - before
+    workers = set(threading.enumerate()) - before
     backend.close()
-    assert [helper.is_alive() for helper in helpers] == [False, False]
+    assert [worker.is_alive() for worker in workers] == [False, False]
 
 
 def test_the_widest_tensor_of_a_block_never_exists(block):

@@ -1,16 +1,19 @@
 """Turns an elementwise node into a stage of an epilogue, whatever the types of its tensors."""
 
+import math
 from collections.abc import Callable, Sequence
+from itertools import product
+from typing import NamedTuple
 
 import numpy as np
 
 from shoal.backends.compiler.operands import BYTES
 from shoal.backends.cpu_acc.codegen.blocks import computed_as
 from shoal.backends.cpu_acc.codegen.instructions import lookup_byte
+from shoal.backends.cpu_acc.codegen.steps import Steps
 from shoal.backends.cpu_acc.codegen.values import BOOL, F16, F32, I8, I32, I64, U8, Value
 from shoal.backends.cpu_acc.codegen.views import constant_view
 from shoal.backends.cpu_acc.kernels.epilogue.formulas import ON_BOOLEANS, ON_FLOATS, ON_INTEGERS
-from shoal.backends.cpu_acc.kernels.epilogue.linear_fit import fit_plane
 from shoal.backends.cpu_acc.kernels.epilogue.rescaling import (
     clamp,
     fixed_multiplier,
@@ -18,7 +21,6 @@ from shoal.backends.cpu_acc.kernels.epilogue.rescaling import (
     requantize,
 )
 from shoal.backends.cpu_acc.kernels.epilogue.stages import Epilogue, Register
-from shoal.backends.cpu_acc.lowering.steps import Steps
 from shoal.graph import ops
 from shoal.graph.ir import Array, Node, Tensor
 from shoal.graph.ops.numeric import Binary, Numeric, Unary
@@ -60,13 +62,13 @@ def method(node: Node) -> Method | None:
     return _plain if _plain_formula(node) else None
 
 
-def append(schedule: Steps, epilogue: Epilogue, node: Node, carried: Tensor) -> None:
+def append(steps: Steps, epilogue: Epilogue, node: Node, carried: Tensor) -> None:
     """Adds the node as a stage. `carried` is the input that arrives in registers."""
     choice = method(node)
     assert choice is not None
-    formula = choice(schedule, epilogue, node)
+    formula = choice(steps, epilogue, node)
     sources = [
-        None if tensor.name == carried.name else epilogue.operand(schedule.read(tensor))
+        None if tensor.name == carried.name else epilogue.operand(steps.read(tensor))
         for tensor in node.inputs
     ]
 
@@ -77,7 +79,7 @@ def append(schedule: Steps, epilogue: Epilogue, node: Node, carried: Tensor) -> 
 
 
 def only_flips(node: Node) -> bool:
-    """Whether the node just turns int8 into uint8, or back, with the top bit inverted."""
+    """Whether the node just strips_rows int8 into uint8, or back, with the top bit inverted."""
     if method(node) is not _by_small_table or {t.dtype for t in (*node.inputs, node.output)} != {
         *BYTES
     }:
@@ -174,22 +176,22 @@ def _by_large_table(_: Steps, __: Epilogue, node: Node) -> Formula:
     return formula
 
 
-def _quantized_sum(schedule: Steps, epilogue: Epilogue, node: Node) -> Formula:
+def _quantized_sum(steps: Steps, epilogue: Epilogue, node: Node) -> Formula:
     op = node.op
     assert isinstance(op, ops.Add | ops.Sub)
-    if plane := fit_plane(node):
-        terms, clamped = [epilogue.constant(term, I32) for term in plane], clamp(node)
+    if fit := _linear_fit(node):
+        terms, clamped = [epilogue.constant(term, I32) for term in fit], clamp(node)
 
-        def on_plane(register: Register, values: Sequence[Value]) -> Value:
+        def linear(register: Register, values: Sequence[Value]) -> Value:
             a, b, offset, shift = (term(register) for term in terms)
             return clamped(register, (values[0] * a + (values[1] * b + offset)) >> shift)
 
-        return on_plane
+        return linear
     if op.rounding == "float":
-        return _on_reals(schedule, epilogue, node)
+        return _on_reals(steps, epilogue, node)
     (*scales, scale), headroom = op.scales(node), op.headroom(node)
-    rescales = [fixed_multiplier(schedule.target, epilogue, *fixed_points(s)) for s in scales]
-    finish = requantize(schedule.target, epilogue, node, scale, op.rounding)
+    rescales = [fixed_multiplier(steps.target, epilogue, *fixed_points(s)) for s in scales]
+    finish = requantize(steps.target, epilogue, node, scale, op.rounding)
 
     def formula(register: Register, values: Sequence[Value]) -> Value:
         a, b = (
@@ -203,11 +205,11 @@ def _quantized_sum(schedule: Steps, epilogue: Epilogue, node: Node) -> Formula:
     return formula
 
 
-def _quantized_product(schedule: Steps, epilogue: Epilogue, node: Node) -> Formula:
+def _quantized_product(steps: Steps, epilogue: Epilogue, node: Node) -> Formula:
     op = node.op
     assert isinstance(op, ops.Mul)
     products = -(255**2), 255**2
-    finish = requantize(schedule.target, epilogue, node, op.scale(node), op.rounding, products)
+    finish = requantize(steps.target, epilogue, node, op.scale(node), op.rounding, products)
 
     def formula(register: Register, values: Sequence[Value]) -> Value:
         a, b = _centred(node, values)
@@ -218,3 +220,37 @@ def _quantized_product(schedule: Steps, epilogue: Epilogue, node: Node) -> Formu
 
 def _centred(node: Node, values: Sequence[Value]) -> list[Value]:
     return [v - t.quantized.zero_point for v, t in zip(values, node.inputs, strict=True)]
+
+
+class _LinearFit(NamedTuple):
+    """`(a * slope_a + b * slope_b + offset) >> shift` on stored values, before clamping."""
+
+    slope_a: int
+    slope_b: int
+    offset: int
+    shift: int
+
+
+def _linear_fit(node: Node) -> _LinearFit | None:
+    """A fit that is exact for all 65,536 pairs of inputs. With 22 spare bits, most have one."""
+    op, output = node.op, node.output
+    assert isinstance(op, ops.Add | ops.Sub)
+    a, b = (np.arange(256) + np.iinfo(tensor.dtype).min for tensor in node.inputs)
+    stored = (v.astype(t.dtype) for v, t in zip((a[:, None], b[None]), node.inputs, strict=True))
+    results = node.evaluate(*stored)[0].astype(np.int64)
+    slopes = [tensor.quantized.scale / output.quantized.scale for tensor in node.inputs]
+    shift = math.floor(31 - math.log2(255 * sum(slopes) + 257))
+    if shift < 8:
+        return None
+    # What is clamped need only stay beyond the bound.
+    bottom, top = op.stored_bounds(output)
+    lows = np.where(results > bottom, results << shift, -(2**40))
+    highs = np.where(results < top, (results + 1 << shift) - 1, 2**40)
+    nearest = round(slopes[0] * 2**shift), op.sign * round(slopes[1] * 2**shift)
+    for nudges in product((0, -1, 1), repeat=2):
+        slope_a, slope_b = map(sum, zip(nearest, nudges, strict=True))
+        sums = a[:, None] * slope_a + b * slope_b
+        offset = int((lows - sums).max())
+        if offset <= (highs - sums).min() and np.abs(sums + offset).max() < 2**31:
+            return _LinearFit(slope_a, slope_b, offset, shift)
+    return None

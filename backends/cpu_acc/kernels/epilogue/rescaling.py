@@ -138,7 +138,7 @@ def _float_terms(multipliers: Array, shifts: Array, low: Array, high: Array) -> 
     nudge = np.ldexp(0.5, -shifts)
     is_small = np.maximum(-low, high) < 2**23
     is_exact = (shifts >= 1) & ((shifts <= 14) | (shifts <= 18) & is_small)
-    # A channel that training killed has a tiny scale, a huge bias, and always the same result.
+    # A dead channel has a tiny scale, a huge bias, and always the same result.
     first, last = (multiply_fixed(end, multipliers, -shifts).clip(-256, 256) for end in (low, high))
     is_flat = (first == last) & (shifts >= 1)
     if not (is_exact | is_flat).all():

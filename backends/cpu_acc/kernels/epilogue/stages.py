@@ -9,9 +9,9 @@ from numpy.typing import ArrayLike
 
 from shoal.backends.cpu_acc.codegen.blocks import Block, load, store
 from shoal.backends.cpu_acc.codegen.kernel import Kernel
+from shoal.backends.cpu_acc.codegen.row_access import BufferAccess, row_access
 from shoal.backends.cpu_acc.codegen.values import Value
 from shoal.backends.cpu_acc.codegen.views import Rearrangement, TensorView, constant_view
-from shoal.backends.cpu_acc.scheduling.row_access import Flow, flow
 from shoal.graph.ir import DType
 
 
@@ -61,10 +61,12 @@ class Epilogue:
         output, *operands = (view.map(rearrange) for view in self.views)
         return Epilogue(output, operands, list(self.stages))
 
-    def flows(self, reads: Flow | None, axis: int) -> tuple[Flow | None, Flow | None]:
+    def row_accesses(
+        self, reads: BufferAccess | None, axis: int
+    ) -> tuple[BufferAccess | None, BufferAccess | None]:
         """Of a kernel with rows along this axis. Its input has none if a stage reads it too."""
         is_shared = reads and any(operand.buffer is reads[0] for operand in self.operands)
-        return None if is_shared else reads, flow(self.output, axis)
+        return None if is_shared else reads, row_access(self.output, axis)
 
     def register(self, kernel: Kernel, block: Block) -> Register:
         return Register(kernel, block, self.operands)

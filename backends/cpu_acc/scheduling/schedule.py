@@ -7,13 +7,15 @@ import msgpack
 import numpy as np
 
 from shoal.backends.compiler.arena import Lifetime, plan_arena
-from shoal.backends.cpu_acc.codegen.kernel import ALIGNMENT, Step, aligned
-from shoal.backends.cpu_acc.codegen.views import Allocation
+from shoal.backends.cpu_acc.codegen.compiler import function_key
+from shoal.backends.cpu_acc.codegen.kernel import Step
+from shoal.backends.cpu_acc.codegen.row_access import RowAccess
+from shoal.backends.cpu_acc.codegen.views import ALIGNMENT, Allocation, aligned
 from shoal.backends.cpu_acc.lowering.lower import Lowered
-from shoal.backends.cpu_acc.runtime import task_runner
-from shoal.backends.cpu_acc.runtime.code_cache import CodeCache
 from shoal.backends.cpu_acc.scheduling.layer_fusion import Chain, find_chains
-from shoal.backends.cpu_acc.scheduling.row_access import RowAccess
+from shoal.backends.cpu_acc.targets import Target
+from shoal.graph.ir import Array
+from shoal.graph.serialization import fingerprint
 
 _OWN_ENTRY = 64 << 10  # constants of this size are stored apart, for other shapes to share
 
@@ -28,15 +30,14 @@ class KernelCall(NamedTuple):
     cycles: float
     grain: int
     parts: int
-    reads: RowAccess | None  # of the links to its neighbours in a chain
+    reads: RowAccess | None  # of the intermediates to its neighbours in a chain
     writes: RowAccess | None
 
 
-class Recipe(NamedTuple):
-    """Functions and constants are keys in the store."""
+class Schedule(NamedTuple):
+    """Functions and constants are keys in the code cache."""
 
     chains: Sequence[tuple[Sequence[KernelCall], int]]  # each with the rows of its strips
-    mover: str
     constants: Sequence[str]
     arena_bytes: int
     scratch_bytes: int
@@ -49,18 +50,19 @@ class Recipe(NamedTuple):
         return bytes(msgpack.packb(self))
 
     @staticmethod
-    def unpack(packed: bytes) -> "Recipe":
+    def unpack(packed: bytes) -> "Schedule":
         chains, *rest = msgpack.unpackb(packed)
         for calls, _ in chains:
             calls[:] = (KernelCall(*c[:-2], *(s and RowAccess(*s) for s in c[-2:])) for c in calls)
-        return Recipe(chains, *rest)
+        return Schedule(chains, *rest)
 
 
-def write_recipe(lowered: Lowered, inputs: int, store: CodeCache) -> Recipe:
+def make_schedule(lowered: Lowered, inputs: int, target: Target) -> tuple[Schedule, list[Array]]:
+    """Also the constants, in the order of the schedule's keys."""
     steps, arguments, flushes, has_winograd = lowered
     chains = list(find_chains(steps))
     offsets, arena_bytes = plan_arena(_lifetimes(steps, chains), ALIGNMENT)
-    constants, addresses = _store_constants(steps, store)
+    constants, addresses = _place_constants(steps)
     addresses |= {buffer: ("argument", at, 0) for at, buffer in enumerate(arguments)}
     addresses |= {buffer: ("arena", 0, offset) for buffer, offset in offsets.items()}
 
@@ -68,21 +70,24 @@ def write_recipe(lowered: Lowered, inputs: int, store: CodeCache) -> Recipe:
         step = steps[at]
         reads = step.reads if at > chain.steps[0] else None
         writes = step.writes if at < chain.steps[-1] else None
-        links = {f[0]: (place, 0, 0) for f, place in ((reads, "read"), (writes, "written")) if f}
-        bases = [links.get(view.buffer) or addresses[view.buffer] for view in step.arguments]
+        intermediates = {
+            f[0]: (place, 0, 0) for f, place in ((reads, "read"), (writes, "written")) if f
+        }
+        bases = [
+            intermediates.get(view.buffer) or addresses[view.buffer] for view in step.arguments
+        ]
         located = [
             (place, number, offset + view.byte_offset)
             for (place, number, offset), view in zip(bases, step.arguments, strict=True)
         ]
-        streams = reads and reads[1], writes and writes[1]
+        accesses = reads and reads[1], writes and writes[1]
         return KernelCall(
-            step.nodes, store.add_function(step.source), located, *step.extent, *streams
+            step.nodes, function_key(step.source, target), located, *step.extent, *accesses
         )
 
-    return Recipe(
+    result = Schedule(
         [([call(at, chain) for at in chain.steps], chain.strip) for chain in chains],
-        store.add_function(task_runner.move(store.target)),
-        constants,
+        [fingerprint(constant) for constant in constants],
         arena_bytes,
         max((step.scratch_bytes for step in steps), default=0),
         [buffer.array.nbytes for buffer in arguments[:inputs]],
@@ -90,6 +95,7 @@ def write_recipe(lowered: Lowered, inputs: int, store: CodeCache) -> Recipe:
         flushes,
         has_winograd,
     )
+    return result, constants
 
 
 def _buffers(steps: Iterable[Step], place: str) -> list[Allocation]:
@@ -97,18 +103,16 @@ def _buffers(steps: Iterable[Step], place: str) -> list[Allocation]:
     return [buffer for buffer in dict.fromkeys(buffers) if buffer.place == place]
 
 
-def _store_constants(
-    steps: Sequence[Step], store: CodeCache
-) -> tuple[list[str], dict[Allocation, Address]]:
-    small, keys, addresses = bytearray(), list[str](), dict[Allocation, Address]()
+def _place_constants(steps: Sequence[Step]) -> tuple[list[Array], dict[Allocation, Address]]:
+    small, large, addresses = bytearray(), list[Array](), dict[Allocation, Address]()
     for buffer in _buffers(steps, "constant"):
         if buffer.array.nbytes >= _OWN_ENTRY:
-            keys.append(store.add_constant(buffer.array))
-            addresses[buffer] = "constant", len(keys), 0
+            large.append(buffer.array)
+            addresses[buffer] = "constant", len(large), 0
         else:
             addresses[buffer] = "constant", 0, len(small)
             small += buffer.array.tobytes().ljust(aligned(buffer.array.nbytes), b"\0")
-    return [store.add_constant(np.frombuffer(small, np.uint8)), *keys], addresses
+    return [np.frombuffer(small, np.uint8), *large], addresses
 
 
 def _lifetimes(steps: Sequence[Step], chains: Sequence[Chain]) -> dict[Allocation, Lifetime]:
@@ -116,8 +120,10 @@ def _lifetimes(steps: Sequence[Step], chains: Sequence[Chain]) -> dict[Allocatio
     lifetimes: dict[Allocation, Lifetime] = {}
     for at, chain in enumerate(chains):
         members = [steps[number] for number in chain.steps]
-        links = {step.reads[0] for step in members[1:] if step.reads}
-        for buffer in (buffer for buffer in _buffers(members, "arena") if buffer not in links):
+        intermediates = {step.reads[0] for step in members[1:] if step.reads}
+        for buffer in (
+            buffer for buffer in _buffers(members, "arena") if buffer not in intermediates
+        ):
             first = lifetimes[buffer].first if buffer in lifetimes else at
             lifetimes[buffer] = Lifetime(buffer.array.nbytes, first, at)
     return lifetimes

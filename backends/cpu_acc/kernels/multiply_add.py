@@ -12,7 +12,7 @@ _FEW_ROWS = 64
 
 
 @dataclass(frozen=True)
-class Multiplier:
+class MultiplyAdd:
     """`step(sums, data, weights)` adds `depth` products to each lane of the sums.
 
     A register of sums is for `rows` rows of the result. It takes `instructions` to do.
@@ -30,17 +30,17 @@ class Multiplier:
         return target.vector_bytes // self.sums.itemsize
 
     @property
-    def folds(self) -> bool:
+    def splits(self) -> bool:
         """Whether a lane's share of the data is a whole lane wide, so that lanes can differ."""
         return self.depth * self.data.itemsize == 4
 
-    def spread(self, loaded: Sequence[Value], unit: int, fold: int, lanes: int) -> Value:
+    def spread(self, loaded: Sequence[Value], unit: int, split: int, lanes: int) -> Value:
         """The data for a step, from what was loaded of its rows: one unit, repeated."""
         if self.rows == 2:
             first, second = (row.bits_as(I64) for row in loaded)
             return first.pick([unit, first.lanes + unit], second).bits_as(self.data)
         words = loaded[0].bits_as(I32) if self.depth > 1 else loaded[0]
-        return words.pick([unit * fold + lane % fold for lane in range(lanes)]).bits_as(self.data)
+        return words.pick([unit * split + lane % split for lane in range(lanes)]).bits_as(self.data)
 
 
 def _fused(sums: Value, data: Value, weights: Value) -> Value:
@@ -69,33 +69,33 @@ def _two_by_two(sums: Value, data: Value, weights: Value) -> Value:
     return sums.code.call("llvm.aarch64.neon.smmla.v4i32.v16i8", sums, sums, data, weights)
 
 
-def for_floats(target: Target, fp16: bool) -> Multiplier:
+def for_floats(target: Target, fp16: bool) -> MultiplyAdd:
     dtype = F16 if fp16 and "fullfp16" in target.features else F32
-    return Multiplier(dtype, dtype, dtype, 1, _fused, 2 if target.name == "sse2" else 1)
+    return MultiplyAdd(dtype, dtype, dtype, 1, _fused, 2 if target.name == "sse2" else 1)
 
 
-def for_words(target: Target) -> Multiplier:
+def for_words(target: Target) -> MultiplyAdd:
     """For 8-bit integers less their zero points, which take 16 bits."""
     if target.is_arm:
-        return Multiplier(I16, I16, I32, 1, _widening)
-    return Multiplier(I16, I16, I32, 2, _in_pairs, instructions=2)
+        return MultiplyAdd(I16, I16, I32, 1, _widening)
+    return MultiplyAdd(I16, I16, I32, 2, _in_pairs, instructions=2)
 
 
-def for_bytes(target: Target, rows: int) -> Multiplier:
+def for_bytes(target: Target, rows: int) -> MultiplyAdd:
     if target.dot == "i8mm" and rows > 1:
-        return Multiplier(I8, I8, I32, 8, _two_by_two, rows=2)
+        return MultiplyAdd(I8, I8, I32, 8, _two_by_two, rows=2)
     if target.dot in ("vnni", "sdot", "i8mm"):
-        return Multiplier(I8 if target.is_arm else U8, I8, I32, 4, _dot)
+        return MultiplyAdd(I8 if target.is_arm else U8, I8, I32, 4, _dot)
     return for_words(target)
 
 
-def for_weights(target: Target, rows: int, low: int, high: int) -> Multiplier:
+def for_weights(target: Target, rows: int, low: int, high: int) -> MultiplyAdd:
     """The best for integer weights in this range, which so many rows use."""
-    multiplier = for_bytes(target, rows) if high - low < 256 else for_words(target)
-    if multiplier.data != I16 or low < -128 or high > 127:
-        return multiplier
+    madd = for_bytes(target, rows) if high - low < 256 else for_words(target)
+    if madd.data != I16 or low < -128 or high > 127:
+        return madd
     if "avx2" in target.features and max(-low, high) <= 64:
         # x86 multiplies bytes without VNNI too, but saturates pairs. Weights of 7 bits never do.
-        return Multiplier(U8, I8, I32, 4, _in_pairs_of_pairs, instructions=3)
+        return MultiplyAdd(U8, I8, I32, 4, _in_pairs_of_pairs, instructions=3)
     # For few rows, widening the weights costs less than fetching them wide.
-    return replace(multiplier, weights=I8) if rows <= _FEW_ROWS else multiplier
+    return replace(madd, weights=I8) if rows <= _FEW_ROWS else madd

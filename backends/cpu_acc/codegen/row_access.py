@@ -22,12 +22,12 @@ class RowAccess(NamedTuple):
         return max(first * self.pitch, 0), min(end * self.pitch, self.nbytes)
 
 
-Flow = tuple[Allocation, RowAccess]
+BufferAccess = tuple[Allocation, RowAccess]
 
 
-def flow(
+def row_access(
     view: TensorView, axis: int, stride: int = 1, span: int = 1, before: int = 0
-) -> Flow | None:
+) -> BufferAccess | None:
     """None unless the view's slices along the axis follow each other through its buffer."""
     size, pitch = view.dtype.itemsize, view.strides[axis]
     reach = sum((n - 1) * step for n, step in zip(view.shape, view.strides, strict=True))

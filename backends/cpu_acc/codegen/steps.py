@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from shoal.backends.cpu_acc.codegen.kernel import Extent, Kernel, Step
+from shoal.backends.cpu_acc.codegen.row_access import BufferAccess
 from shoal.backends.cpu_acc.codegen.values import I8, U8
 from shoal.backends.cpu_acc.codegen.views import Allocation, TensorView, constant_view
-from shoal.backends.cpu_acc.scheduling.row_access import Flow
 from shoal.backends.cpu_acc.targets import Target
 from shoal.graph.ir import DType, Tensor
 
@@ -20,33 +20,37 @@ class Steps:
         self.fp16 = fp16
         self.may_use_winograd = winograd and not fp16
         self.has_winograd = False
-        self.steps: list[Step] = []
+        self.in_order: list[Step] = []
         self.nodes: tuple[str, ...] = ()  # those that new steps are for
         self.views: dict[str, TensorView] = {}
         # Where a tensor is wanted later, as in a concatenation. Writing it there saves a copy.
-        self.homes: dict[str, TensorView] = {}
+        self.destinations: dict[str, TensorView] = {}
 
     def kernel(self) -> Kernel:
         return Kernel(self.target)
 
     def add(
-        self, kernel: Kernel, extent: Extent, reads: Flow | None = None, writes: Flow | None = None
+        self,
+        kernel: Kernel,
+        extent: Extent,
+        reads: BufferAccess | None = None,
+        writes: BufferAccess | None = None,
     ) -> None:
-        """With flows, the step may be chained to its neighbours."""
-        self.steps.append(kernel.step(self.nodes, extent)._replace(reads=reads, writes=writes))
+        """With its row accesses known, the step may be chained to its neighbours."""
+        self.in_order.append(kernel.step(self.nodes, extent)._replace(reads=reads, writes=writes))
 
     def read(self, tensor: Tensor) -> TensorView:
         if tensor.name not in self.views:
             self.views[tensor.name] = constant_view(tensor.constant)
         return self.views[tensor.name]
 
-    def home(self, tensor: Tensor) -> TensorView:
-        if tensor.name not in self.homes:
-            self.homes[tensor.name] = self.temporary(tensor.dims, tensor.dtype)
-        return self.homes[tensor.name]
+    def destination(self, tensor: Tensor) -> TensorView:
+        if tensor.name not in self.destinations:
+            self.destinations[tensor.name] = self.temporary(tensor.dims, tensor.dtype)
+        return self.destinations[tensor.name]
 
     def write(self, tensor: Tensor) -> TensorView:
-        self.views[tensor.name] = self.home(tensor)
+        self.views[tensor.name] = self.destination(tensor)
         return self.views[tensor.name]
 
     def temporary(self, shape: Sequence[int], dtype: DType) -> TensorView:
