@@ -3,11 +3,12 @@
 import hashlib
 import logging
 import os
-import tempfile
 import zlib
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
+
+from shoal.backends.files import write_private
 
 log = logging.getLogger(__name__)
 
@@ -59,12 +60,7 @@ class DiskCache:
 
     def put(self, key: str, payload: bytes) -> None:
         try:
-            for folder in (self.folder.parent, self.folder):
-                folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            with tempfile.TemporaryDirectory(dir=self.folder.parent) as scratch:
-                draft = Path(scratch) / "entry"
-                draft.write_bytes(payload + _checksum(key, payload))
-                draft.replace(self._path(key))
+            write_private(self._path(key), payload + _checksum(key, payload))
             self._unchecked += len(payload)
             if self._unchecked > self._limit // 16:
                 self._trim()

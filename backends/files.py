@@ -1,11 +1,13 @@
 """Temporary folders, and files that are replaced whole or not at all."""
 
+import errno
 import os
 import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import IO
 
 
 @contextmanager
@@ -17,3 +19,43 @@ def scratch_folder() -> Iterator[Path]:
     finally:
         if os.getpid() == owner:
             shutil.rmtree(folder, ignore_errors=True)
+
+
+@contextmanager
+def replacing(path: Path, draft: Path, *, durable: bool = False) -> Iterator[IO[bytes]]:
+    """Opens `draft`, which takes the place of `path` once it is whole.
+
+    If `durable`, a power cut too leaves either the old file or the new one.
+    """
+    try:
+        with draft.open("wb") as file:
+            yield file
+        if durable:
+            sync(draft)
+        draft.replace(path)
+        if durable:
+            sync(path.parent)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def write_private(path: Path, data: bytes, *, durable: bool = False) -> None:
+    """Replaces a file with one of mode 0600. Folders that it has to make get mode 0700."""
+    for folder in reversed([folder for folder in path.parents if not folder.exists()]):
+        folder.mkdir(mode=0o700, exist_ok=True)
+    descriptor, draft = tempfile.mkstemp(prefix=".draft-", dir=path.parent)
+    os.close(descriptor)
+    with replacing(path, Path(draft), durable=durable) as file:
+        file.write(data)
+
+
+def sync(path: Path) -> None:
+    """Waits until a file's content, or a folder's names, would outlast a power cut."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno != errno.EINVAL:  # some network file systems cannot sync a folder
+            raise
+    finally:
+        os.close(descriptor)

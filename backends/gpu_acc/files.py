@@ -1,10 +1,11 @@
 """The files that users name for the program cache and the tuner. They can only save time."""
 
 import logging
-import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
+
+from shoal.backends.files import write_private
 
 log = logging.getLogger(__name__)
 
@@ -23,12 +24,7 @@ def read(path: Path, parse: Callable[[bytes], Content]) -> Content | None:
 
 
 def write(path: Path, data: bytes) -> None:
-    """A reader sees the old file or the new one, never a part."""
     try:
-        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
-            draft = Path(scratch) / "draft"
-            draft.write_bytes(data)
-            draft.replace(path)
+        write_private(path, data)
     except OSError as error:
         log.warning("%s cannot be saved: %s", path, error)

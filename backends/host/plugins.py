@@ -2,17 +2,15 @@
 
 import hashlib
 import importlib.metadata
-import linecache
 import os
 import pkgutil
-import sys
 from dataclasses import dataclass, field
-from importlib.util import decode_source
 from pathlib import Path
 from types import ModuleType
 
 from shoal.backends.backend import API_VERSION, Backend
 from shoal.backends.host.failures import describe
+from shoal.backends.host.user_code import import_source
 from shoal.graph.errors import BackendError
 
 ENTRY_POINT_GROUP = "shoal.backends"
@@ -42,7 +40,7 @@ class Plugin:
             found = (
                 pkgutil.resolve_name(self.origin)
                 if self.source is None
-                else self._run(decode_source(self.source))
+                else import_source(f"shoal_plugin_{self.digest}", self.origin, self.source)
             )
         except (Exception, SystemExit) as error:
             raise BackendError(f"{self.origin} failed to import: {describe(error)}") from error
@@ -54,14 +52,6 @@ class Plugin:
         for kind in kinds:
             check_rules(kind)
         return kinds
-
-    def _run(self, text: str) -> ModuleType:
-        module = ModuleType(f"shoal_plugin_{self.digest}")
-        module.__file__ = self.origin
-        sys.modules[module.__name__] = module  # dataclasses and pickle look classes up there
-        linecache.cache[self.origin] = (len(text), None, text.splitlines(True), self.origin)
-        exec(compile(text, self.origin, "exec"), vars(module))
-        return module
 
 
 def plugin_files(folder: str | os.PathLike[str]) -> list[Path]:

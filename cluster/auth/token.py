@@ -4,10 +4,10 @@ import hashlib
 import os
 import re
 import secrets
-import tempfile
 from pathlib import Path
 from typing import Self
 
+from shoal.backends.files import write_private
 from shoal.graph.errors import ClusterError, InputError
 
 TOKEN_VARIABLE = "SHOAL_TOKEN"
@@ -24,15 +24,6 @@ def private_folder(*parts: str) -> Path:
     for folder in (home(), home().joinpath(*parts)):
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     return folder
-
-
-def store(path: Path, data: bytes) -> None:
-    """With mode 0600, and whole or not at all, even if the power fails."""
-    with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as draft:
-        draft.write(data)
-        draft.flush()
-        os.fsync(draft.fileno())
-    Path(draft.name).replace(path)
 
 
 class Token(str):
@@ -77,7 +68,7 @@ class Token(str):
 
     def save(self) -> None:
         private_folder()
-        store(self.path(), f"{self}\n".encode())
+        write_private(self.path(), f"{self}\n".encode(), durable=True)
 
     def __repr__(self) -> str:
         return f"<token {self.fingerprint}>"

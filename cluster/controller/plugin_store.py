@@ -5,8 +5,8 @@ from pathlib import Path
 
 import msgpack
 
+from shoal.backends.files import write_private
 from shoal.backends.host.plugins import Plugin
-from shoal.cluster.auth.token import store
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +31,7 @@ def write_plugins(path: Path, plugins: StoredPlugins) -> None:
     rows = [(plugin.origin, plugin.source, seconds) for plugin, seconds in plugins]
     try:
         _keep_if_unreadable(path)
-        store(path, msgpack.packb({"version": VERSION, "plugins": rows}))
+        write_private(path, msgpack.packb({"version": VERSION, "plugins": rows}), durable=True)
     except OSError as error:
         log.warning("the plug-ins will be lost when this head stops: %s", error)
 

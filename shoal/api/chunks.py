@@ -6,6 +6,7 @@ from contextlib import suppress
 from copy import copy, deepcopy
 from dataclasses import dataclass, field, is_dataclass
 from pathlib import PurePath
+from pickle import PickleError
 from time import perf_counter
 from types import SimpleNamespace
 from typing import Any
@@ -18,6 +19,8 @@ from shoal.graph.ir import Array
 
 CHUNK_BYTES = 16 << 20
 CHUNK_SECONDS = 0.02  # a slow source, such as a camera, must not hold back what it has given
+# What copying raises for a lock, a native handle, a pointer, or a tensor that tracks gradients.
+UNCOPYABLE = (TypeError, PickleError, ValueError, RuntimeError, AttributeError)
 
 
 @dataclass
@@ -52,7 +55,7 @@ def _copied(item: Any) -> Any:
         return item
     if isinstance(item, memoryview):
         return np.array(item).data
-    with suppress(Exception):
+    with suppress(*UNCOPYABLE):
         return deepcopy(item)
     if isinstance(item, dict):
         return {key: _copied(value) for key, value in item.items()}

@@ -5,16 +5,15 @@ An entry is one file: the SHA-256 of the rest, then a msgpack map. See docs/api.
 
 import hashlib
 import logging
-import tempfile
 from collections.abc import Mapping
 from dataclasses import asdict, replace
-from pathlib import Path
 from typing import Any
 
 import msgpack
 
 import shoal
 from shoal.backends.cache import cache_folder
+from shoal.backends.files import write_private
 from shoal.backends.host.device import Artifact
 from shoal.graph.errors import MISFITS, InputError, ModelError
 from shoal.graph.importers import load
@@ -41,15 +40,19 @@ class CacheEntry:
         payload = msgpack.packb(self._stamp() | _record(model, artifacts))
         entry = hashlib.sha256(payload).digest() + payload
         try:
-            if self.path.exists() and self.path.read_bytes() == entry:
-                return
-            for folder in (self.path.parent.parent, self.path.parent):
-                folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            with tempfile.TemporaryDirectory(dir=self.path.parent) as scratch:
-                Path(scratch, "entry").write_bytes(entry)
-                Path(scratch, "entry").replace(self.path)
+            if not self.path.exists() or self.path.read_bytes() != entry:
+                write_private(self.path, entry)
         except OSError as error:
             log.warning("cannot write the cache entry %s: %s", self.path, error)
+            self._remove()
+
+    def _remove(self) -> None:
+        """An earlier entry would pass for the model that could not be written."""
+        try:
+            if self.path.is_file():
+                self.path.unlink()
+        except OSError as error:
+            raise self._error(f"is outdated, and cannot be removed ({error.strerror})") from error
 
     def read(self) -> tuple[Model, dict[str, Artifact]]:
         try:

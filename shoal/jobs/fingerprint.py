@@ -21,6 +21,8 @@ from typing import Any
 
 import numpy as np
 
+from shoal.api.chunks import UNCOPYABLE
+
 SCALARS = (type(None), bool, int, float, complex, str)
 
 
@@ -160,7 +162,7 @@ def _is_user_class(kind: type) -> bool:
 
 def _state(value: Any) -> object:
     """What a pickle would hold; for a lock, a file or a session, its attributes, if any."""
-    with suppress(Exception):  # these call the object's own code
+    with suppress(*UNCOPYABLE):
         if not _is_user_class(type(value)):
             if hasattr(value, "__wrapped__"):  # a cache or a compiler around a function
                 return value.__wrapped__

@@ -5,7 +5,6 @@ import inspect
 import sys
 import threading
 import traceback
-import types
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from shoal.backends.host.failures import describe
+from shoal.backends.host.user_code import import_source
 from shoal.graph.errors import InputError
 from shoal.jobs.fingerprint import fingerprint, is_user_code
 
@@ -40,13 +40,7 @@ class FileFunction:
         key = self._module_name
         with _importing:
             if key not in sys.modules:
-                module = sys.modules[key] = types.ModuleType(key)
-                module.__file__ = self.path
-                try:
-                    exec(compile(self.source, self.path, "exec"), vars(module))
-                except BaseException:
-                    del sys.modules[key]
-                    raise
+                import_source(key, self.path, self.source)
         return getattr(sys.modules[key], self.name, None)
 
 

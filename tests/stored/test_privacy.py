@@ -1,10 +1,13 @@
 """Caches hold machine code and whole models, so they belong to one user."""
 
+import errno
 import os
+import tempfile
 
 import pytest
 
 import shoal
+from shoal import demo
 from shoal.api.model_cache import CacheEntry
 from shoal.backends.cache import DiskCache, cache_folder
 from shoal.backends.gpu_acc import files
@@ -35,3 +38,14 @@ def test_another_users_entry_is_a_miss(monkeypatch):
     else:
         monkeypatch.setattr(os, "geteuid", lambda: os.getuid() + 1)
     assert cache.get("key") is None
+
+
+def test_an_entry_that_cannot_be_written_leaves_no_older_one(monkeypatch):
+    def full(*_, **__):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    CacheEntry("token").write(shoal.load(SAMPLES / "net.onnx"), {})
+    monkeypatch.setattr(tempfile, "mkstemp", full)
+    CacheEntry("token").write(shoal.load(demo.MODEL), {})
+    with pytest.raises(shoal.ModelError, match="cannot be read"):
+        CacheEntry("token").read()

@@ -11,8 +11,9 @@ from pathlib import Path
 
 from PIL.PngImagePlugin import PngImageFile
 
+from shoal.backends.files import sync
 from shoal.jobs.postprocess.tasks import PALETTE
-from shoal.jobs.sinks.paths import sync, writing
+from shoal.jobs.sinks.paths import writing
 from shoal.jobs.sources.items import Id
 
 # The name is too long, has a character that the disk forbids, or is both a file's and a folder's.

@@ -1,6 +1,5 @@
 """The files that a job writes."""
 
-import errno
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -58,15 +57,3 @@ def writing(path: Path) -> Iterator[None]:
         yield
     except OSError as error:
         raise ShoalError(f"cannot write {path}: {error.strerror}") from error
-
-
-def sync(path: Path) -> None:
-    """Waits until a file's content, or a folder's names, would outlast a power cut."""
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    except OSError as error:
-        if error.errno != errno.EINVAL:  # some network file systems cannot sync a folder
-            raise
-    finally:
-        os.close(descriptor)

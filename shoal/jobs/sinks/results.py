@@ -6,13 +6,14 @@ from collections.abc import Callable, Iterator, Mapping
 from enum import IntEnum
 from itertools import chain, islice
 
+from shoal.backends.files import replacing
 from shoal.graph.errors import InputError
 from shoal.jobs.postprocess.tasks import Answer, Segment, Task
 from shoal.jobs.settings import START_OVER, Settings
 from shoal.jobs.sinks.formats import Csv, Format, JsonLines
 from shoal.jobs.sinks.masks import Masks
 from shoal.jobs.sinks.npz import Npz
-from shoal.jobs.sinks.paths import Paths, sync, writing
+from shoal.jobs.sinks.paths import Paths, writing
 from shoal.jobs.sinks.record import Entry, Record
 from shoal.jobs.sources.inputs import Inputs
 from shoal.jobs.sources.items import Id, Item
@@ -226,16 +227,10 @@ class Results:
 
     def _rewrite(self) -> None:
         results, draft = self._paths.results, self._paths.draft
-        try:
-            with writing(results):
-                draft.unlink(missing_ok=True)
-                with draft.open("wb") as file:
-                    self._format.write(file, lambda: self._record.rows(self._ids()))
-                sync(draft)
+        with writing(results):
+            draft.unlink(missing_ok=True)  # it may be a link to another file
+            with replacing(results, draft, durable=True) as file:
                 if results.exists():
                     shutil.copymode(results, draft)
-                draft.replace(results)
-                sync(results.parent)  # a job whose results are lost starts over
-        finally:
-            draft.unlink(missing_ok=True)
+                self._format.write(file, lambda: self._record.rows(self._ids()))
         self._needs_rewrite = False
