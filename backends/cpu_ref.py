@@ -13,7 +13,7 @@ class CpuRef(Backend):
     last_resort = True
 
     def supports(self, node: Node) -> bool | Unsupported:
-        unknown = dict.fromkeys(op.refusal for op in unknown_operators(node.op))
+        unknown = dict.fromkeys(op.refusal for op in unknown_operators(node))
         return Unsupported("; ".join(unknown)) if unknown else True
 
     def compile(self, graph: Graph) -> Program:

@@ -3,11 +3,11 @@
 import math
 import sys
 from collections import defaultdict
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
 from functools import cached_property
-from typing import Any, ClassVar, NamedTuple, dataclass_transform
+from typing import Any, ClassVar, NamedTuple, Protocol, dataclass_transform
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,6 +20,8 @@ Array = NDArray[Any]
 DType = np.dtype[Any]
 Dim = int | None  # None is dynamic
 Shape = tuple[Dim, ...]
+Symbol = int | tuple[str, int]  # a fixed size, or the tensor and axis where a dynamic one arose
+Symbols = Sequence[Symbol | None]  # None is a size that no other is known to equal
 
 EVERY_INPUT = range(sys.maxsize)
 
@@ -105,9 +107,17 @@ class Tensor:
         return self.partial or (None,) * self.size
 
 
+class KnownSymbols(Protocol):
+    def of(self, tensor: Tensor) -> Sequence[Symbol]:
+        """Of its axes."""
+
+    def entries(self, sizes: Tensor) -> Symbols:
+        """Of the entries of a list of sizes."""
+
+
 @dataclass_transform(frozen_default=True, field_specifiers=(field,))
 class Op:
-    """An operator: attributes, a shape rule and a NumPy meaning.
+    """An operator: attributes, rules for shapes and cost, and a NumPy meaning.
 
     Every subclass becomes a frozen dataclass. Attributes are numbers, strings, bytes, dtypes,
     specs, graphs, operators and tuples of those. Importers resolve negative axes.
@@ -140,6 +150,18 @@ class Op:
         """The outputs' shapes and types, from the input tensors. Raises ValueError on a misfit."""
         raise NotImplementedError
 
+    def symbols(self, node: "Node", known: KnownSymbols) -> Symbols:
+        """Which of the inputs' sizes the first output's leading axes have."""
+        raise NotImplementedError
+
+    def operations(self, node: "Node") -> int:
+        """About how many arithmetic operations it takes, besides those of inner graphs."""
+        raise NotImplementedError
+
+    def inner_runs(self, node: "Node") -> list[tuple["Graph", float]]:
+        """Each inner graph, and how often it is expected to run."""
+        return []
+
     def evaluate(self, node: "Node", *arrays: Any, **_: Any) -> Array | Sequence[Array]:
         """The outputs' values. Shapes come from `arrays`, since the node's may be dynamic."""
         raise NotImplementedError
@@ -160,6 +182,12 @@ class Node:
         """The only output."""
         (output,) = self.outputs
         return output
+
+    def walk(self) -> Iterator["Node"]:
+        """This node, and all those of its inner graphs."""
+        yield self
+        for graph in self.op.graphs.values():
+            yield from graph.walk()
 
     def evaluate(self, *arrays: Array) -> list[Array]:
         with np.errstate(all="ignore"):  # infinities, NaNs and wrapped integers are results
@@ -198,6 +226,17 @@ class Graph:
     @property
     def is_static(self) -> bool:
         return all(tensor.is_static for tensor in self.tensors.values())
+
+    @property
+    def weight_bytes(self) -> int:
+        """Of the constants, those of inner graphs included."""
+        own = sum(t.value.nbytes for t in self.tensors.values() if t.value is not None)
+        return own + sum(g.weight_bytes for node in self.nodes for g in node.op.graphs.values())
+
+    def walk(self) -> Iterator[Node]:
+        """Every node, those of inner graphs included."""
+        for node in self.nodes:
+            yield from node.walk()
 
     def subgraph(self, nodes: Iterable[Node]) -> "Graph":
         """Some nodes, given in running order, with the tensors that cross their boundary."""

@@ -11,7 +11,7 @@ from shoal.graph.ir import Graph, Node, Op, Tensor
 from shoal.graph.ops.layout import Transpose
 from shoal.graph.quantization import Quantization
 from shoal.graph.shapes.inference import is_folded, rebuilt
-from shoal.graph.shapes.symbols import Symbols
+from shoal.graph.shapes.symbols import SymbolTable
 
 Replacement = Tensor | Sequence[Tensor] | None
 
@@ -60,8 +60,8 @@ class Rewriter(Composer):
         self.changed = False
 
     @cached_property
-    def symbols(self) -> Symbols:
-        return Symbols(self._graph.nodes)
+    def symbols(self) -> SymbolTable:
+        return SymbolTable(self._graph.nodes)
 
     def made_by(self, tensor: Tensor, *kinds: type[Op]) -> Match | None:
         """The tensor's producer, if its operator is of one of these kinds."""

@@ -58,7 +58,7 @@ class ShoalBackend(Backend):
             graph = load(model.SerializeToString()).graph
         except ModelError:
             return False
-        unknown = any(any(unknown_operators(node.op)) for node in graph.nodes)
+        unknown = unknown_operators(graph)
         return cls.supports_device(device) and (not unknown or bool(_settings(graph)))
 
     @classmethod
@@ -95,7 +95,7 @@ def _settings(graph: Graph) -> list[str]:
     """The inputs that are lists or numbers, and that reach an operator which wants constants."""
     wanted: set[str] = set()
     for node in reversed(graph.nodes):
-        is_waiting = any(op.reason == NEEDS_CONSTANT for op in unknown_operators(node.op))
+        is_waiting = any(op.reason == NEEDS_CONSTANT for op in unknown_operators(node))
         if is_waiting or any(tensor.name in wanted for tensor in node.outputs):
             wanted.update(tensor.name for tensor in node.inputs if tensor.rank <= 1)
     return [tensor.name for tensor in graph.inputs if tensor.name in wanted]

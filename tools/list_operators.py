@@ -72,8 +72,9 @@ uint8 and int16 are quantised. The operators are the dataclasses of `shoal.ops`.
    `deformable.py` makes ONNX's `DeformConv` of a `GridSample` and a `Conv`. A new file is listed in
    the folder's `__init__.py`.
 2. **If they cannot, define it** in its family's file in `graph/ops/`, and list it in that file's
-   `__all__`. It is a subclass of `Op` with attributes, `infer` and `evaluate`; a subclass of
-   `Unary` needs only `real`. CpuRef, constant folding and serialisation follow from that.
+   `__all__`. It is a subclass of `Op` with attributes, `infer`, `evaluate`, its cost
+   (`operations`) and the sizes that it keeps (`symbols`); `rules.py` has the usual ones, and a
+   subclass of `Unary` needs only `real`. CpuRef, constant folding and serialisation follow.
 3. **For speed, give it a kernel**, and a line in the backend's table: `lowering/support.py` or
    `gpu_acc/kernels/table.py`. An example in `backends/conformance/` holds both to CpuRef.
    `graph/shapes/masking.py` says whether inputs may be [padded](models.md#inputs-of-changing-size).

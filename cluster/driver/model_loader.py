@@ -28,7 +28,7 @@ class GraphUploader:
 
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
-        self._weights = sum(t.value.nbytes for t in graph.tensors.values() if t.value is not None)
+        self._weights = graph.weight_bytes
 
     def offer(self, seat: Seat) -> Any:
         return seat.actor.offer.remote(self._whole if self._takes_whole(seat) else self._outline)

@@ -3,6 +3,8 @@
 import numpy as np
 
 from shoal.graph.ir import Array, Node, Op, Spec, Tensor
+from shoal.graph.ops.rules import new_symbols
+from shoal.graph.work import elements
 
 __all__ = ["MelCepstrum"]
 
@@ -14,6 +16,7 @@ class MelCepstrum(Op):
     hertz. Their logarithms go through a cosine transform.
     """
 
+    symbols = new_symbols
     low: float
     high: float
     bands: int
@@ -23,6 +26,9 @@ class MelCepstrum(Op):
         if not (0 <= self.low < self.high and 0 < self.coefficients <= self.bands <= 4096):
             raise ValueError("its bands do not fit its frequencies or its coefficients")
         return Spec((*powers.shape[:-1], self.coefficients), powers.dtype)
+
+    def operations(self, node: Node) -> int:
+        return 2 * self.bands * (elements(node.inputs[0]) + elements(node.output))
 
     def evaluate(self, node: Node, powers: Array, rate: Array) -> Array:
         energies = np.sqrt(powers, dtype=np.float64) @ self._filters(powers.shape[-1], rate.item())

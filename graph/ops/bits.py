@@ -4,6 +4,7 @@ from typing import Any
 
 from shoal.graph.ir import Array, DType, Node, Op, Spec, Tensor
 from shoal.graph.ops.numeric import Binary
+from shoal.graph.ops.rules import like_input, per_output
 
 __all__ = ["BitAnd", "BitCast", "BitOr", "BitXor", "ShiftLeft", "ShiftRight"]
 
@@ -40,6 +41,8 @@ class ShiftRight(Binary):
 class BitCast(Op):
     """The same bits, read as another type of the same width."""
 
+    symbols = like_input
+    operations = per_output
     dtype: DType
 
     def infer(self, x: Tensor) -> Spec:

@@ -9,6 +9,8 @@ from shoal.graph.interpreter import Interpreter
 from shoal.graph.ir import EVERY_INPUT, Array, Graph, Node, Op, Spec, Tensor
 from shoal.graph.limits import ITERATIONS, TENSOR_BYTES
 from shoal.graph.ops.layout import Identity
+from shoal.graph.ops.rules import new_symbols, per_output
+from shoal.graph.work import ASSUMED_SIZE
 
 __all__ = ["Fail", "If", "Loop", "While"]
 
@@ -16,6 +18,8 @@ __all__ = ["Fail", "If", "Loop", "While"]
 class Control(Op):
     foldable = False
     shape_operands = EVERY_INPUT
+    symbols = new_symbols
+    operations = per_output
 
 
 class If(Control):
@@ -32,6 +36,9 @@ class If(Control):
         _check_arguments(self.else_branch, inputs)
         pairs = zip(self.then_branch.outputs, self.else_branch.outputs, strict=True)
         return [either(*pair) for pair in pairs]
+
+    def inner_runs(self, node: Node) -> list[tuple[Graph, float]]:
+        return [(self.then_branch, 0.5), (self.else_branch, 0.5)]
 
     def evaluate(self, node: Node, condition: Array, *arrays: Array) -> list[Array]:
         return Interpreter(self.branch(condition))(*arrays)
@@ -52,6 +59,11 @@ class Loop(Control):
         pairs = zip(inputs[2:], self.body.outputs[1 : 1 + self.states], strict=False)
         steps = self.body.outputs[1 + self.states :]
         return [either(*pair) for pair in pairs] + [Spec((None, *t.shape), t.dtype) for t in steps]
+
+    def inner_runs(self, node: Node) -> list[tuple[Graph, float]]:
+        trips = node.inputs[0].value
+        most = ASSUMED_SIZE if trips is None else max(trips.item(), 0)
+        return [(self.body, most if self._keeps_its_condition() else min(most, ASSUMED_SIZE))]
 
     def evaluate(self, node: Node, trips: Array, going: Array, *arrays: Array) -> list[Array]:
         body, state, fixed = Interpreter(self.body), arrays[: self.states], arrays[self.states :]
@@ -89,6 +101,9 @@ class While(Control):
         _check_arguments(self.body, state)
         return [either(*pair) for pair in zip(state, self.body.outputs, strict=True)]
 
+    def inner_runs(self, node: Node) -> list[tuple[Graph, float]]:
+        return [(self.condition, ASSUMED_SIZE), (self.body, ASSUMED_SIZE)]
+
     def evaluate(self, node: Node, *state: Array) -> tuple[Array, ...]:
         condition, body, trips = Interpreter(self.condition), Interpreter(self.body), count(1)
         while condition(*state)[0].item():
@@ -101,6 +116,8 @@ class Fail(Op):
     """Stands for a branch that cannot run, and says why if it is taken."""
 
     foldable = False
+    symbols = new_symbols
+    operations = per_output
     reason: str
     outputs: tuple[Spec, ...]
 

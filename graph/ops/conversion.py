@@ -4,6 +4,7 @@ import numpy as np
 
 from shoal.graph.ir import Array, DType, Node, Op, Spec, Tensor
 from shoal.graph.ops.numeric import Unary, store
+from shoal.graph.ops.rules import like_input, per_output
 from shoal.graph.quantization import rescale, round_ties_away
 
 __all__ = ["Cast", "Dequantize", "Lookup", "Quantize", "RoundToInt8"]
@@ -62,6 +63,8 @@ class RoundToInt8(Op):
     TFLite's hybrid layers do this to their input. What follows is then a float layer.
     """
 
+    symbols = like_input
+    operations = per_output
     axes: tuple[int, ...]
     asymmetric: bool = False
 

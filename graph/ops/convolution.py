@@ -6,12 +6,14 @@ from operator import iadd
 
 import numpy as np
 
-from shoal.graph.ir import Array, Shape, Spec, Tensor
+from shoal.graph.ir import Array, Node, Shape, Spec, Tensor
 from shoal.graph.limits import TENSOR_BYTES
 from shoal.graph.ops.borders import bordered
 from shoal.graph.ops.linear import Product, layer_type
+from shoal.graph.ops.rules import products, same_batch
 from shoal.graph.ops.shapes import common_dim, product
 from shoal.graph.ops.window import Padding, Pads, Window
+from shoal.graph.work import elements
 
 __all__ = ["Conv", "ConvTranspose"]
 
@@ -22,6 +24,7 @@ class Conv(Product):
     A depthwise convolution has one group for each input channel.
     """
 
+    symbols = same_batch
     strides: tuple[int, ...] = ()
     dilations: tuple[int, ...] = ()
     padding: Padding = "valid"
@@ -33,6 +36,9 @@ class Conv(Product):
     def infer(self, x: Tensor, weights: Tensor, bias: Tensor) -> Spec:
         spatial = self.window(weights.shape).output(x.shape[1:-1])
         return _result(x, weights, bias, spatial, self.groups)
+
+    def operations(self, node: Node) -> int:
+        return products(node.output, node.inputs[1])
 
     def contract(self, x: Array, weights: Array) -> Array:
         taps = self.window(weights.shape).taps(x, 0)
@@ -50,6 +56,7 @@ class ConvTranspose(Product):
     "same" makes the output `stride` times as large as the input.
     """
 
+    symbols = same_batch
     strides: tuple[int, ...] = ()
     dilations: tuple[int, ...] = ()
     padding: Padding = "valid"
@@ -78,6 +85,10 @@ class ConvTranspose(Product):
         if any(size is not None and size < 0 for size in spatial):
             raise ValueError("the padding is larger than the result")
         return _result(x, weights, bias, spatial, self.groups)
+
+    def operations(self, node: Node) -> int:
+        x, weights, _ = node.inputs
+        return 2 * elements(x) // (x.shape[-1] or 1) * elements(weights)
 
     def contract(self, x: Array, weights: Array) -> Array:
         window = self.window(weights.shape)

@@ -1,8 +1,7 @@
 """The stand-in for an operator that Shoal does not know."""
 
-from collections.abc import Iterator
-
-from shoal.graph.ir import Op, Spec, Tensor
+from shoal.graph.ir import Graph, Node, Op, Spec, Tensor
+from shoal.graph.ops.rules import new_symbols, per_output
 
 __all__ = ["Custom"]
 
@@ -15,6 +14,8 @@ class Custom(Op):
     """
 
     foldable = False
+    symbols = new_symbols
+    operations = per_output
     name: str
     outputs: tuple[Spec, ...]
     options: bytes = b""
@@ -33,10 +34,5 @@ class Custom(Op):
         return list(self.outputs)
 
 
-def unknown_operators(op: Op) -> Iterator[Custom]:
-    """The operator itself if it is unknown, and those in the graphs that it holds."""
-    if isinstance(op, Custom):
-        yield op
-    for graph in op.graphs.values():
-        for node in graph.nodes:
-            yield from unknown_operators(node.op)
+def unknown_operators(within: Node | Graph) -> list[Custom]:
+    return [node.op for node in within.walk() if isinstance(node.op, Custom)]

@@ -1,6 +1,7 @@
 """The stand-in for a node whose ranks are known only when it runs."""
 
 from shoal.graph.ir import Array, Node, Op, Spec, Tensor
+from shoal.graph.ops.rules import new_symbols, per_output
 
 __all__ = ["Deferred"]
 
@@ -12,6 +13,8 @@ class Deferred(Op):
     """
 
     foldable = False
+    symbols = new_symbols
+    operations = per_output
     model: bytes
     outputs: tuple[Spec, ...]
     is_ranked: bool = False

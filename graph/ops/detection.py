@@ -4,6 +4,7 @@ import numpy as np
 
 from shoal.graph.ir import Array, Node, Op, Spec, Tensor
 from shoal.graph.ops.numeric import real_values
+from shoal.graph.ops.rules import n_log_n, new_symbols, per_input
 from shoal.graph.ops.shapes import common_dim
 from shoal.graph.ops.suppression import suppress
 
@@ -20,6 +21,7 @@ class PaddedSuppression(Op):
     """
 
     shape_operands = (2,)
+    symbols = new_symbols
 
     def infer(self, boxes: Tensor, scores: Tensor, limit: Tensor, *_: Tensor) -> list[Spec]:
         (count, corners), (scored,), (most,) = boxes.shape, scores.shape, limit.entries
@@ -28,6 +30,9 @@ class PaddedSuppression(Op):
         if most is not None and most < 0:
             raise ValueError(f"cannot keep {most} boxes")
         return [Spec((most,), _INDEX), Spec((most,), _FLOAT), Spec((), _INDEX)]
+
+    def operations(self, node: Node) -> int:
+        return n_log_n(node.inputs[1], node.inputs[1].shape[-1])
 
     def evaluate(self, node: Node, boxes: Array, scores: Array, *scalars: Array) -> list[Array]:
         limit, overlap, least, sigma = (scalar.item() for scalar in scalars)
@@ -44,6 +49,8 @@ class DetectionPostProcess(Op):
     Otherwise boxes compete by their best score, and each gives its best `classes_per_box`.
     """
 
+    symbols = new_symbols
+    operations = per_input
     classes: int
     limit: int
     score_threshold: float

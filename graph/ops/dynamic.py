@@ -4,10 +4,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from shoal.graph.ir import Array, Node, Op, Spec, Tensor
+from shoal.graph.ir import Array, KnownSymbols, Node, Op, Spec, Symbols, Tensor
 from shoal.graph.ops.conversion import Dequantize
 from shoal.graph.ops.linear import Dense
 from shoal.graph.ops.recurrent import Lstm
+from shoal.graph.ops.rules import like_input, per_output, products
 from shoal.graph.quantization import saturate
 
 __all__ = ["DynamicDense", "DynamicLstm", "DynamicQuantize"]
@@ -17,6 +18,9 @@ _FLOAT, _BYTE = np.dtype(np.float32), np.dtype(np.uint8)
 
 class DynamicQuantize(Op):
     """Gives uint8 values that span the input's range and zero, their scale and their zero point."""
+
+    symbols = like_input
+    operations = per_output
 
     def infer(self, x: Tensor) -> list[Spec]:
         return [Spec(x.shape, _BYTE), Spec((), _FLOAT), Spec((), _BYTE)]
@@ -35,6 +39,12 @@ class DynamicDense(Op):
         if (scale.size, zero.size) != (1, 1) or weights.quantized.axis:
             raise ValueError("it takes one input scale, and weights with one for each output")
         return Spec(Dense().infer(x, weights, bias).shape, _FLOAT)
+
+    def symbols(self, node: Node, known: KnownSymbols) -> Symbols:
+        return known.of(node.inputs[0])[:-1]
+
+    def operations(self, node: Node) -> int:
+        return products(node.output, node.inputs[3])
 
     def evaluate(self, node: Node, *arrays: Array) -> Array:
         (x, scale, zero, weights, bias), quantization = arrays, node.inputs[3].quantized

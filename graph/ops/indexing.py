@@ -5,7 +5,8 @@ from typing import Literal
 
 import numpy as np
 
-from shoal.graph.ir import Array, Node, Op, Spec, Tensor
+from shoal.graph.ir import Array, KnownSymbols, Node, Op, Spec, Symbols, Tensor
+from shoal.graph.ops.rules import like_input, new_symbols, per_input, per_output
 from shoal.graph.ops.shapes import common_dim, with_dim
 
 __all__ = ["Gather", "GatherElements", "GatherNd", "OneHot", "ScatterElements", "ScatterNd"]
@@ -18,6 +19,7 @@ class Gather(Op):
     """
 
     moves_data = True
+    operations = per_output
     axis: int = 0
     batch_dims: int = 0
 
@@ -25,6 +27,10 @@ class Gather(Op):
         with_dim(x.shape, self.axis, None)
         picked = indices.shape[self.batch_dims :]
         return Spec((*x.shape[: self.axis], *picked, *x.shape[self.axis + 1 :]), x.dtype)
+
+    def symbols(self, node: Node, known: KnownSymbols) -> Symbols:
+        x, indices = map(known.of, node.inputs)
+        return () if self.batch_dims else (*x[: self.axis], *indices, *x[self.axis + 1 :])
 
     def evaluate(self, node: Node, x: Array, indices: Array) -> Array:
         if not self.batch_dims:
@@ -44,6 +50,8 @@ class GatherNd(Op):
     """The last axis of `indices` holds coordinates, after `batch_dims` axes that go together."""
 
     moves_data = True
+    symbols = new_symbols
+    operations = per_output
     batch_dims: int = 0
 
     def infer(self, x: Tensor, indices: Tensor) -> Spec:
@@ -66,6 +74,8 @@ class GatherElements(Op):
     """Each index replaces its own position's coordinate along `axis`."""
 
     moves_data = True
+    symbols = new_symbols
+    operations = per_output
     axis: int = 0
 
     def infer(self, x: Tensor, indices: Tensor) -> Spec:
@@ -81,6 +91,8 @@ class GatherElements(Op):
 class Scatter(Op):
     """A copy of `x` with `updates` written at `indices`, or combined with what is there."""
 
+    symbols = like_input
+    operations = per_input
     reduction: Literal["none", "add", "mul", "max", "min"] = "none"
 
     def positions(self, indices: Array) -> tuple[Array, ...]:
@@ -122,6 +134,8 @@ class OneHot(Op):
     """
 
     shape_operands = (1,)
+    symbols = new_symbols
+    operations = per_output
     axis: int
     wraps: bool = False
 

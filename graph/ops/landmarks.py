@@ -3,6 +3,7 @@
 import numpy as np
 
 from shoal.graph.ir import Array, Node, Op, Spec, Tensor
+from shoal.graph.ops.rules import new_symbols, per_input
 
 __all__ = ["CropAroundLandmarks"]
 
@@ -14,6 +15,8 @@ class CropAroundLandmarks(Op):
     `subset`, times `margins`, with `size` pixels. Pairs are across, then down.
     """
 
+    symbols = new_symbols
+    operations = per_input
     subset: tuple[int, ...]
     anchors: tuple[int, int]
     angle: float

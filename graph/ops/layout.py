@@ -1,9 +1,24 @@
 """Operators that give the same elements another shape or order."""
 
+import math
+from collections import Counter
+
 import numpy as np
 
-from shoal.graph.ir import Array, DType, Node, Op, Shape, Spec, Tensor
+from shoal.graph.ir import (
+    Array,
+    DType,
+    KnownSymbols,
+    Node,
+    Op,
+    Shape,
+    Spec,
+    Symbol,
+    Symbols,
+    Tensor,
+)
 from shoal.graph.limits import RANK
+from shoal.graph.ops.rules import broadcast_symbols, like_input, new_symbols, per_output, without
 from shoal.graph.ops.shapes import broadcast, common_dim, product
 
 __all__ = [
@@ -20,6 +35,8 @@ __all__ = [
 
 
 class ShapeOf(Op):
+    symbols = new_symbols
+    operations = per_output
     dtype: DType = np.dtype(np.int64)
 
     def infer(self, x: Tensor) -> Spec:
@@ -33,10 +50,13 @@ class View(Op):
     """The output holds the same bytes as the first input, in the same order."""
 
     moves_data = True
+    operations = per_output
 
 
 class Identity(View):
     """With another quantisation on its output, it reads the same integers differently."""
+
+    symbols = like_input
 
     def infer(self, x: Tensor) -> Spec:
         return Spec(x.shape, x.dtype)
@@ -54,6 +74,18 @@ class Reshape(View):
     def infer(self, x: Tensor, shape: Tensor) -> Spec:
         RANK.check(len(shape.entries))  # the product of very many sizes would take minutes
         return Spec(self._resolve(x.shape, shape.entries), x.dtype)
+
+    def symbols(self, node: Node, known: KnownSymbols) -> Symbols:
+        old, asked = known.of(node.inputs[0]), known.entries(node.inputs[1])
+        new = [
+            dim if dim is not None else old[axis] if entry == 0 and self.zero_copies else entry
+            for axis, (entry, dim) in enumerate(zip(asked, node.output.shape, strict=True))
+        ]
+        unknown = [axis for axis, symbol in enumerate(new) if symbol in (None, -1)]
+        if len(unknown) != 1:
+            return without(new, unknown)
+        new[unknown[0]] = _quotient(old, without(new, unknown, keep_dims=False))
+        return new
 
     def evaluate(self, node: Node, x: Array, shape: Array) -> Array:
         return x.reshape(
@@ -86,6 +118,9 @@ class Squeeze(View):
             tuple(dim for axis, dim in enumerate(x.shape) if axis not in self.axes), x.dtype
         )
 
+    def symbols(self, node: Node, known: KnownSymbols) -> Symbols:
+        return without(known.of(node.inputs[0]), self.axes, keep_dims=False)
+
     def evaluate(self, node: Node, x: Array) -> Array:
         return x.squeeze(self.axes)
 
@@ -101,6 +136,10 @@ class Unsqueeze(View):
             dims.insert(axis, 1)
         return Spec(tuple(dims), x.dtype)
 
+    def symbols(self, node: Node, known: KnownSymbols) -> Symbols:
+        rest = iter(known.of(node.inputs[0]))
+        return [1 if axis in self.axes else next(rest) for axis in range(node.output.rank)]
+
     def evaluate(self, node: Node, x: Array) -> Array:
         return np.expand_dims(x, self.axes)
 
@@ -109,12 +148,16 @@ class Transpose(Op):
     """Output axis `i` is input axis `permutation[i]`."""
 
     moves_data = True
+    operations = per_output
     permutation: tuple[int, ...]
 
     def infer(self, x: Tensor) -> Spec:
         if sorted(self.permutation) != list(range(x.rank)):
             raise ValueError(f"{list(self.permutation)} is no order of {x.rank} axes")
         return Spec(tuple(x.shape[axis] for axis in self.permutation), x.dtype)
+
+    def symbols(self, node: Node, known: KnownSymbols) -> Symbols:
+        return [known.of(node.inputs[0])[axis] for axis in self.permutation]
 
     def evaluate(self, node: Node, x: Array) -> Array:
         return x.transpose(self.permutation)
@@ -125,9 +168,15 @@ class BroadcastTo(Op):
 
     moves_data = True
     shape_operands = (1,)
+    operations = per_output
 
     def infer(self, x: Tensor, shape: Tensor) -> Spec:
         return Spec(broadcast(x.shape, shape.entries), x.dtype)
+
+    def symbols(self, node: Node, known: KnownSymbols) -> Symbols:
+        asked = enumerate(known.entries(node.inputs[1]))
+        sizes = [symbol or (node.output.name, -1 - at) for at, symbol in asked]
+        return broadcast_symbols([known.of(node.inputs[0]), sizes])
 
     def evaluate(self, node: Node, x: Array, shape: Array) -> Array:
         return np.broadcast_to(x, np.broadcast_shapes(x.shape, tuple(shape.ravel().tolist())))
@@ -136,9 +185,20 @@ class BroadcastTo(Op):
 class Tile(Op):
     moves_data = True
     shape_operands = (1,)
+    symbols = new_symbols
+    operations = per_output
 
     def infer(self, x: Tensor, repeats: Tensor) -> Spec:
         return Spec(tuple(map(product, zip(x.shape, repeats.entries, strict=True))), x.dtype)
 
     def evaluate(self, node: Node, x: Array, repeats: Array) -> Array:
         return np.tile(x, repeats.tolist())
+
+
+def _quotient(whole: Symbols, part: Symbols) -> Symbol | None:
+    """The one dynamic size of `whole` that is left, if all the others cancel with `part`."""
+    left = Counter(size for size in whole if isinstance(size, tuple))
+    left.subtract(size for size in part if isinstance(size, tuple))
+    fixed = {math.prod(size for size in sizes if isinstance(size, int)) for sizes in (whole, part)}
+    is_single = sorted(filter(None, left.values())) == [1] and len(fixed) == 1
+    return next(left.elements()) if is_single else None

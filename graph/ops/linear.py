@@ -6,10 +6,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shoal.graph.ir import Array, DType, Node, Spec, Tensor
+from shoal.graph.ir import Array, DType, KnownSymbols, Node, Spec, Symbols, Tensor
 from shoal.graph.ops.numeric import Clamped
+from shoal.graph.ops.rules import broadcast_symbols, products
 from shoal.graph.ops.shapes import broadcast, common_dim
 from shoal.graph.quantization import rescale
+from shoal.graph.work import ASSUMED_SIZE, elements
 
 __all__ = ["Dense", "MatMul", "Product"]
 
@@ -72,6 +74,12 @@ class Dense(Product):
         common_dim(x.shape[-1], depth)
         return Spec((*x.shape[:-1], common_dim(outputs, *bias.shape)), layer_type(x, bias))
 
+    def symbols(self, node: Node, known: KnownSymbols) -> Symbols:
+        return known.of(node.inputs[0])[:-1]
+
+    def operations(self, node: Node) -> int:
+        return products(node.output, node.inputs[1])
+
     def contract(self, x: Array, weights: Array) -> Array:
         return np.asarray(x @ weights.T)
 
@@ -82,6 +90,13 @@ class MatMul(Product):
     def infer(self, a: Tensor, b: Tensor) -> Spec:
         common_dim(a.shape[-1], b.shape[-2])
         return Spec((*broadcast(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1]), a.dtype)
+
+    def symbols(self, node: Node, known: KnownSymbols) -> Symbols:
+        a, b = map(known.of, node.inputs)
+        return (*broadcast_symbols([a[:-2], b[:-2]]), a[-2], b[-1])
+
+    def operations(self, node: Node) -> int:
+        return 2 * elements(node.output) * (node.inputs[0].shape[-1] or ASSUMED_SIZE)
 
     def contract(self, a: Array, b: Array) -> Array:
         return np.asarray(a @ b)

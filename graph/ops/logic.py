@@ -6,6 +6,7 @@ import numpy as np
 
 from shoal.graph.ir import Array, Node, Op, Spec, Tensor
 from shoal.graph.ops.numeric import Binary, Unary
+from shoal.graph.ops.rules import broadcast_inputs, per_output
 from shoal.graph.ops.shapes import broadcast
 
 __all__ = [
@@ -83,6 +84,9 @@ class Not(Unary):
 
 class Select(Op):
     """`a` where the condition holds, and `b` elsewhere. All three broadcast."""
+
+    symbols = broadcast_inputs
+    operations = per_output
 
     def infer(self, condition: Tensor, a: Tensor, b: Tensor) -> Spec:
         return Spec(broadcast(condition.shape, a.shape, b.shape), a.dtype)

@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from shoal.graph.ir import Array, Node, Op, Spec, Tensor
+from shoal.graph.ir import Array, KnownSymbols, Node, Op, Spec, Symbols, Tensor
 from shoal.graph.ops.activation import Sigmoid, Tanh
 from shoal.graph.ops.conversion import round_to_int8
 from shoal.graph.ops.fixed_math import inverse_sqrt, shift_left, sigmoid16, tanh16
@@ -14,6 +14,7 @@ from shoal.graph.ops.numeric import Unary
 from shoal.graph.ops.recurrent import Rnn
 from shoal.graph.ops.shapes import common_dim
 from shoal.graph.quantization import fixed_points, multiply_fixed, rescale, rounding_shift
+from shoal.graph.work import elements
 
 __all__ = ["ExtendedLstm", "HybridRnn", "IntegerLstm"]
 
@@ -77,6 +78,14 @@ class LstmVariant(Op):
         common_dim(outputs, None if self.projected else cells)
         states = Spec((batch, outputs), hidden.dtype), Spec((batch, cells), cell.dtype)
         return [Spec((steps, batch, outputs), hidden.dtype), *states]
+
+    def symbols(self, node: Node, known: KnownSymbols) -> Symbols:
+        return known.of(node.inputs[0])[:2]
+
+    def operations(self, node: Node) -> int:
+        x, _, _, of_input, of_state, *_, projection, _ = node.inputs
+        weights = (of_input, of_state, projection)[: 2 + self.projected]
+        return 2 * elements(x) // (x.shape[-1] or 1) * sum(map(elements, weights))
 
     def evaluate(self, node: Node, x: Array, *arrays: Array) -> list[Array]:
         hidden, cell = (np.broadcast_to(s, (x.shape[1], s.shape[1])) for s in arrays[:2])

@@ -4,6 +4,7 @@ import numpy as np
 
 from shoal.graph.ir import Array, DType, Node, Op, Spec, Tensor
 from shoal.graph.limits import TENSOR_BYTES
+from shoal.graph.ops.rules import new_symbols, per_output
 
 __all__ = ["Noise"]
 
@@ -15,6 +16,8 @@ class Noise(Op):
     """
 
     shape_operands = (0,)
+    symbols = new_symbols
+    operations = per_output
     seed: int
     dtype: DType
 

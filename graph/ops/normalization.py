@@ -15,6 +15,7 @@ from shoal.graph.ops.fixed_math import (
 )
 from shoal.graph.ops.numeric import Numeric, store, sum_along
 from shoal.graph.ops.reduction import Mean
+from shoal.graph.ops.rules import broadcast_inputs, like_input, per_output
 from shoal.graph.ops.shapes import broadcast, with_dim
 from shoal.graph.ops.tables import interpolate, softmax_tables
 from shoal.graph.quantization import fixed_point, multiply_fixed, rescale, rounding_shift, saturate
@@ -23,6 +24,8 @@ __all__ = ["L2Norm", "LayerNorm", "LogSoftmax", "Softmax", "WideningSoftmax"]
 
 
 class AlongAxis(Numeric):
+    symbols = like_input
+    operations = per_output
     axis: int
 
     def infer(self, x: Tensor) -> Spec:
@@ -113,6 +116,8 @@ class L2Norm(AlongAxis):
 class LayerNorm(Numeric):
     """Zero mean and unit variance over `axes`, then `* scale + bias`, which broadcast."""
 
+    symbols = broadcast_inputs
+    operations = per_output
     axes: tuple[int, ...]
     epsilon: float = 1e-5
 

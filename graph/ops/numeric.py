@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from shoal.graph.ir import Array, Node, Op, Spec, Tensor
+from shoal.graph.ops.rules import broadcast_inputs, like_input, per_output
 from shoal.graph.ops.shapes import broadcast
 from shoal.graph.ops.tables import interpolate, tabulate
 from shoal.graph.quantization import Rounding, round_ties_away, saturate
@@ -65,6 +66,9 @@ class Clamped(Numeric):
 class Unary(Numeric):
     """A function of each element. On 8 bits, backends tabulate it by evaluating all 256 values."""
 
+    symbols = like_input
+    operations = per_output
+
     def infer(self, x: Tensor) -> Spec:
         return Spec(x.shape, x.dtype)
 
@@ -91,6 +95,9 @@ class Tabulated(Unary):
 
 class Binary(Clamped):
     """A function of two elements, with NumPy's broadcasting. Subclasses give `combine`."""
+
+    symbols = broadcast_inputs
+    operations = per_output
 
     def combine(self, a: Array, b: Array) -> Any:
         raise NotImplementedError

@@ -10,7 +10,9 @@ import numpy as np
 from shoal.graph.ir import Array, Node, Op, Spec, Tensor
 from shoal.graph.ops.borders import bordered
 from shoal.graph.ops.numeric import Clamped
+from shoal.graph.ops.rules import same_batch
 from shoal.graph.ops.window import Padding, Window
+from shoal.graph.work import elements
 
 __all__ = ["ArgMaxPool", "AveragePool", "LpPool", "MaxPool", "PlaceOfMax", "Pool"]
 
@@ -19,6 +21,7 @@ LONGEST_ORDERED_SUM = 256
 
 
 class Pool(Clamped):
+    symbols = same_batch
     kernel: tuple[int, ...]
     strides: tuple[int, ...] = ()
     dilations: tuple[int, ...] = ()
@@ -31,6 +34,9 @@ class Pool(Clamped):
 
     def infer(self, x: Tensor) -> Spec:
         return Spec((x.shape[0], *self.window.output(x.shape[1:-1]), x.shape[-1]), x.dtype)
+
+    def operations(self, node: Node) -> int:
+        return elements(node.output) * math.prod(self.kernel)
 
 
 class MaxPool(Pool):
@@ -106,11 +112,15 @@ def _sums(window: Window, x: Array) -> Array:
 class ArgMaxPool(Op):
     """Where `pool` finds each result: the index of a pixel among all those of its image."""
 
+    symbols = same_batch
     pool: MaxPool
     column_major: bool = False
 
     def infer(self, x: Tensor) -> Spec:
         return Spec(self.pool.infer(x).shape, np.dtype(np.int64))
+
+    def operations(self, node: Node) -> int:
+        return self.pool.operations(node)
 
     def evaluate(self, node: Node, x: Array) -> Array:
         sizes, window = x.shape[1:-1], self.pool.window

@@ -6,9 +6,10 @@ from typing import ClassVar
 
 import numpy as np
 
-from shoal.graph.ir import Array, Node, Op, Spec, Tensor
+from shoal.graph.ir import Array, KnownSymbols, Node, Op, Spec, Symbols, Tensor
 from shoal.graph.ops.activation import Sigmoid, Tanh
 from shoal.graph.ops.numeric import Unary, real_values
+from shoal.graph.ops.rules import products
 from shoal.graph.ops.shapes import common_dim, product
 
 __all__ = ["Gru", "Lstm", "Rnn"]
@@ -37,6 +38,12 @@ class Recurrent(Op):
         common_dim(width, rows, product((self.gates, hidden)))
         states = [Spec((batch, hidden), x.dtype)] * len(rest[2:])
         return [Spec((steps, batch, hidden), x.dtype), *states]
+
+    def symbols(self, node: Node, known: KnownSymbols) -> Symbols:
+        return known.of(node.inputs[0])[:2]
+
+    def operations(self, node: Node) -> int:
+        return self.gates * products(node.outputs[0], node.inputs[1])
 
     def evaluate(self, node: Node, *arrays: Array) -> list[Array]:
         x, weights, extra, lengths, *state = map(real_values, node.inputs, arrays)

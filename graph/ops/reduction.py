@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from shoal.graph.ir import Array, DType, Node, Op, Shape, Spec, Tensor
+from shoal.graph.ir import Array, DType, KnownSymbols, Node, Op, Shape, Spec, Symbols, Tensor
 from shoal.graph.ops.numeric import Numeric, store, sum_along
+from shoal.graph.ops.rules import per_input, without
 from shoal.graph.quantization import fixed_point, multiply_fixed, rescale
 
 __all__ = [
@@ -36,11 +37,15 @@ def reduced_shape(shape: Shape, axes: tuple[int, ...], keep_dims: bool) -> Shape
 class Reduction(Numeric):
     """With no axes, nothing is reduced."""
 
+    operations = per_input
     axes: tuple[int, ...]
     keep_dims: bool = False
 
     def infer(self, x: Tensor) -> Spec:
         return Spec(reduced_shape(x.shape, self.axes, self.keep_dims), x.dtype)
+
+    def symbols(self, node: Node, known: KnownSymbols) -> Symbols:
+        return without(known.of(node.inputs[0]), self.axes, self.keep_dims)
 
     def _reduced(self, function: Callable[..., Any], x: Array, **options: float) -> Any:
         return function(x, self.axes, keepdims=self.keep_dims, **options)
@@ -133,6 +138,7 @@ class ReduceMin(Reduction):
 class ArgExtreme(Op):
     """Ties go to the first index, or to the last if `last` is set."""
 
+    operations = per_input
     axis: int
     keep_dims: bool = False
     last: bool = False
@@ -143,6 +149,9 @@ class ArgExtreme(Op):
 
     def infer(self, x: Tensor) -> Spec:
         return Spec(reduced_shape(x.shape, (self.axis,), self.keep_dims), self.dtype)
+
+    def symbols(self, node: Node, known: KnownSymbols) -> Symbols:
+        return without(known.of(node.inputs[0]), [self.axis], self.keep_dims)
 
     def evaluate(self, node: Node, x: Array) -> Any:
         if self.last:

@@ -7,12 +7,16 @@ from typing import Literal, Self
 
 import numpy as np
 
-from shoal.graph.ir import Array, DType, Node, Spec, Tensor
+from shoal.graph.ir import Array, DType, KnownSymbols, Node, Spec, Symbols, Tensor
 from shoal.graph.ops.numeric import Numeric
+from shoal.graph.ops.rules import without
 from shoal.graph.ops.shapes import with_dim
 from shoal.graph.quantization import rounding_shift
+from shoal.graph.work import elements
 
 __all__ = ["Resize"]
+
+TAPS = {"nearest": 1, "linear": 2, "cubic": 4}  # along each axis
 
 _FRACTION_BITS = 10
 _TIE_WIDTH = 1e-6  # ONNX Runtime takes a position this near to a half for a tie
@@ -59,6 +63,12 @@ class Resize(Numeric):
                 raise ValueError(f"{size} is no size")
             shape = with_dim(shape, axis, size)
         return Spec(shape, x.dtype)
+
+    def symbols(self, node: Node, known: KnownSymbols) -> Symbols:
+        return without(known.of(node.inputs[0]), self.axes)
+
+    def operations(self, node: Node) -> int:
+        return elements(node.output) * TAPS[self.mode] * len(self.axes)
 
     def resolved(self, shape: Sequence[int], sizes: Array, scales: Array | None = None) -> Self:
         """The operator whose `taps` hold for these operands."""

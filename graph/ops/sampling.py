@@ -6,10 +6,13 @@ from typing import Literal
 
 import numpy as np
 
-from shoal.graph.ir import Array, Spec, Tensor
+from shoal.graph.ir import Array, Node, Spec, Tensor
 from shoal.graph.limits import TENSOR_BYTES
 from shoal.graph.ops.numeric import Numeric
+from shoal.graph.ops.resize import TAPS
+from shoal.graph.ops.rules import new_symbols, same_batch
 from shoal.graph.ops.shapes import common_dim
+from shoal.graph.work import elements
 
 __all__ = ["GridSample", "RoiAlign"]
 
@@ -21,6 +24,7 @@ class GridSample(Numeric):
     edges or, with `align_corners`, their centres.
     """
 
+    symbols = same_batch
     mode: Literal["nearest", "linear", "cubic"] = "linear"
     padding: Literal["zeros", "border", "reflection"] = "zeros"
     align_corners: bool = False
@@ -30,6 +34,9 @@ class GridSample(Numeric):
         return Spec(
             (common_dim(x.shape[0], grid.shape[0]), *grid.shape[1:-1], x.shape[-1]), x.dtype
         )
+
+    def operations(self, node: Node) -> int:
+        return elements(node.output) * int(TAPS[self.mode] ** (node.output.rank - 2))
 
     def real(self, x: Array, grid: Array) -> Array:
         images = np.arange(len(x)).reshape(-1, *[1] * (grid.ndim - 2))
@@ -74,6 +81,7 @@ class RoiAlign(Numeric):
     the largest weighted term of any sample.
     """
 
+    symbols = new_symbols
     size: tuple[int, int]
     samples: int = 0
     scale: float = 1.0
@@ -84,6 +92,9 @@ class RoiAlign(Numeric):
         (_, _, _, channels), (count, corners) = x.shape, boxes.shape
         common_dim(corners, 4)
         return Spec((common_dim(count, *images.shape), *self.size, channels), x.dtype)
+
+    def operations(self, node: Node) -> int:
+        return elements(node.output) * (TAPS["linear"] * (self.samples or 2)) ** 2
 
     def real(self, x: Array, boxes: Array, images: Array) -> Array:
         result = np.zeros((len(boxes), *self.size, x.shape[-1]), x.dtype)

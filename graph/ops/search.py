@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from shoal.graph.ir import Array, DType, Node, Op, Spec, Tensor
+from shoal.graph.ir import Array, DType, KnownSymbols, Node, Op, Spec, Symbols, Tensor
+from shoal.graph.ops.rules import n_log_n, new_symbols, per_input, without
 from shoal.graph.ops.shapes import with_dim
 
 __all__ = ["NonZero", "TopK", "Unique"]
@@ -24,6 +25,12 @@ class TopK(Op):
         self._check(count, x.shape[self.axis])
         return [Spec(shape, x.dtype), Spec(shape, self.index_dtype)]
 
+    def symbols(self, node: Node, known: KnownSymbols) -> Symbols:
+        return without(known.of(node.inputs[0]), [self.axis])
+
+    def operations(self, node: Node) -> int:
+        return n_log_n(node.inputs[0], node.outputs[0].shape[self.axis])
+
     def evaluate(self, node: Node, x: Array, k: Array) -> list[Array]:
         size = x.shape[self.axis]
         self._check(k.item(), size)
@@ -44,6 +51,8 @@ class NonZero(Op):
     """The coordinates `[count, rank]` of the elements that are not zero."""
 
     shape_operands = (0,)
+    symbols = new_symbols
+    operations = per_input
 
     def infer(self, x: Tensor) -> Spec:
         return Spec((None, x.rank), _INDEX)
@@ -59,12 +68,16 @@ class Unique(Op):
     """
 
     shape_operands = (0,)
+    symbols = new_symbols
     axis: int = 0
     sort: bool = True
 
     def infer(self, x: Tensor) -> list[Spec]:
         values = Spec(with_dim(x.shape, self.axis, None), x.dtype)
         return [values, *(Spec((n,), _INDEX) for n in (None, x.shape[self.axis], None))]
+
+    def operations(self, node: Node) -> int:
+        return n_log_n(node.inputs[0], node.inputs[0].shape[self.axis])
 
     def evaluate(self, node: Node, x: Array) -> list[Array]:
         _, firsts, inverse, counts = np.unique(x, True, True, True, self.axis)

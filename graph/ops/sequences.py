@@ -8,6 +8,7 @@ import numpy as np
 from shoal.graph.ir import Array, Node, Op, Spec, Tensor
 from shoal.graph.limits import TENSOR_BYTES
 from shoal.graph.ops.numeric import Numeric
+from shoal.graph.ops.rules import like_input, new_symbols, per_output
 from shoal.graph.ops.shapes import common_dim, with_dim
 
 __all__ = ["CumProd", "CumSum", "Range", "ReverseSequence"]
@@ -17,6 +18,8 @@ class Range(Op):
     """From `start` up to `limit`, which is left out, in steps of `delta`."""
 
     shape_operands = (0, 1, 2)
+    symbols = new_symbols
+    operations = per_output
 
     def infer(self, start: Tensor, limit: Tensor, delta: Tensor) -> Spec:
         values = [tensor.value for tensor in (start, limit, delta) if tensor.value is not None]
@@ -31,6 +34,8 @@ class Range(Op):
 class Cumulative(Numeric):
     """Running results. With `exclusive`, each leaves out its own element."""
 
+    symbols = like_input
+    operations = per_output
     function: ClassVar[np.ufunc]
     axis: int
     exclusive: bool = False
@@ -61,6 +66,8 @@ class ReverseSequence(Op):
     """Reverses the first `lengths[i]` steps of each sequence `i`."""
 
     moves_data = True
+    symbols = like_input
+    operations = per_output
     batch_axis: int
     time_axis: int
 

@@ -4,8 +4,9 @@ from typing import Literal
 
 import numpy as np
 
-from shoal.graph.ir import Array, Node, Op, Spec, Tensor
+from shoal.graph.ir import Array, KnownSymbols, Node, Op, Spec, Symbols, Tensor
 from shoal.graph.ops.borders import bordered
+from shoal.graph.ops.rules import new_symbols, per_output, without
 from shoal.graph.ops.shapes import common_dim, total, with_dim
 
 __all__ = ["Concat", "Pad", "Slice", "Split"]
@@ -15,6 +16,7 @@ class Concat(Op):
     """Importers first bring quantised inputs to the output's quantisation."""
 
     moves_data = True
+    operations = per_output
     axis: int
 
     def infer(self, *parts: Tensor) -> Spec:
@@ -22,6 +24,9 @@ class Concat(Op):
         shape = tuple(common_dim(*column) for column in columns)
         length = total(part.shape[self.axis] for part in parts)
         return Spec(with_dim(shape, self.axis, length), parts[0].dtype)
+
+    def symbols(self, node: Node, known: KnownSymbols) -> Symbols:
+        return without(known.of(node.inputs[0]), [self.axis])
 
     def evaluate(self, node: Node, *parts: Array) -> Array:
         return np.concatenate(parts, self.axis)
@@ -32,11 +37,15 @@ class Split(Op):
 
     moves_data = True
     shape_operands = (1,)
+    operations = per_output
     axis: int
 
     def infer(self, x: Tensor, sizes: Tensor) -> list[Spec]:
         common_dim(x.shape[self.axis], total(sizes.entries))
         return [Spec(with_dim(x.shape, self.axis, size), x.dtype) for size in sizes.entries]
+
+    def symbols(self, node: Node, known: KnownSymbols) -> Symbols:
+        return without(known.of(node.inputs[0]), [self.axis])
 
     def evaluate(self, node: Node, x: Array, sizes: Array) -> list[Array]:
         common_dim(x.shape[self.axis], int(sizes.sum()))
@@ -48,6 +57,7 @@ class Slice(Op):
 
     moves_data = True
     shape_operands = (1, 2, 3)
+    operations = per_output
     axes: tuple[int, ...]
 
     def index(self, rank: int, starts: Array, ends: Array, steps: Array) -> tuple[slice, ...]:
@@ -63,6 +73,9 @@ class Slice(Op):
             shape = with_dim(shape, axis, kept)
         return Spec(shape, x.dtype)
 
+    def symbols(self, node: Node, known: KnownSymbols) -> Symbols:
+        return without(known.of(node.inputs[0]), self.axes)
+
     def evaluate(self, node: Node, x: Array, starts: Array, ends: Array, steps: Array) -> Array:
         return x[self.index(x.ndim, starts, ends, steps)]
 
@@ -75,6 +88,8 @@ class Pad(Op):
 
     moves_data = True
     shape_operands = (1,)
+    symbols = new_symbols
+    operations = per_output
     mode: Literal["constant", "reflect", "symmetric", "edge", "wrap"] = "constant"
 
     def infer(self, x: Tensor, pads: Tensor, fill: Tensor) -> Spec:

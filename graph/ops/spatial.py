@@ -6,7 +6,9 @@ import numpy as np
 
 from shoal.graph.ir import Array, Dim, Node, Op, Spec, Tensor
 from shoal.graph.ops.numeric import Numeric
+from shoal.graph.ops.rules import like_input, per_output, same_batch
 from shoal.graph.ops.shapes import product
+from shoal.graph.work import elements
 
 __all__ = ["DepthToSpace", "LocalResponseNorm", "SpaceToDepth"]
 
@@ -15,6 +17,8 @@ class BlockShuffle(Op):
     """Channels run `(row, column, channel)`, or `(channel, row, column)` if `channel_major`."""
 
     moves_data = True
+    symbols = same_batch
+    operations = per_output
     block: int
     channel_major: bool = False
 
@@ -63,6 +67,7 @@ class SpaceToDepth(BlockShuffle):
 class LocalResponseNorm(Numeric):
     """`x / (bias + alpha * sum of squares) ** beta`, over `size` channels around each."""
 
+    symbols = like_input
     size: int
     bias: float = 1.0
     alpha: float = 1.0
@@ -70,6 +75,9 @@ class LocalResponseNorm(Numeric):
 
     def infer(self, x: Tensor) -> Spec:
         return Spec(x.shape, x.dtype)
+
+    def operations(self, node: Node) -> int:
+        return 2 * self.size * elements(node.output)
 
     def real(self, x: Array) -> Any:
         channels = x.shape[-1]

@@ -4,6 +4,7 @@ import numpy as np
 
 from shoal.graph.ir import Array, Node, Op, Spec, Tensor
 from shoal.graph.ops.numeric import real_values
+from shoal.graph.ops.rules import n_log_n, new_symbols
 from shoal.graph.ops.shapes import with_dim
 
 __all__ = ["Dft"]
@@ -17,6 +18,7 @@ class Dft(Op):
     """
 
     shape_operands = (1,)
+    symbols = new_symbols
     axis: int
     inverse: bool = False
     onesided: bool = False
@@ -27,6 +29,9 @@ class Dft(Op):
             size = size // 2 + 1
         parts = 1 if self.onesided and self.inverse else 2
         return Spec((*with_dim(x.shape[:-1], self.axis, size), parts), x.dtype)
+
+    def operations(self, node: Node) -> int:
+        return 3 * n_log_n(node.output, node.output.shape[self.axis])
 
     def evaluate(self, node: Node, x: Array, length: Array) -> Array:
         x, size = real_values(node.inputs[0], x), length.item()

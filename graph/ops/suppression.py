@@ -3,6 +3,7 @@
 import numpy as np
 
 from shoal.graph.ir import EVERY_INPUT, Array, Node, Op, Spec, Tensor
+from shoal.graph.ops.rules import n_log_n, new_symbols
 from shoal.graph.ops.shapes import common_dim
 
 __all__ = ["NonMaxSuppression"]
@@ -16,6 +17,7 @@ class NonMaxSuppression(Op):
     """
 
     shape_operands = EVERY_INPUT
+    symbols = new_symbols
     centred: bool = False
 
     def infer(self, boxes: Tensor, scores: Tensor, *thresholds: Tensor) -> Spec:
@@ -23,6 +25,9 @@ class NonMaxSuppression(Op):
         for pair in (images, scored_images), (count, scored), (corners, 4):
             common_dim(*pair)
         return Spec((None, 3), np.dtype(np.int64))
+
+    def operations(self, node: Node) -> int:
+        return n_log_n(node.inputs[1], node.inputs[1].shape[-1])
 
     def evaluate(self, node: Node, boxes: Array, scores: Array, *thresholds: Array) -> Array:
         if self.centred:

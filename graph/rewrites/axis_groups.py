@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from shoal.graph.shapes.symbols import Symbol
+from shoal.graph.ir import Symbol
 
 Group = tuple[list[int], list[int]]  # old axes, and the new ones that hold the same elements
 _Axes = list[tuple[int, Symbol]]

@@ -96,9 +96,7 @@ class CostModel:
         self.graph = graph
         self.links = {} if links is None else links  # by board
         self.work = [work(node) for node in graph.nodes]
-        self.weights = [
-            sum(t.value.nbytes for t in node.inputs if t.value is not None) for node in graph.nodes
-        ]
+        self.weights = [Graph((), (), (node,)).weight_bytes for node in graph.nodes]
         self.crossing = _crossing_bytes(graph)
         self._total_work = sum(self.work)
         self.partitioner = Partitioner(graph)

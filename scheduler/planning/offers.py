@@ -120,7 +120,7 @@ def placement_error(graph: Graph, offers: Sequence[Offer]) -> PlacementError | N
             why = "; ".join(reasons) or "there is no backend"
             unplaced[node.op.kind, why].append(node.name)
             operators |= dict.fromkeys(node.origins, why)
-            formats.update(unknown.format for unknown in unknown_operators(node.op))
+            formats.update(unknown.format for unknown in unknown_operators(node))
     problems = [
         f"{kind} (node {first!r}{f' and {len(rest)} more' if rest else ''}) [{reasons}]"
         for (kind, reasons), (first, *rest) in unplaced.items()

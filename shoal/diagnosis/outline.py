@@ -150,11 +150,6 @@ def _port(tensor: Tensor) -> Port:
     return Port(tensor.name, tensor.shape, str(tensor.dtype), tensor.quantization)
 
 
-def _weights(graph: Graph) -> int:
-    own = sum(t.value.nbytes for t in graph.tensors.values() if t.value is not None)
-    return own + sum(_weights(inner) for n in graph.nodes for inner in n.op.graphs.values())
-
-
 def _lane(lane: Lane, graph: Graph, sized: Graph) -> LaneOutline:
     subgraphs = []
     made_in: dict[str, int] = {}
@@ -170,7 +165,9 @@ def _lane(lane: Lane, graph: Graph, sized: Graph) -> LaneOutline:
         made_in.update((tensor.name, number) for tensor in part.outputs)
         names, kinds = tuple(n.name for n in part.nodes), tuple(n.op.kind for n in part.nodes)
         place = stage.board, stage.backend
-        subgraphs.append(SubgraphOutline(*place, names, kinds, _weights(part), stage.seconds * 1e3))
+        subgraphs.append(
+            SubgraphOutline(*place, names, kinds, part.weight_bytes, stage.seconds * 1e3)
+        )
     cross(graph.outputs, None)
     cuts = (
         Cut(*ends, (*tensors,), sum(nbytes(sized.tensors.get(n, t)) for n, t in tensors.items()))

@@ -90,7 +90,7 @@ def test_a_mutant_runs_or_is_refused(model, form, monkeypatch):
     for mutant in mutants(data):
         with suppress(ShoalError):
             graph = shoal.load(mutant).graph if form == "onnx" else loads(mutant)
-            if not any(any(unknown_operators(node.op)) for node in graph.nodes):
+            if not unknown_operators(graph):
                 arrays = [
                     np.ones([1 if n is None else n for n in t.shape], t.dtype) for t in graph.inputs
                 ]

@@ -65,9 +65,8 @@ def evaluate(data: bytes, arrays: Sequence[Array]) -> list[Array]:
     frame = _Frame(_File(model), _opsets(model.opset_import), values, depth=1, is_deferred=True)
     frame.run(o, model.graph.node)
     graph = o.finish({o.fresh_name("result"): frame.read(o, v.name) for v in model.graph.output})
-    for node in graph.nodes:
-        if unknown := next(unknown_operators(node.op), None):
-            raise ModelError(unknown.refusal)
+    if unknown := unknown_operators(graph):
+        raise ModelError(unknown[0].refusal)
     return Interpreter(graph)()
 
 

@@ -16,7 +16,7 @@ from shoal.graph.composer import Composer, Size
 from shoal.graph.importers.onnx.tensors import NeedsSizes, UnsupportedUse
 from shoal.graph.ir import Array, DType, Op, Spec, Tensor
 from shoal.graph.ops.shapes import product
-from shoal.graph.shapes.symbols import Symbols
+from shoal.graph.shapes.symbols import SymbolTable
 
 MICROSOFT = "com.microsoft"
 NEEDS_CONSTANT = "an input that acts as a setting is not a constant"
@@ -61,7 +61,7 @@ class Operation(Composer):
         super().__init__(reserved)
         self.call, self.notes = Call(), Notes()
         self.is_nested = self.is_repeated = False
-        self._symbols, self._followed = Symbols(), 0
+        self._symbols, self._followed = SymbolTable(), 0
 
     def nested(self, is_repeated: bool = False) -> Self:
         inner = super().nested()

@@ -27,17 +27,12 @@ def test_the_reference_passes_every_case():
     assert len(set(report.passed)) == len(report.passed)
 
 
-def kinds_in(graph):
-    inner = (kinds_in(inner) for node in graph.nodes for inner in node.op.graphs.values())
-    return {type(node.op) for node in graph.nodes}.union(*inner)
-
-
 def test_every_operator_has_a_case():
     """CpuRef takes all but `Custom`, which has no meaning of its own."""
     bases = {ops.Op, ops.Numeric, ops.Clamped, ops.Unary, ops.Binary, ops.Predicate, ops.Product}
     bases |= {ops.Pool, ops.Reduction, ops.Total, ops.View}
     public = {kind for kind in ops.Op.registry.values() if vars(ops).get(kind.__name__) is kind}
-    drawn = set().union(*(kinds_in(case.graph) for case in cases()))
+    drawn = {type(node.op) for case in cases() for node in case.graph.walk()}
     assert public - bases - drawn == {ops.Custom}
 
 

@@ -29,7 +29,7 @@ def small_tensors(monkeypatch):
 def runs(data):
     try:
         graph = load(data).graph
-        if any(any(unknown_operators(node.op)) for node in graph.nodes):
+        if unknown_operators(graph):
             return False
         Interpreter(graph)(*random_inputs(graph.inputs))
     except ShoalError:
