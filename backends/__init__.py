@@ -1,4 +1,7 @@
-"""How one device runs a subgraph. These are the names that a plug-in needs."""
+"""How one device runs a subgraph, in an actor or in the user's process.
+
+This module has the names that a plug-in needs.
+"""
 
 from shoal.backends.backend import (
     API_VERSION,

@@ -33,7 +33,7 @@ class Unavailable(BackendError):
 
 
 class DeviceLost(BackendError):
-    """Raised by a program whose device has gone. Its actor restarts, and no item is blamed."""
+    """Raised by a program whose device has gone. Its actor restarts, and no item fails."""
 
 
 @dataclass(frozen=True)

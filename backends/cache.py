@@ -1,4 +1,4 @@
-"""The disk cache of compiled code. It can only save time: any trouble with it is a miss."""
+"""The disk cache of compiled code. Any error in reading it counts as a miss."""
 
 import hashlib
 import logging

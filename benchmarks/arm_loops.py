@@ -4,7 +4,7 @@ import re
 import subprocess
 from collections.abc import Iterator
 
-from shoal.backends.conformance.case import FLAVOURS, Sketch
+from shoal.backends.conformance.case import FORMATS, CaseBuilder
 from shoal.backends.cpu_acc.codegen.compiler import assembly
 from shoal.backends.cpu_acc.codegen.steps import Steps
 from shoal.backends.cpu_acc.lowering.lower import lower
@@ -16,7 +16,7 @@ MCA = "llvm-mca-22"
 NEWER = ("cortex-a55", "cortex-a76", "neoverse-n1")
 CORES = ("cortex-a72", *NEWER)
 
-# name: target, flavour, fp16, the instruction that multiplies, and the cores that have it
+# name: target, number_format, fp16, the instruction that multiplies, and the cores that have it
 LOOPS = {
     "float32": ("neon", "float32", False, "fmla", CORES),
     "fp16": ("neon-dot", "float32", True, "fmla", NEWER),
@@ -33,10 +33,10 @@ LAYERS = {
 
 def inner_loop(name: str, layer: str) -> list[str]:
     """The instructions of the loop that multiplies most."""
-    target, flavour, fp16, multiplies, _ = LOOPS[name]
-    sketch, (x, weights) = Sketch(FLAVOURS[flavour], seed=0), LAYERS[layer]
-    graph = sketch.finish(
-        {"y": sketch.layer(Conv((2, 2), padding="same"), sketch.data(x), weights)}
+    target, number_format, fp16, multiplies, _ = LOOPS[name]
+    builder, (x, weights) = CaseBuilder(FORMATS[number_format], seed=0), LAYERS[layer]
+    graph = builder.finish(
+        {"y": builder.layer(Conv((2, 2), padding="same"), builder.data(x), weights)}
     )
     (step,) = lower(graph, Steps(TARGETS[target], fp16)).steps
     loops = _loops(assembly(step.source, TARGETS[target]))

@@ -1,1 +1,4 @@
-"""What a network is: its graph, operators, quantisation, importers and rewrites."""
+"""What a network is, for every process.
+
+Its graph, operators, quantisation, importers and rewrites. Nothing here knows of a device.
+"""

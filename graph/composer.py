@@ -1,4 +1,4 @@
-"""Short ways to say the small things that importers and rewrites keep saying."""
+"""Helpers for the small subgraphs that importers and rewrites often build."""
 
 from collections.abc import Sequence
 from dataclasses import replace

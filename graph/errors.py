@@ -4,6 +4,10 @@
 MISFITS = (ArithmeticError, LookupError, MemoryError, TypeError, ValueError)
 
 
+class UnsupportedUse(Exception):
+    """An importer knows the operator, but not in this form. It becomes a `Custom` operator."""
+
+
 class ShoalError(Exception):
     """The base of every error that Shoal raises on purpose."""
 

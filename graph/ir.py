@@ -198,7 +198,7 @@ class Node:
 
 @dataclass(frozen=True, eq=False)
 class Graph:
-    """Nodes in an order in which they can run. Constants hang on the nodes that use them."""
+    """Nodes in an order in which they can run. Constants are inputs of the nodes that use them."""
 
     inputs: tuple[Tensor, ...]
     outputs: tuple[Tensor, ...]

@@ -15,7 +15,7 @@ from shoal.graph.shapes.symbols import SymbolTable
 
 Replacement = Tensor | Sequence[Tensor] | None
 
-# Real graphs settle in under ten. A graph is right after any pass, so stopping costs only speed.
+# Real graphs converge in under ten. A graph is right after any pass, so stopping costs only speed.
 MOST_PASSES = 32
 
 
@@ -159,7 +159,7 @@ class Rewriter(Composer):
         return any(self._uses[tensor.name] for tensor in node.outputs)
 
     def _release(self, tensors: Iterable[Tensor]) -> list[Node]:
-        """Takes one read from each tensor, and returns the nodes that die of it."""
+        """Takes one read from each tensor, and returns the nodes that are now dead."""
         waiting, dead = list(tensors), []
         while waiting:
             tensor = waiting.pop()

@@ -3,23 +3,16 @@
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from shoal.backends.host.advert import Advert
-from shoal.scheduler.planning.offers import Fallback, Offer
-
 Preference = Literal["throughput", "latency", "low_power"]
 
 
-class Candidate(NamedTuple):
-    """An actor that could take part, and what it offers to do of the graph."""
+class Fallback(NamedTuple):
+    """A node that a backend did not take, and why."""
 
-    actor: str
-    advert: Advert
-    offer: Offer
-
-    @property
-    def resource(self) -> str:
-        """What it keeps busy. All of a board's CPU backends share the same cores."""
-        return f"{self.advert.board}/cpu" if self.advert.device_type == "cpu" else self.actor
+    node: str
+    operator: str
+    refused_by: str
+    reason: str
 
 
 @dataclass(frozen=True)

@@ -42,7 +42,7 @@ if TYPE_CHECKING:
     __version__: str
 
 # Each is imported when it is first used, so that `import shoal` does not even load NumPy.
-_HOMES = {
+_MODULE_OF = {
     "BackendId": "shoal.backends.identity",
     "Buffer": "shoal.api.buffers",
     "CompiledNetwork": "shoal.api.local",
@@ -69,13 +69,13 @@ __all__ = [
     "ModelError",
     "PlacementError",
     "ShoalError",
-    *_HOMES,
+    *_MODULE_OF,
 ]
 
 
 def _import_on_use(name: str) -> object:
-    if name in _HOMES:
-        return getattr(importlib.import_module(_HOMES[name]), name)
+    if name in _MODULE_OF:
+        return getattr(importlib.import_module(_MODULE_OF[name]), name)
     if name in _SUBMODULES:
         return importlib.import_module(f"shoal.{name}")
     if name == "__version__":

@@ -57,12 +57,12 @@ def events(trips: Sequence[Trip]) -> list[dict[str, Any]]:
 
     groups = sorted({group for group, _ in ends}, key=lambda group: (group != DRIVER[0], group))
     pids = {group: pid for pid, group in enumerate(groups, 1)}
-    found = [event for group in groups for event in _naming("process", group, pids[group], 0)]
+    found = [event for group in groups for event in _name_events("process", group, pids[group], 0)]
     ids = {}
     by_first_use = [(*track, row) for track, used in ends.items() for row in range(len(used))]
     for tid, (group, name, row) in enumerate(by_first_use, len(pids) + 1):
         ids[group, name, row] = {"pid": pids[group], "tid": tid}
-        found += _naming("thread", f"{name} ({row + 1})" if row else name, pids[group], tid)
+        found += _name_events("thread", f"{name} ({row + 1})" if row else name, pids[group], tid)
     for piece, place in zip(slices, rows, strict=True):
         start, end = (round((time - slices[0].start) * 1e6) for time in piece[:2])
         timed = {"ph": "X", "name": piece.name, "ts": start, "dur": end - start}
@@ -70,7 +70,7 @@ def events(trips: Sequence[Trip]) -> list[dict[str, Any]]:
     return found
 
 
-def _naming(kind: str, name: str, pid: int, tid: int) -> list[dict[str, Any]]:
+def _name_events(kind: str, name: str, pid: int, tid: int) -> list[dict[str, Any]]:
     common = {"ph": "M", "pid": pid, "tid": tid}
     return [
         {**common, "name": f"{kind}_name", "args": {"name": name}},

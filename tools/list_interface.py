@@ -72,7 +72,7 @@ GIVEN = {
     "shoal.jobs.Progress": "total finished failed ran seconds rate seconds_left",
     "shoal.jobs.Summary": "results total failed ran seconds errors stats accuracy notices",
     "shoal.api.request_stream.Request": "timing",
-    "shoal.scheduler.planning.offers.Fallback": "node operator refused_by reason",
+    "shoal.scheduler.plan.Fallback": "node operator refused_by reason",
     "shoal.scheduler.plan.Lane": "stages rate latency",
     "shoal.scheduler.plan.Plan": "lanes preference fallbacks unused rate",
     "shoal.scheduler.plan.Stage": "board backend nodes",

@@ -1,4 +1,7 @@
-"""Small seeded graphs for every operator, and a check of any backend against CpuRef."""
+"""Runs in tests, Shoal's own and those of a plug-in's author.
+
+Small seeded graphs for every operator, and a check of any backend against CpuRef.
+"""
 
 from shoal.backends.conformance.case import Case
 from shoal.backends.conformance.catalogue import cases

@@ -19,33 +19,33 @@ from shoal.graph.quantization import Quantization, Rounding
 Dims = Sequence[int]
 
 
-class Flavour(NamedTuple):
+class NumberFormat(NamedTuple):
     """A number format. Signed weights are quantised per channel; unsigned have a zero point."""
 
     dtype: DType
     rounding: Rounding
 
 
-FLAVOURS = {
-    "float32": Flavour(np.dtype(np.float32), "double"),
-    "int8": Flavour(np.dtype(np.int8), "double"),
-    "uint8": Flavour(np.dtype(np.uint8), "double"),
-    "int8-single": Flavour(np.dtype(np.int8), "single"),
-    "int8-float": Flavour(np.dtype(np.int8), "float"),
-    "uint8-float": Flavour(np.dtype(np.uint8), "float"),
+FORMATS = {
+    "float32": NumberFormat(np.dtype(np.float32), "double"),
+    "int8": NumberFormat(np.dtype(np.int8), "double"),
+    "uint8": NumberFormat(np.dtype(np.uint8), "double"),
+    "int8-single": NumberFormat(np.dtype(np.int8), "single"),
+    "int8-float": NumberFormat(np.dtype(np.int8), "float"),
+    "uint8-float": NumberFormat(np.dtype(np.uint8), "float"),
 }
-EVERY = tuple(FLAVOURS)
+EVERY = tuple(FORMATS)
 COMMON = ("float32", "int8", "uint8")
 PAIR = ("float32", "int8")
 FLOAT = ("float32",)
 
 
-class Sketch(Builder):
+class CaseBuilder(Builder):
     """Draws random data, and fits each tensor's quantisation to the values that reach it."""
 
-    def __init__(self, flavour: Flavour, seed: int) -> None:
+    def __init__(self, number_format: NumberFormat, seed: int) -> None:
         super().__init__()
-        self.dtype, self.rounding = flavour
+        self.dtype, self.rounding = number_format
         self.is_quantized = self.dtype.kind != "f"
         self.random = np.random.default_rng(seed)
         self._draws: list[Callable[[], Array]] = []
@@ -107,7 +107,7 @@ class Sketch(Builder):
         return self.apply(replace(op, rounding=self.rounding), x, self.weights(dims), bias)
 
     def op(self, op: Op, *inputs: Tensor, quantization: Quantization | None = None) -> Tensor:
-        """Adds a node in this flavour. Unless given, its range is a little too narrow."""
+        """Adds a node in this format. Unless given, its range is a little too narrow."""
         if not isinstance(op, Numeric) or not self.is_quantized:
             return self.apply(op, *inputs)
         op = replace(op, rounding=self.rounding)
@@ -139,8 +139,8 @@ class Sketch(Builder):
         return Interpreter(graph)(*self.item())
 
 
-Drawing = Callable[[Sketch], Tensor | Sequence[Tensor]]
-"""Adds an example's nodes to a sketch, and returns its outputs."""
+Drawing = Callable[[CaseBuilder], Tensor | Sequence[Tensor]]
+"""Adds an example's nodes to a builder, and returns its outputs."""
 
 
 @dataclass(frozen=True)
@@ -148,42 +148,42 @@ class Case:
     """A graph on inputs of fixed shapes, and items. Both follow from the name, their seed."""
 
     example: str
-    flavour: str
+    number_format: str
     drawing: Drawing = field(repr=False)
 
     @property
     def name(self) -> str:
-        return f"{self.example}/{self.flavour}"
+        return f"{self.example}/{self.number_format}"
 
     @cached_property
     def graph(self) -> Graph:
         return self._drawn()[0]
 
     def items(self, count: int) -> list[list[Array]]:
-        sketch = self._drawn()[1]
-        return [sketch.item() for _ in range(count)]
+        builder = self._drawn()[1]
+        return [builder.item() for _ in range(count)]
 
-    def _drawn(self) -> tuple[Graph, Sketch]:
-        sketch = Sketch(FLAVOURS[self.flavour], zlib.crc32(self.name.encode()))
-        results = self.drawing(sketch)
+    def _drawn(self) -> tuple[Graph, CaseBuilder]:
+        builder = CaseBuilder(FORMATS[self.number_format], zlib.crc32(self.name.encode()))
+        results = self.drawing(builder)
         outputs = [results] if isinstance(results, Tensor) else results
-        return sketch.finish({f"y{index}": y for index, y in enumerate(outputs)}), sketch
+        return builder.finish({f"y{index}": y for index, y in enumerate(outputs)}), builder
 
 
-def each(example: str, flavours: Iterable[str], drawing: Drawing) -> Iterator[Case]:
-    return (Case(example, flavour, drawing) for flavour in flavours)
+def each(example: str, formats: Iterable[str], drawing: Drawing) -> Iterator[Case]:
+    return (Case(example, number_format, drawing) for number_format in formats)
 
 
 def all_of(operators: Iterable[Op], *shapes: Dims, low: float = -2.0, high: float = 3.0) -> Drawing:
     """Each operator on the same inputs."""
 
-    def draw(sketch: Sketch) -> list[Tensor]:
-        inputs = [sketch.data(dims, low, high) for dims in shapes]
-        return [sketch.op(op, *inputs) for op in operators]
+    def draw(builder: CaseBuilder) -> list[Tensor]:
+        inputs = [builder.data(dims, low, high) for dims in shapes]
+        return [builder.op(op, *inputs) for op in operators]
 
     return draw
 
 
 def on_data(op: Op, *shapes: Dims, low: float = -2.0) -> Drawing:
     """One operator on inputs of these shapes."""
-    return lambda sketch: sketch.op(op, *(sketch.data(dims, low) for dims in shapes))
+    return lambda builder: builder.op(op, *(builder.data(dims, low) for dims in shapes))

@@ -26,7 +26,7 @@ FAMILIES = (
 def cases(*patterns: str) -> list[Case]:
     """The cases whose names match a shell pattern, such as "conv/*/int8"; with none, all.
 
-    A name is `operator/example/flavour`.
+    A name is `operator/example/number_format`.
     """
     return [
         case

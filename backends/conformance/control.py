@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from shoal.backends.conformance.case import FLOAT, Case, Sketch, each
+from shoal.backends.conformance.case import FLOAT, Case, CaseBuilder, each
 from shoal.graph import ops
 from shoal.graph.builder import Builder
 from shoal.graph.ir import Graph, Spec, Tensor
@@ -27,7 +27,7 @@ def _graph(like: Sequence[Tensor], draw: Callable[..., Sequence[Tensor]]) -> Gra
     return b.finish({f"y{at}": y for at, y in enumerate(outputs)})
 
 
-def _either_branch(s: Sketch) -> list[Tensor]:
+def _either_branch(s: CaseBuilder) -> list[Tensor]:
     x, condition = s.data(ODD), s.integers((), 0, 2, bool)
     op = ops.If(
         _graph([x], lambda b, x: [b.apply(ops.Neg(), x)]),
@@ -36,7 +36,7 @@ def _either_branch(s: Sketch) -> list[Tensor]:
     return [s.op(op, which, x) for which in (condition, s.op(ops.Not(), condition))]
 
 
-def _failing_branch(s: Sketch) -> Tensor:
+def _failing_branch(s: CaseBuilder) -> Tensor:
     x = s.data(ODD)
     failure = ops.Fail("this branch is never taken", (Spec(x.shape, x.dtype),))
     op = ops.If(
@@ -46,7 +46,7 @@ def _failing_branch(s: Sketch) -> Tensor:
     return s.op(op, s.integers((), 1, 2, bool), x)
 
 
-def _loop(s: Sketch) -> list[Tensor]:
+def _loop(s: CaseBuilder) -> list[Tensor]:
     def body(b: Builder, _: Tensor, going: Tensor, total: Tensor, step: Tensor) -> list[Tensor]:
         return [going, b.apply(ops.Add(), total, step), b.apply(ops.Abs(), total)]
 
@@ -54,7 +54,7 @@ def _loop(s: Sketch) -> list[Tensor]:
     return s.apply_many(ops.Loop(_graph(inputs, body), states=1), *inputs)
 
 
-def _deferred(s: Sketch) -> Tensor:
+def _deferred(s: CaseBuilder) -> Tensor:
     from onnx import parser  # which is slow to import
 
     model = parser.parse_model('<opset_import: ["": 21]> g (x) => (y) { y = Flatten (x) }')
@@ -62,7 +62,7 @@ def _deferred(s: Sketch) -> Tensor:
     return s.op(ops.Deferred(model.SerializeToString(), (Spec(ODD, x.dtype),), is_ranked=True), x)
 
 
-def _countdown(s: Sketch) -> list[Tensor]:
+def _countdown(s: CaseBuilder) -> list[Tensor]:
     def condition(b: Builder, left: Tensor, _: Tensor) -> list[Tensor]:
         return [b.apply(ops.Greater(), left, b.constant(0, np.int32))]
 

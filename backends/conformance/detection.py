@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from shoal.backends.conformance.case import FLOAT, Case, Drawing, Sketch, each
+from shoal.backends.conformance.case import FLOAT, Case, CaseBuilder, Drawing, each
 from shoal.graph import ops
 from shoal.graph.ir import Tensor
 
@@ -30,13 +30,13 @@ def _post_process(op: ops.DetectionPostProcess) -> Drawing:
     )
 
 
-def _suppression(s: Sketch) -> Tensor:
+def _suppression(s: CaseBuilder) -> Tensor:
     boxes, scores = s.data((2, 30, 4), 0, 1), s.data((2, 3, 30), 0, 1)
     thresholds = (s.constant(value, np.float32) for value in (0.2, 0.4))
     return s.op(ops.NonMaxSuppression(), boxes, scores, s.constant(8), *thresholds)
 
 
-def _padded_suppression(s: Sketch) -> list[Tensor]:
+def _padded_suppression(s: CaseBuilder) -> list[Tensor]:
     boxes, scores = s.data((30, 4), 0, 1), s.data((30,), 0, 1)
     numbers = (s.constant(value, np.float32) for value in (0.5, 0.3, 0.4))
     return s.apply_many(ops.PaddedSuppression(), boxes, scores, s.constant(20, np.int32), *numbers)

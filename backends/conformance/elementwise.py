@@ -11,8 +11,8 @@ from shoal.backends.conformance.case import (
     FLOAT,
     PAIR,
     Case,
+    CaseBuilder,
     Drawing,
-    Sketch,
     all_of,
     each,
     on_data,
@@ -54,8 +54,8 @@ COMPARISONS = (
 
 def examples() -> Iterator[Case]:
     for name, activation in ACTIVATIONS.items():
-        flavours = COMMON if name in ("relu6", "sigmoid", "hard_swish") else FLOAT
-        yield from each(f"activation/{name}", flavours, on_data(activation, ODD, low=-9))
+        formats = COMMON if name in ("relu6", "sigmoid", "hard_swish") else FLOAT
+        yield from each(f"activation/{name}", formats, on_data(activation, ODD, low=-9))
     yield from each("function/any_sign", FLOAT, all_of(FUNCTIONS, ODD, low=-4))
     yield from each("function/positive", FLOAT, all_of(OF_POSITIVES, ODD, low=0.1))
     for function in RARE_FUNCTIONS:
@@ -103,40 +103,40 @@ def _conversions() -> Iterator[Case]:
     yield from each("round_to_int8/rows", FLOAT, all_of(roundings, ODD))
 
 
-def _bits(s: Sketch) -> list[Tensor]:
+def _bits(s: CaseBuilder) -> list[Tensor]:
     a, counts = s.integers(ODD, -999, 999), s.integers((37,), 0, 20)
     operators = ops.BitAnd(), ops.BitOr(), ops.BitXor(), ops.ShiftLeft(), ops.ShiftRight()
     return [s.op(op, a, counts) for op in operators]
 
 
-def _connectives(s: Sketch) -> list[Tensor]:
+def _connectives(s: CaseBuilder) -> list[Tensor]:
     a, b = s.integers(ODD, 0, 2, bool), s.integers((37,), 0, 2, bool)
     return [s.op(op, a, b) for op in (ops.And(), ops.Or(), ops.Xor())]
 
 
-def _lookup(s: Sketch) -> Tensor:
+def _lookup(s: CaseBuilder) -> Tensor:
     table = s.random.permutation(256) + np.iinfo(s.dtype).min
     x = s.data(ODD)
     return s.op(ops.Lookup(s.dtype, tuple(table.tolist())), x, quantization=x.quantization)
 
 
-def _plain_integers(s: Sketch) -> list[Tensor]:
+def _plain_integers(s: CaseBuilder) -> list[Tensor]:
     a, b = s.integers(ODD, -50, 50), s.integers((37,), 1, 9)
     return [s.op(op, a, b) for op in (ops.Add(), ops.Mul(), ops.Div(), ops.FloorDiv(), ops.Mod())]
 
 
-def _compare(s: Sketch) -> list[Tensor]:
+def _compare(s: CaseBuilder) -> list[Tensor]:
     a, b = s.integers(ODD, 0, 4), s.integers((37,), 0, 4)
     return [s.op(op, a, b) for op in COMPARISONS]
 
 
-def _select(s: Sketch) -> Tensor:
+def _select(s: CaseBuilder) -> Tensor:
     a, b, mask = s.data(ODD), s.data((3, 1)), s.integers((37,), 0, 2, bool)
     condition = s.op(ops.And(), s.op(ops.Less(), a, b), s.op(ops.Not(), mask))
     return s.op(ops.Select(), condition, a, b)
 
 
-def _quantize(s: Sketch) -> list[Tensor]:
+def _quantize(s: CaseBuilder) -> list[Tensor]:
     """Eighths fall on ties with the first scale, and beyond both ends of its range."""
     eighths = s.apply(ops.Cast(np.dtype(np.float32)), s.integers(ODD, -300, 300))
     x = s.apply(ops.Mul(), eighths, s.constant(0.125, np.float32))
@@ -150,7 +150,7 @@ def _requantize(dtype: DTypeLike) -> Drawing:
     )
 
 
-def _casts(s: Sketch) -> list[Tensor]:
+def _casts(s: CaseBuilder) -> list[Tensor]:
     x, counts = s.data(ODD, -90, 90), s.integers(ODD, -2, 3, np.int64)
     pairs = ((x, np.int32), (counts, np.float32), (counts, bool), (counts, np.uint8))
     return [s.apply(ops.Cast(np.dtype(dtype)), source) for source, dtype in pairs]

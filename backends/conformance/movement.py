@@ -9,9 +9,9 @@ from shoal.backends.conformance.case import (
     FLOAT,
     PAIR,
     Case,
+    CaseBuilder,
     Dims,
     Drawing,
-    Sketch,
     all_of,
     each,
     on_data,
@@ -68,7 +68,7 @@ def _with_sizes(op: Op, dims: Dims, *operands: Dims) -> Drawing:
     return lambda s: s.apply_many(op, s.data(dims), *(s.sizes(*entries) for entries in operands))
 
 
-def _shared_outputs(s: Sketch) -> list[Tensor]:
+def _shared_outputs(s: CaseBuilder) -> list[Tensor]:
     """Outputs that are an input, a constant, and two views of one result."""
     x = s.data(ODD)
     y = s.op(ops.Abs(), x)
@@ -76,7 +76,7 @@ def _shared_outputs(s: Sketch) -> list[Tensor]:
 
 
 def _concat(axis: int, first: Dims, *others: Dims) -> Drawing:
-    def draw(s: Sketch) -> Tensor:
+    def draw(s: CaseBuilder) -> Tensor:
         x = s.data(first)
         return s.op(ops.Concat(axis), x, *(s.data_like(x, dims) for dims in others))
 
@@ -87,7 +87,7 @@ def _pad(op: ops.Pad, dims: Dims, pads: Any) -> Drawing:
     return lambda s: s.op(op, s.data(dims), s.sizes(*pads), s.constant(3, s.dtype))
 
 
-def _embedding(s: Sketch) -> Tensor:
+def _embedding(s: CaseBuilder) -> Tensor:
     return s.op(ops.Gather(), s.fixed((30, 12)), s.integers((2, 9), -30, 30, np.int64))
 
 
@@ -95,19 +95,19 @@ def _indexed(op: Op, indices: Dims, limit: int) -> Drawing:
     return lambda s: s.op(op, s.data(ODD), s.integers(indices, -limit, limit))
 
 
-def _scatter_rows(s: Sketch) -> Tensor:
+def _scatter_rows(s: CaseBuilder) -> Tensor:
     return s.op(ops.ScatterNd(), s.data(ODD), s.sizes((2, 1), (0, 3), (1, 0)), s.data((3, 7)))
 
 
-def _scatter_elements(s: Sketch) -> list[Tensor]:
+def _scatter_elements(s: CaseBuilder) -> list[Tensor]:
     inputs = s.data(ODD), s.integers((3, 6, 7), -4, 4), s.data((3, 6, 7))
     return [s.op(ops.ScatterElements(how, 1), *inputs) for how in ("add", "mul", "max", "min")]
 
 
-def _one_hot(s: Sketch) -> list[Tensor]:
+def _one_hot(s: CaseBuilder) -> list[Tensor]:
     inputs = s.integers((3, 7), -7, 7), s.constant(5), s.fixed(()), s.fixed(())
     return [s.op(ops.OneHot(1, wraps), *inputs) for wraps in (False, True)]
 
 
-def _reverse_sequence(s: Sketch) -> Tensor:
+def _reverse_sequence(s: CaseBuilder) -> Tensor:
     return s.op(ops.ReverseSequence(0, 2), s.data(ODD), s.integers((3,), 0, 8))

@@ -10,9 +10,9 @@ from shoal.backends.conformance.case import (
     FLOAT,
     PAIR,
     Case,
+    CaseBuilder,
     Dims,
     Drawing,
-    Sketch,
     each,
     on_data,
 )
@@ -31,7 +31,7 @@ from shoal.graph.quantization import Quantization
 
 RELU6 = (0.0, 6.0)
 
-# name: flavours, operator, input, weights
+# name: formats, operator, input, weights
 LAYERS: dict[str, tuple[tuple[str, ...], Product, Dims, Dims]] = {
     "conv/3x3": (EVERY, Conv(padding="same", clamp=RELU6), (1, 9, 7, 16), (24, 3, 3, 16)),
     "conv/1x1": (COMMON, Conv(), (1, 6, 5, 32), (48, 1, 1, 32)),
@@ -80,10 +80,10 @@ LAYERS: dict[str, tuple[tuple[str, ...], Product, Dims, Dims]] = {
 
 
 def examples() -> Iterator[Case]:
-    for name, (flavours, op, x, weights) in LAYERS.items():
-        yield from each(name, flavours, _layer(Sketch.layer, op, x, weights))
+    for name, (formats, op, x, weights) in LAYERS.items():
+        yield from each(name, formats, _layer(CaseBuilder.layer, op, x, weights))
     for name in "conv/3x3", "depthwise/strided", "conv_transpose/2x2", "dense/odd":
-        drawing = _layer(Sketch.layer_to_floats, *LAYERS[name][1:])
+        drawing = _layer(CaseBuilder.layer_to_floats, *LAYERS[name][1:])
         yield from each(f"{name}_to_floats", ("int8-float", "uint8-float"), drawing)
     for name in "conv/1x1_odd", "depthwise/strided", "dense/row":
         yield from each(f"{name}_masked", FLOAT, _layer(_masked_layer, *LAYERS[name][1:]))
@@ -102,16 +102,16 @@ def examples() -> Iterator[Case]:
 
 
 def _layer(add: Callable[..., Tensor], op: Product, x: Dims, weights: Dims) -> Drawing:
-    return lambda sketch: add(sketch, op, sketch.data(x), weights)
+    return lambda builder: add(builder, op, builder.data(x), weights)
 
 
-def _masked_layer(s: Sketch, op: Product, x: Tensor, dims: Dims) -> Tensor:
+def _masked_layer(s: CaseBuilder, op: Product, x: Tensor, dims: Dims) -> Tensor:
     """An infinite bias rules a channel out."""
     bias = np.where(np.arange(dims[0]) % 3, s.random.uniform(-1, 1, dims[0]), -np.inf)
     return s.op(op, x, s.weights(dims), s.constant(bias, np.float32))
 
 
-def _dynamic_dense(s: Sketch) -> list[Tensor]:
+def _dynamic_dense(s: CaseBuilder) -> list[Tensor]:
     scales = s.random.uniform(0.01, 0.02, 21).astype(np.float32).tolist()
     units = Quantization(tuple(scales), (0,) * 21, 0)
     weights = s.constant(s.random.integers(-127, 128, (21, 37)), np.int8, units)

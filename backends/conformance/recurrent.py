@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from shoal.backends.conformance.case import FLOAT, Case, Drawing, Sketch, each
+from shoal.backends.conformance.case import FLOAT, Case, CaseBuilder, Drawing, each
 from shoal.graph import ops
 from shoal.graph.ir import Tensor
 from shoal.graph.ops.recurrent import Recurrent
@@ -35,7 +35,7 @@ def examples() -> Iterator[Case]:
 
 
 def _layer(op: Recurrent) -> Drawing:
-    def draw(s: Sketch) -> list[Tensor]:
+    def draw(s: CaseBuilder) -> list[Tensor]:
         is_lstm, width = isinstance(op, ops.Lstm), op.gates * CELLS
         x, weights = s.data((STEPS, BATCH, width)), s.weights((width, CELLS))
         extra = s.fixed((3, CELLS) if is_lstm else (CELLS,), -1, 1)
@@ -45,13 +45,13 @@ def _layer(op: Recurrent) -> Drawing:
     return draw
 
 
-def _extended_lstm(s: Sketch) -> list[Tensor]:
+def _extended_lstm(s: CaseBuilder) -> list[Tensor]:
     inputs = map(s.data, ((STEPS, BATCH, INPUTS), (BATCH, OUTPUTS), (BATCH, CELLS)))
     parameters = (s.fixed(dims, -1, 1) for dims in PARAMETERS)
     return s.apply_many(ops.ExtendedLstm(normalized=True, projected=True), *inputs, *parameters)
 
 
-def _integer_lstm(s: Sketch) -> list[Tensor]:
+def _integer_lstm(s: CaseBuilder) -> list[Tensor]:
     by_gate, whole = Quantization((2**-8,) * 4, (0,) * 4, 0), Quantization.per_tensor(2**-7)
     types = np.int8, np.int8, np.int16, np.int16, np.int32, np.int8, np.int32
     parameters = (

@@ -9,9 +9,9 @@ from shoal.backends.conformance.case import (
     FLOAT,
     PAIR,
     Case,
+    CaseBuilder,
     Dims,
     Drawing,
-    Sketch,
     all_of,
     each,
     on_data,
@@ -49,7 +49,7 @@ def examples() -> Iterator[Case]:
     yield from each("layer_norm/pixels", FLOAT, _layer_norm(IMAGE, (1, 2), (24,)))
 
 
-def probabilities(s: Sketch) -> Quantization | None:
+def probabilities(s: CaseBuilder) -> Quantization | None:
     """The quantisation that TFLite fixes for the output of a softmax."""
     return Quantization.per_tensor(1 / 256, np.iinfo(s.dtype).min) if s.is_quantized else None
 
@@ -58,24 +58,24 @@ def _softmax(dims: Dims, op: ops.Softmax) -> Drawing:
     return lambda s: s.op(op, s.data(dims, -40, 25), quantization=probabilities(s))
 
 
-def _masked_softmax(s: Sketch) -> list[Tensor]:
+def _masked_softmax(s: CaseBuilder) -> list[Tensor]:
     mask = np.resize([0, -np.inf, 0, np.finfo(np.float32).min], ODD[-1])
     return [s.op(ops.Softmax(2, 2.0), s.op(ops.Add(), s.data(ODD), s.constant(mask, np.float32)))]
 
 
-def _widening_softmax(s: Sketch) -> Tensor:
+def _widening_softmax(s: CaseBuilder) -> Tensor:
     units = Quantization.per_tensor(2**-16, -(2**15))
     return s.op(ops.WideningSoftmax(2), s.data(ODD), quantization=units)
 
 
-def _running_sums(s: Sketch) -> list[Tensor]:
+def _running_sums(s: CaseBuilder) -> list[Tensor]:
     return [
         s.op(ops.CumSum(1, reverse=True), s.data(ODD)),
         s.op(ops.CumSum(0, exclusive=True), s.integers((21,), -9, 9, np.int64)),
     ]
 
 
-def _arg_extremes(s: Sketch) -> list[Tensor]:
+def _arg_extremes(s: CaseBuilder) -> list[Tensor]:
     ties = s.integers(ODD, 0, 9)
     return [
         s.op(ops.ArgMax(2), s.data(ODD)),

@@ -7,9 +7,9 @@ from shoal.backends.conformance.case import (
     FLOAT,
     PAIR,
     Case,
+    CaseBuilder,
     Dims,
     Drawing,
-    Sketch,
     each,
     on_data,
 )
@@ -48,10 +48,10 @@ RESIZES: dict[str, tuple[tuple[str, ...], Resize, Dims, Dims]] = {
 
 
 def examples() -> Iterator[Case]:
-    for name, (flavours, pool, dims) in POOLS.items():
-        yield from each(name, flavours, _keeping_scale(pool, dims))
-    for name, (flavours, resize, dims, sizes) in RESIZES.items():
-        yield from each(name, flavours, _keeping_scale(resize, dims, sizes))
+    for name, (formats, pool, dims) in POOLS.items():
+        yield from each(name, formats, _keeping_scale(pool, dims))
+    for name, (formats, resize, dims, sizes) in RESIZES.items():
+        yield from each(name, formats, _keeping_scale(resize, dims, sizes))
     yield from each("arg_max_pool/3x3", FLOAT, on_data(ops.ArgMaxPool(MaxPool((3, 3))), ODD))
     yield from each("grid_sample/every_mode", FLOAT, _grid_sample)
     yield from each("roi_align/boxes", FLOAT, _roi_align)
@@ -60,14 +60,14 @@ def examples() -> Iterator[Case]:
 
 
 def _keeping_scale(op: Pool | Resize, dims: Dims, *sizes: Dims) -> Drawing:
-    def draw(s: Sketch) -> Tensor:
+    def draw(s: CaseBuilder) -> Tensor:
         x = s.data(dims)
         return s.op(op, x, *(s.sizes(*entries) for entries in sizes), quantization=x.quantization)
 
     return draw
 
 
-def _grid_sample(s: Sketch) -> list[Tensor]:
+def _grid_sample(s: CaseBuilder) -> list[Tensor]:
     x, grid = s.data(ODD), s.data((2, 4, 3, 2), -1.4, 1.4)
     samplers = (
         ops.GridSample(),
@@ -77,6 +77,6 @@ def _grid_sample(s: Sketch) -> list[Tensor]:
     return [s.op(op, x, grid) for op in samplers]
 
 
-def _roi_align(s: Sketch) -> Tensor:
+def _roi_align(s: CaseBuilder) -> Tensor:
     boxes = s.constant([(0.5, 1, 5, 4.2), (2, 0, 6.5, 5.5), (3, 3, 3.4, 4)], s.dtype)
     return s.op(ops.RoiAlign((2, 3)), s.data(ODD), boxes, s.integers((3,), 0, 2))

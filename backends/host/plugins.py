@@ -1,4 +1,4 @@
-"""Finds plug-ins, imports them, and holds them to the rules on ids and versions."""
+"""Finds plug-ins, imports them, and checks their ids and versions."""
 
 import hashlib
 import importlib.metadata

@@ -1,4 +1,4 @@
-"""Times the layers of a subgraph on a device. It compiles its own copy, so others pay nothing."""
+"""Times the layers of a subgraph on a device. It compiles a copy of its own for that."""
 
 from collections.abc import Callable, Sequence
 from contextlib import closing

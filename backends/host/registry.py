@@ -10,7 +10,7 @@ from shoal.backends.host.failures import describe
 from shoal.graph.errors import BackendError
 
 
-class Shipped(NamedTuple):
+class BackendInfo(NamedTuple):
     """What is known of a backend that comes with Shoal before its class is imported."""
 
     path: str
@@ -19,14 +19,14 @@ class Shipped(NamedTuple):
 
 
 BUILT_IN = {
-    "CpuAcc": Shipped("shoal.backends.cpu_acc:CpuAcc"),
-    "GpuAcc": Shipped("shoal.backends.gpu_acc:GpuAcc", "gpu"),
-    "CpuRef": Shipped("shoal.backends.cpu_ref:CpuRef", last_resort=True),
+    "CpuAcc": BackendInfo("shoal.backends.cpu_acc:CpuAcc"),
+    "GpuAcc": BackendInfo("shoal.backends.gpu_acc:GpuAcc", "gpu"),
+    "CpuRef": BackendInfo("shoal.backends.cpu_ref:CpuRef", last_resort=True),
 }
 # Other runtimes behind the plug-in interface. They run only when they are named.
 PEERS = {
-    "LiteRt": Shipped("shoal.backends.peers.litert:LiteRt"),
-    "OnnxRuntime": Shipped("shoal.backends.peers.onnx_runtime:OnnxRuntime"),
+    "LiteRt": BackendInfo("shoal.backends.peers.litert:LiteRt"),
+    "OnnxRuntime": BackendInfo("shoal.backends.peers.onnx_runtime:OnnxRuntime"),
 }
 SHIPPED = BUILT_IN | PEERS
 

@@ -1,1 +1,4 @@
-"""Other runtimes as backends. They use nothing that a plug-in could not."""
+"""LiteRT and ONNX Runtime as backends, which run only when they are named.
+
+They use nothing that a plug-in could not.
+"""

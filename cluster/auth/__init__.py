@@ -1,4 +1,4 @@
 """Runs in a driver or an agent, before it joins a head.
 
-It has the head's address, the cluster's token, TLS and the handshake.
+It has the head's address, the cluster's token, and the certificates for TLS.
 """

@@ -1,4 +1,7 @@
-"""Reads model files. Formats, opset versions and their quirks stop here."""
+"""Runs in the user's process, as a model is loaded.
+
+Reads model files. Formats, opset versions and their quirks stop here.
+"""
 
 import os
 from dataclasses import replace

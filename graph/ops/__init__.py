@@ -1,4 +1,7 @@
-"""Every operator, by family. Each is one frozen dataclass."""
+"""Every operator, by family. Each is one frozen dataclass.
+
+It has the attributes, the rules for shapes and cost, and the NumPy meaning that CpuRef runs.
+"""
 
 from shoal.graph.ir import Op as Op
 from shoal.graph.ops.activation import *

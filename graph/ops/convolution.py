@@ -8,11 +8,10 @@ import numpy as np
 
 from shoal.graph.ir import Array, Node, Shape, Spec, Tensor
 from shoal.graph.limits import TENSOR_BYTES
-from shoal.graph.ops.borders import bordered
 from shoal.graph.ops.linear import Product, layer_type
 from shoal.graph.ops.rules import products, same_batch
 from shoal.graph.ops.shapes import common_dim, product
-from shoal.graph.ops.window import Padding, Pads, Window
+from shoal.graph.ops.window import Padding, Pads, Window, bordered
 from shoal.graph.work import elements
 
 __all__ = ["Conv", "ConvTranspose"]

@@ -8,10 +8,9 @@ from typing import Literal
 import numpy as np
 
 from shoal.graph.ir import Array, Node, Op, Spec, Tensor
-from shoal.graph.ops.borders import bordered
 from shoal.graph.ops.numeric import Clamped
 from shoal.graph.ops.rules import same_batch
-from shoal.graph.ops.window import Padding, Window
+from shoal.graph.ops.window import Padding, Window, bordered
 from shoal.graph.work import elements
 
 __all__ = ["ArgMaxPool", "AveragePool", "LpPool", "MaxPool", "PlaceOfMax", "Pool"]

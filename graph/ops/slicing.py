@@ -5,9 +5,9 @@ from typing import Literal
 import numpy as np
 
 from shoal.graph.ir import Array, KnownSymbols, Node, Op, Spec, Symbols, Tensor
-from shoal.graph.ops.borders import bordered
 from shoal.graph.ops.rules import new_symbols, per_output, without
 from shoal.graph.ops.shapes import common_dim, total, with_dim
+from shoal.graph.ops.window import bordered
 
 __all__ = ["Concat", "Pad", "Slice", "Split"]
 

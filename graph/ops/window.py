@@ -1,5 +1,6 @@
 """Sliding windows over the spatial axes of a channels-last tensor `[N, *spatial, C]`."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -7,7 +8,7 @@ from typing import Literal
 import numpy as np
 
 from shoal.graph.ir import Array, Shape
-from shoal.graph.ops.borders import bordered
+from shoal.graph.limits import TENSOR_BYTES
 
 Pads = tuple[tuple[int, int], ...]  # before and after, for each spatial axis
 Padding = Pads | Literal["valid", "same", "same_lower"]  # "same" puts the odd one after
@@ -82,3 +83,11 @@ class Window:
         if count < 0:
             raise ValueError(f"a window of {self.spans[axis]} does not fit a size of {size}")
         return count
+
+
+def bordered(x: Array, pads: Sequence[Sequence[int]], fill: Array | float = 0) -> Array:
+    """`pads` says how much of `fill` goes before and after each axis."""
+    # A crop or a stride may hide from the shape rule that the padded tensor is too large.
+    extents = (size + sum(pad) for size, pad in zip(x.shape, pads, strict=True))
+    TENSOR_BYTES.check(math.prod(extents) * x.itemsize)
+    return np.pad(x, pads, constant_values=np.array(fill, x.dtype))

@@ -1,4 +1,7 @@
-"""Rewrites that keep a graph's meaning, and bring it to the few forms that backends make fast."""
+"""Runs after an import.
+
+Rewrites that keep a graph's meaning, and bring it to the few forms that backends make fast.
+"""
 
 from dataclasses import replace
 

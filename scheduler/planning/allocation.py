@@ -8,12 +8,12 @@ import numpy as np
 TOLERANCE = 1e-9
 
 
-class Allocation(NamedTuple):
+class RateAllocation(NamedTuple):
     rates: list[float]  # items each second, for each lane
     prices: dict[str, float]  # the items that one more second of each resource would yield
 
 
-def allocate(loads: Sequence[Mapping[str, float]]) -> Allocation:
+def allocate(loads: Sequence[Mapping[str, float]]) -> RateAllocation:
     """The highest total rate at which no resource is busy for more than a second each second.
 
     This is the simplex method with Bland's rule. The problem has a row for each device of a small
@@ -39,4 +39,4 @@ def allocate(loads: Sequence[Mapping[str, float]]) -> Allocation:
         table[row], basis[row] = pivot, column
     rates = dict(zip(basis, (table[:-1, -1] / unit).tolist(), strict=True))
     prices = dict(zip(resources, (table[-1, lanes:-1] / unit).tolist(), strict=True))
-    return Allocation([rates.get(lane, 0.0) for lane in range(lanes)], prices)
+    return RateAllocation([rates.get(lane, 0.0) for lane in range(lanes)], prices)

@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 from shoal.graph.ir import Graph
 from shoal.graph.work import nbytes, work
-from shoal.scheduler.plan import Candidate, Lane, Stage
+from shoal.scheduler.plan import Lane, Stage
+from shoal.scheduler.planning.offers import Candidate
 from shoal.scheduler.planning.partition import Partitioner
 
 BATCH_SECONDS = 0.08  # long enough that an actor call is a small share of it

@@ -3,8 +3,9 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
-from shoal.scheduler.plan import Candidate, Lane
+from shoal.scheduler.plan import Lane
 from shoal.scheduler.planning.cost_model import CostModel
+from shoal.scheduler.planning.offers import Candidate
 
 HOST_SHARE = 0.2  # of a GPU's rate: below it, the board's cores do more good by feeding the GPU
 FAIR_SHARE = 0.5  # of the cores: what the kernel leaves to decoding, beside a CPU lane

@@ -68,13 +68,17 @@ class Constraints:
         return offer
 
 
-class Fallback(NamedTuple):
-    """A node that a backend did not take, and why."""
+class Candidate(NamedTuple):
+    """An actor that could take part, and what it offers to do of the graph."""
 
-    node: str
-    operator: str
-    refused_by: str
-    reason: str
+    actor: str
+    advert: Advert
+    offer: Offer
+
+    @property
+    def resource(self) -> str:
+        """What it keeps busy. All of a board's CPU backends share the same cores."""
+        return f"{self.advert.board}/cpu" if self.advert.device_type == "cpu" else self.actor
 
 
 def resolve_whole_offers(offers: Sequence[Offer], first: str | None) -> list[Offer]:

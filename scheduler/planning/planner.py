@@ -7,11 +7,11 @@ from functools import partial
 from itertools import chain, combinations, zip_longest
 
 from shoal.graph.errors import PlacementError
-from shoal.scheduler.plan import Candidate, Lane, Plan, Preference
+from shoal.scheduler.plan import Fallback, Lane, Plan, Preference
 from shoal.scheduler.planning.allocation import allocate
 from shoal.scheduler.planning.cost_model import CostModel, PricedLane
 from shoal.scheduler.planning.cpu_contention import without_contention
-from shoal.scheduler.planning.offers import Fallback, placement_error
+from shoal.scheduler.planning.offers import Candidate, placement_error
 from shoal.scheduler.planning.search import LaneSearch
 
 SMALL_CLUSTER = 6  # up to this many actors are also planned as one group, across boards

@@ -11,9 +11,9 @@ from shoal.backends.host.advert import Advert
 from shoal.backends.host.device import Refusals
 from shoal.backends.host.failures import Failure, FailureKind
 from shoal.graph.errors import PlacementError
-from shoal.scheduler.plan import Candidate, Lane, Plan, Preference, Stage
+from shoal.scheduler.plan import Fallback, Lane, Plan, Preference, Stage
 from shoal.scheduler.planning.cost_model import CostModel
-from shoal.scheduler.planning.offers import Constraints, Fallback, Offer, resolve_whole_offers
+from shoal.scheduler.planning.offers import Candidate, Constraints, Offer, resolve_whole_offers
 from shoal.scheduler.planning.planner import Planner
 
 log = logging.getLogger(__name__)

@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import product
 
-from shoal.scheduler.plan import Candidate, Lane
+from shoal.scheduler.plan import Lane
 from shoal.scheduler.planning.cost_model import Assignment, CostModel, PricedLane
-from shoal.scheduler.planning.offers import first_takers
+from shoal.scheduler.planning.offers import Candidate, first_takers
 
 BALANCING_STEPS = 12
 

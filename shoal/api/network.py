@@ -8,8 +8,7 @@ from shoal.api.items import Outputs
 from shoal.backends.identity import BackendId
 from shoal.graph.ir import Tensor
 from shoal.graph.model import Model
-from shoal.scheduler.plan import Plan, Stage
-from shoal.scheduler.planning.offers import Fallback
+from shoal.scheduler.plan import Fallback, Plan, Stage
 from shoal.scheduler.planning.reconciler import Reconciler
 from shoal.scheduler.stats import Stats, StatsCollector, Trip
 

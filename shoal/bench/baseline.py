@@ -1,4 +1,4 @@
-"""Holds a benchmark against an earlier one, allowing for the noise of both."""
+"""Compares a benchmark with an earlier one, allowing for the noise of both."""
 
 import json
 import math
@@ -59,7 +59,7 @@ class Baseline:
             raise InputError(f"{path} is not what `shoal bench --json` writes") from error
 
     def changes(self, result: Benchmark) -> list[Change]:
-        """In the figures that its scenario is judged by."""
+        """Of the figures that matter in its scenario."""
         metrics = [RATE, "p90"] if result.scenario == "single-stream" else [RATE]
         if result.settings["rate"]:  # then the rate is only that of the arrivals
             metrics = ["p99"]

@@ -32,7 +32,7 @@ from shoal.trace import tracing
 
 SWEPT = ("backends", "threads", "batch_size", "boards", "concurrency", "rate")
 SETTINGS = (*SWEPT, "max_p99", "preference", "in_process", "warmup", "seed")
-BACKLOG_SECONDS, BACKLOG_BYTES = 2.0, 256 << 20  # that an overloaded server is given to hold
+BACKLOG_SECONDS, BACKLOG_BYTES = 2.0, 256 << 20  # that may be queued at an overloaded server
 FEWEST_OUT = 16
 SHORTEST_PROBE = 0.2  # seconds
 
@@ -100,7 +100,7 @@ def points(values: Mapping[str, Sequence[Any]], options: Mapping[str, Any]) -> l
 
 
 def _check_sweep(workload: Workload, runs: Sequence[BenchOptions], resources: ExitStack) -> None:
-    """Meets now what a late run would be refused for, and keeps one Ray up for all the runs."""
+    """Checks every run's options before the first, and keeps one Ray up for all the runs."""
     if not runs[0].in_process:
         runtime = resources.enter_context(shoal.Runtime(runs[0].address))
         first_boards(runtime.boards, max(run.boards or 0 for run in runs))
@@ -156,13 +156,13 @@ class _Session:
         )
 
     def _warm_up(self) -> None:
-        """A server's is flat out, which also shows the rate that it cannot pass."""
+        """A server's runs at the peak rate, which bounds the rates that are tried."""
         options = self._options
         if options.scenario == "server":
             traffic = Traffic(self._workload.items, max(options.warmup, SHORTEST_PROBE))
-            self._capacity = traffic.flat_out(self._network.map)
+            self._capacity = traffic.peak_rate(self._network.map)
         elif options.warmup:
-            self._offer(options.warmup, None)
+            self._send(options.warmup, None)
 
     def _serve(self) -> _Run:
         """The run at the highest rate that kept to the bound, or else at the lowest of all."""
@@ -183,12 +183,12 @@ class _Session:
     def _run(self, rate: float | None = None) -> _Run:
         seconds, count = self._options.seconds, self._options.iterations
         before, cpu_start = self._network.stats(), process_time()
-        answers = self._offer(seconds, count, rate)
+        answers = self._send(seconds, count, rate)
         cpu_seconds = process_time() - cpu_start
         found = figures(answers, seconds if rate and not count else 0.0)
         return _Run(found, before, self._network.stats(), cpu_seconds)
 
-    def _offer(
+    def _send(
         self, seconds: float, count: int | None, rate: float | None = None
     ) -> list[Completion]:
         workload, options, submit = self._workload, self._options, self._network.submit
@@ -202,12 +202,14 @@ class _Session:
         if options.scenario == "single-stream":
             return traffic.one_by_one(self._network.run)
         traffic.items = workload.encoded or workload.items
-        return traffic.in_batches(partial(self._network.map, preprocess=workload.decode), self._tap)
+        return traffic.in_batches(
+            partial(self._network.map, preprocess=workload.decode), self._recorder
+        )
 
     @cached_property
-    def _tap(self) -> Recorder:
-        self._network.observe(tap := Recorder())
-        return tap
+    def _recorder(self) -> Recorder:
+        self._network.observe(recorder := Recorder())
+        return recorder
 
     def _settings(self) -> dict[str, Any]:
         options = self._options

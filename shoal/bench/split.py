@@ -1,4 +1,4 @@
-"""Where a run's time went, for each backend on each board, and what held the rate back."""
+"""Where a run's time went, for each backend on each board, and what limited the rate."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ from shoal.bench.devices import DeviceFacts
 from shoal.scheduler.stats import BackendStats, Stats
 
 SATURATED = 0.9  # a device that is so busy is waiting for no link and no driver
-STRAINED = 0.7  # under a set rate of arrivals, what is less busy than this holds nothing back
+STRAINED = 0.7  # under a set rate of arrivals, nothing less busy than this is a bottleneck
 
 
 @dataclass(frozen=True)
@@ -79,7 +79,7 @@ def bottleneck(
     uses: Sequence[DeviceUse],
     seconds: float,
     cpu_seconds: float,
-    site: NetworkOptions,
+    options: NetworkOptions,
     *,
     is_paced: bool,
 ) -> Bottleneck:
@@ -93,11 +93,11 @@ def bottleneck(
             Bottleneck("device", where, use.busy),
             Bottleneck("decoding", where, use.decode_ms * scale),
             Bottleneck("link", use.board, travel)
-            if site.address
+            if options.address
             else Bottleneck("driver", f"calls to {where}", travel),
         ]
     driving = cpu_seconds / seconds
-    if site.in_process:  # the devices' CPU time is the driver's too, so take what they leave
+    if options.in_process:  # the devices' CPU time is the driver's too, so take what they leave
         driving = 0.0 if is_paced else 1 - sum(suspect.load for suspect in suspects)
     suspects.append(Bottleneck("driver", "own work", driving))
     if any(suspect.kind == "device" and suspect.load >= SATURATED for suspect in suspects):

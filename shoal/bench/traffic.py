@@ -1,4 +1,4 @@
-"""The ways of offering items to a network, and the record of how it coped."""
+"""The ways of sending items to a network, and the record of when each came back."""
 
 import math
 import threading
@@ -33,7 +33,7 @@ class Completion(NamedTuple):
 
 @dataclass
 class Traffic:
-    """It goes round the items until it has sent `count`, or `seconds` have passed: at least one."""
+    """It repeats the items until it has sent `count`, or `seconds` have passed: at least one."""
 
     items: Sequence[Any]
     seconds: float = math.inf
@@ -50,22 +50,22 @@ class Traffic:
             answers.append(Completion(done - start, done - sent))
         return answers
 
-    def in_batches(self, stream: Stream, tap: "Recorder") -> list[Completion]:
+    def in_batches(self, stream: Stream, recorder: "Recorder") -> list[Completion]:
         """Every item is there from the start, so latency counts from the sending of its batch."""
         now, answers = self.clock.now, []
         start = now()
 
-        def note(trip: Trip) -> None:
+        def record(trip: Trip) -> None:
             if trip.items:
                 answers.append(Completion(now() - start, trip.returned - trip.sent, trip.items))
 
-        tap.listener = note
+        recorder.listener = record
         for _ in stream(self._due(start)):
             pass
-        tap.listener = None
+        recorder.listener = None
         return answers
 
-    def flat_out(self, stream: Stream) -> float:
+    def peak_rate(self, stream: Stream) -> float:
         """Only the items each second, for which it needs no observer."""
         start = self.clock.now()
         return sum(1 for _ in stream(self._due(start))) / (self.clock.now() - start)
@@ -118,7 +118,7 @@ class Recorder:
 
 
 class _Requests:
-    """Those that are out. The first to fail ends the measurement."""
+    """Those in flight. The first to fail ends the measurement."""
 
     def __init__(self, submit: Submit, most: int, clock: Clock) -> None:
         self._submit, self._most, self._now = submit, most, clock.now

@@ -1,4 +1,4 @@
-"""The items that a measurement goes round: real ones, or seeded random ones."""
+"""The items that a measurement repeats: real ones, or seeded random ones."""
 
 import math
 import os
@@ -42,10 +42,10 @@ class Workload:
     decode: Feed | None = None
     inputs: Inputs | None = None  # if they are real
 
-    def files(self, site: NetworkOptions) -> Iterator[FileName]:
-        """All that a measurement at this site is given to read."""
-        yield from network_files(self.model, site.plugin_dirs)
-        artifacts = (site.artifacts or {}).values()
+    def files(self, where: NetworkOptions) -> Iterator[FileName]:
+        """The files that a measurement with these options reads."""
+        yield from network_files(self.model, where.plugin_dirs)
+        artifacts = (where.artifacts or {}).values()
         yield from (path for path in artifacts if isinstance(path, str | os.PathLike))
         yield from self.inputs.files() if self.inputs else ()
 
@@ -60,13 +60,15 @@ class Workload:
         return {t.name: a.shape for t, a in zip(self.model.inputs, self.items[0], strict=True)}
 
 
-def make_workload(model: Model, supply: InputOptions, *, may_guess: bool = False) -> Workload:
+def make_workload(
+    model: Model, input_options: InputOptions, *, may_guess: bool = False
+) -> Workload:
     """`may_guess` says that a dynamic size which was not given can have any value."""
-    if supply.inputs:
-        workload = _real(model, supply)
+    if input_options.inputs:
+        workload = _real(model, input_options)
     else:
-        shapes = _shapes(model.inputs, supply.shape, may_guess)
-        random = np.random.default_rng(supply.seed)
+        shapes = _shapes(model.inputs, input_options.shape, may_guess)
+        random = np.random.default_rng(input_options.seed)
         items: list[Sequence[Array]] = []
         while len(items) < MOST_RANDOM and size_of(items) < MOST_BYTES:
             items.append([_random(t, shapes[t.name], random) for t in model.inputs])
@@ -75,10 +77,14 @@ def make_workload(model: Model, supply: InputOptions, *, may_guess: bool = False
     return workload
 
 
-def _real(model: Model, supply: InputOptions) -> Workload:
-    given = [supply.inputs] if isinstance(supply.inputs, str | os.PathLike) else supply.inputs
+def _real(model: Model, input_options: InputOptions) -> Workload:
+    given = (
+        [input_options.inputs]
+        if isinstance(input_options.inputs, str | os.PathLike)
+        else input_options.inputs
+    )
     names = [os.fspath(name) for name in given]
-    options, remarks = JobOptions(mean=supply.mean, std=supply.std), list[str]()
+    options, remarks = JobOptions(mean=input_options.mean, std=input_options.std), list[str]()
     inputs = find_inputs(names, any_file=False, own=(), notify=remarks.append)
     classifier = TaskChooser(model, options, remarks.append).scores is not None
     feed = choose_feed(model, inputs, options, classifier=classifier, notify=remarks.append)

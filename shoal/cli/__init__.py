@@ -1,4 +1,7 @@
-"""The `shoal` command."""
+"""The `shoal` command.
+
+`commands` has each command's flags. The other modules print results and errors.
+"""
 
 import gc
 import importlib

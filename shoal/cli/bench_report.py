@@ -27,7 +27,9 @@ def print_results(results: Sequence[Benchmark]) -> None:
             _print_layers(result.layers)
 
 
-def judge(results: Sequence[Benchmark], baseline: Baseline | None, has_tables: bool) -> bool:
+def print_verdict(
+    results: Sequence[Benchmark], baseline: Baseline | None, has_tables: bool
+) -> bool:
     """Says whether all the runs kept to their bounds and to the baseline."""
     failures = [
         f"{_point(result)}p99 was over {result.settings['max_p99']:g} ms at every rate tried"

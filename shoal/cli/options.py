@@ -1,7 +1,9 @@
-"""Arguments and options that several commands share. Each is a decorator."""
+"""Arguments and options that several commands share."""
 
 import re
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -139,3 +141,11 @@ json = click.option(
     flag_value="-",
     help="Write it all as JSON; with no FILE, to standard output in place of the tables.",
 )
+
+
+def start_ray_early(flags: Mapping[str, Any]) -> None:
+    """Starts the embedded Ray, if the flags need one, while the command does its own imports."""
+    if not (flags["address"] or flags["in_process"]):
+        from shoal.cluster.ray_runtime.prestart import prestarted_node
+
+        click.get_current_context().with_resource(prestarted_node())

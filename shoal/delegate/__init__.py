@@ -1,4 +1,7 @@
-"""Shoal as a delegate of LiteRT's interpreter."""
+"""Runs inside LiteRT's interpreter, which calls it through its C interface.
+
+It claims the operators that Shoal can run, and runs them.
+"""
 
 import inspect
 import os
@@ -91,7 +94,7 @@ class Delegate:
         return session.address
 
     def _interpreter_arguments(self) -> dict[str, Any]:
-        """The C interface gives a delegate neither the model's file nor a word of its end."""
+        """The C interface gives a delegate neither the model's file nor notice of its end."""
         frame = inspect.currentframe()
         while frame and frame.f_code is not self._litert.Interpreter.__init__.__code__:
             frame = frame.f_back

@@ -14,15 +14,15 @@ class Claim:
         self._kernels: dict[Partition, DelegateKernel] = {}
         self._owners: dict[int, DelegateKernel] = {}
         self._compile = compile
-        reasons = map(source.objection, range(len(source.stored.operators)))
+        reasons = map(source.refusal, range(len(source.stored.operators)))
         self.left = {at: reason for at, reason in enumerate(reasons) if reason}
 
     @property
     def operators(self) -> list[int]:
         return [at for at in range(len(self.source.stored.operators)) if at not in self.left]
 
-    def settle(self, context: InterpreterContext) -> None:
-        """Gives operators up until every partition of the rest compiles."""
+    def compile_partitions(self, context: InterpreterContext) -> None:
+        """Drops operators until every partition of the rest compiles."""
         taken = set(self.operators).difference(context.execution_plan())
         self.left |= dict.fromkeys(taken, "an earlier delegate has it")
         while True:

@@ -39,7 +39,7 @@ class SourceModel:
     def is_constant(self, tensor: StoredTensor | None) -> bool:
         return tensor is None or tensor.value is not None or tensor in self.weight_makers
 
-    def objection(self, at: int) -> str | None:
+    def refusal(self, at: int) -> str | None:
         """Why this operator must stay with LiteRT, whatever the backends can do."""
         operator = self.stored.operators[at]
         tensors = list(filter(None, operator.inputs + operator.outputs))
@@ -90,7 +90,7 @@ class Excerpt:
             for operator in self._stored
         )
         part = Subgraph(whole.tensors, tuple(sized.values()), self.outputs, operators)
-        graph = convert(_Alone(part), 0)
+        graph = convert(_SingleSubgraph(part), 0)
         for tensor in whole.tensors:
             if (found := graph.tensors.get(tensor.name)) and found.is_static:
                 source.shapes[tensor] = found.dims
@@ -101,7 +101,7 @@ class Excerpt:
         return Model(source.name, "tflite", data, simplify(graph), kinds)
 
 
-class _Alone(File):
+class _SingleSubgraph(File):
     """A file of one subgraph."""
 
     def __init__(self, subgraph: Subgraph) -> None:

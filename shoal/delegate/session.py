@@ -68,12 +68,12 @@ class Session:
         """LiteRT offers each subgraph, and does so again if another delegate cannot resize."""
         for claim in self.claims:
             if context.is_subgraph(claim.source.index):
-                claim.settle(context)
-                self._tell([left for left in self.left if left.subgraph == claim.source.index])
+                claim.compile_partitions(context)
+                self._log_left([left for left in self.left if left.subgraph == claim.source.index])
                 self._by_context[context.address] = claim
                 context.replace(claim.operators, self._registration, self._delegate)
 
-    def _tell(self, left: list[LeftOperator]) -> None:
+    def _log_left(self, left: list[LeftOperator]) -> None:
         if left and not self._options.fallback:
             listed = "; ".join(map(str, left))
             raise PlacementError(f"fallback is disabled, and it cannot take {listed}")

@@ -1,4 +1,4 @@
-"""Holds backends against CpuRef: on the model's outputs, and then layer by layer."""
+"""Compares backends with CpuRef: on the model's outputs, and then layer by layer."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -61,15 +61,15 @@ class Comparison:
 
 
 def compare(
-    workload: Workload, site: NetworkOptions, tolerance: float | None = None
+    workload: Workload, where: NetworkOptions, tolerance: float | None = None
 ) -> Iterator[Comparison]:
-    """Each of the site's backends in turn, or else each that there is."""
+    """Each of the named backends in turn, or else each that there is."""
     check_amount("tolerance", tolerance, may_be_zero=True)
     graph, expected = workload.model.graph, None
     usual = ROUNDED_TOLERANCE if any(_rounds_floats(n, graph) for n in graph.nodes) else TOLERANCE
     for_outputs, for_layers = (usual, TOLERANCE) if tolerance is None else (tolerance, tolerance)
-    for name in site.backends or _every_backend(site):
-        beside = replace(site, backends=[name, REFERENCE])
+    for name in where.backends or _every_backend(where):
+        beside = replace(where, backends=[name, REFERENCE])
         with open_network(workload.model, beside) as network:
             results = list(map(network.run, workload.items))
             own = _placed(network.placement, name)
@@ -89,11 +89,11 @@ def compare(
         )
 
 
-def _every_backend(site: NetworkOptions) -> list[str]:
-    if not site.in_process:
-        with shoal.Runtime(site.address, plugin_dirs=site.plugin_dirs) as runtime:
+def _every_backend(where: NetworkOptions) -> list[str]:
+    if not where.in_process:
+        with shoal.Runtime(where.address, plugin_dirs=where.plugin_dirs) as runtime:
             return sorted(runtime.device_spec.supported_backends - {REFERENCE})
-    files = [Plugin.read(path) for folder in site.plugin_dirs for path in plugin_files(folder)]
+    files = [Plugin.read(path) for folder in where.plugin_dirs for path in plugin_files(folder)]
     plugged = [kind.id for plugin in [*files, *installed_plugins()] for kind in plugin.load()]
     return ["CpuAcc", *["GpuAcc"] * bool(device_count()), *plugged]
 
@@ -109,16 +109,18 @@ def _rounds_floats(node: Node, graph: Graph) -> bool:
 
 
 def _wrong_layers(
-    workload: Workload, site: NetworkOptions, own: Mapping[str, str], tolerance: float
+    workload: Workload, where: NetworkOptions, own: Mapping[str, str], tolerance: float
 ) -> Iterator[Divergence]:
     """Every tensor is made an output. Each layer is then judged on the inputs that it really
-    had, so that it is not blamed for an earlier layer's error.
+    had, so that an earlier layer's error does not count against it.
     """
     if not own:
         return
     graph = workload.model.graph
     made = tuple(tensor for node in graph.nodes for tensor in node.outputs)
-    with open_network(replace(workload.model, graph=replace(graph, outputs=made)), site) as network:
+    with open_network(
+        replace(workload.model, graph=replace(graph, outputs=made)), where
+    ) as network:
         names = [tensor.name for tensor in graph.inputs]
         seen = [dict(zip(names, item, strict=True)) | network.run(item) for item in workload.items]
     for node in (node for node in graph.nodes if node.name in own):

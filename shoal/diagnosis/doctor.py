@@ -1,4 +1,4 @@
-"""Looks this machine over. Whatever is wrong comes with its fix."""
+"""Checks this machine. Each problem comes with its fix."""
 
 import os
 import shutil
@@ -52,7 +52,17 @@ class Finding(NamedTuple):
 
 
 def findings() -> Iterator[Finding]:
-    for check in (cpu, cores, power, opencl, memory, shared_memory, cache, packages, drawing):
+    for check in (
+        cpu,
+        cores,
+        power,
+        opencl,
+        memory,
+        shared_memory,
+        cache,
+        packages,
+        plotting_tools,
+    ):
         yield from check()
 
 
@@ -117,7 +127,7 @@ def memory() -> Iterator[Finding]:
     total = this_machine().memory_bytes
     free = min(kilobytes("proc/meminfo", "MemAvailable") * 1024 or total, total)
     text, fix = f"{size(free)} free of {size(total)}", "close other programs, or use --in-process"
-    yield _judged("memory", text, free >= LEAST_MEMORY, fix)
+    yield _enough("memory", text, free >= LEAST_MEMORY, fix)
 
 
 def shared_memory() -> Iterator[Finding]:
@@ -127,7 +137,7 @@ def shared_memory() -> Iterator[Finding]:
         f"{SHARED_MEMORY}, or start the container with --shm-size=1g"
     )
     text = f"{size(free)} free in {SHARED_MEMORY}"
-    yield _judged("shared memory", text, free >= LEAST_SHARED_MEMORY, fix)
+    yield _enough("shared memory", text, free >= LEAST_SHARED_MEMORY, fix)
 
 
 def cache() -> Iterator[Finding]:
@@ -141,7 +151,7 @@ def cache() -> Iterator[Finding]:
         yield Finding("cache", "problem", f"cannot write to {folder}: {error.strerror}", fix)
         return
     free = shutil.disk_usage(nearest).free
-    yield _judged("cache", f"{size(used)} in {folder}, {size(free)} free", free >= LEAST_DISK, fix)
+    yield _enough("cache", f"{size(used)} in {folder}, {size(free)} free", free >= LEAST_DISK, fix)
 
 
 def packages() -> Iterator[Finding]:
@@ -158,7 +168,7 @@ def packages() -> Iterator[Finding]:
         yield Finding("Ray", "problem", text, fix)
 
 
-def drawing() -> Iterator[Finding]:
+def plotting_tools() -> Iterator[Finding]:
     if not shutil.which("dot"):
         fix = "sudo apt install graphviz"
         yield Finding("pictures", "note", "without Graphviz, `plan` draws only .dot files", fix)
@@ -167,7 +177,7 @@ def drawing() -> Iterator[Finding]:
         yield Finding("plots", "note", "without matplotlib, `bench` has no --plot", fix)
 
 
-def _judged(topic: str, text: str, is_enough: bool, fix: str) -> Finding:
+def _enough(topic: str, text: str, is_enough: bool, fix: str) -> Finding:
     return Finding(topic, "ok", text) if is_enough else Finding(topic, "problem", text, fix)
 
 

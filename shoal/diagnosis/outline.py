@@ -82,19 +82,19 @@ class Outline:
     unused: dict[str, str]
 
 
-def outline(model: Model, site: NetworkOptions, supply: InputOptions) -> Outline:
+def outline(model: Model, where: NetworkOptions, input_options: InputOptions) -> Outline:
     """Prepares the model, and runs trial items until the scheduler has timed each subgraph."""
     workload, untimed = None, None
-    with_guess = not (supply.shape or supply.inputs)
+    with_guess = not (input_options.shape or input_options.inputs)
     try:
-        workload = make_workload(model, supply, may_guess=True)
+        workload = make_workload(model, input_options, may_guess=True)
     except InputError as error:
         if not with_guess:
             raise
         untimed = str(error)
-    with open_network(model, site) as network:
+    with open_network(model, where) as network:
         try:
-            plan = _tried(network, workload, site) if workload else network.plan
+            plan = _measured_plan(network, workload, where) if workload else network.plan
         except InputError as error:
             plan, untimed = network.plan, str(error)
     sized = workload.graph if workload else model.graph
@@ -115,7 +115,7 @@ def outline(model: Model, site: NetworkOptions, supply: InputOptions) -> Outline
     )
 
 
-def _tried(network: Network, workload: Workload, site: NetworkOptions) -> Plan:
+def _measured_plan(network: Network, workload: Workload, where: NetworkOptions) -> Plan:
     trips: list[Trip] = []
     network.run(workload.items[0])  # it may compile
     network.observe(trips.append)
@@ -123,15 +123,15 @@ def _tried(network: Network, workload: Workload, site: NetworkOptions) -> Plan:
     for _ in network.map(cycle(workload.items)):
         if (elapsed := perf_counter() - start) < TRIAL_SECONDS:
             continue
-        if site.in_process:
-            return _priced(network.plan, trips)
-        stale = stale or network.plan  # the scheduler prices its plan anew every second or so
+        if where.in_process:
+            return _with_measured_times(network.plan, trips)
+        stale = stale or network.plan  # the scheduler updates its predictions every second or so
         if network.plan is not stale or elapsed > LONGEST_TRIAL:
             break
     return network.plan
 
 
-def _priced(plan: Plan, trips: Sequence[Trip]) -> Plan:
+def _with_measured_times(plan: Plan, trips: Sequence[Trip]) -> Plan:
     """In this process, a batch's subgraphs run one after another."""
     (lane,) = plan.lanes
     trips = [trip for trip in trips if len(trip.spans) == len(lane.stages)]

@@ -1,4 +1,7 @@
-"""Batch jobs: files in, a results file out, and a record that lets an interrupted job resume."""
+"""Batch jobs, for `shoal run`. `job` ties the folders together.
+
+Items go from `sources` through `preprocess`, the network and `postprocess` to `sinks`.
+"""
 
 from shoal.jobs.evaluation.truth import Accuracy
 from shoal.jobs.job import run_job

@@ -1,4 +1,4 @@
-"""What a job tells of itself, while it runs and when it ends."""
+"""A job's progress while it runs, and its summary when it ends."""
 
 from dataclasses import dataclass, field
 from pathlib import Path

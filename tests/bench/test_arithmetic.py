@@ -50,17 +50,17 @@ def test_a_time_limit_lets_the_last_item_finish(seconds, items):
 
 
 def test_offline_latency_is_a_batch_s_and_counts_once_for_each_item():
-    device, tap = Sleeper(), Recorder()
+    device, recorder = Sleeper(), Recorder()
 
     def stream(items):
         for size in (1, 99):
             sent, batch = device.time, list(islice(items, size))
             device.run(sum(batch))
-            tap(Trip(size, sent, device.time, ()))
-            tap(Trip(0, 0.0, device.time, ()))  # a copy that lost the race
+            recorder(Trip(size, sent, device.time, ()))
+            recorder(Trip(0, 0.0, device.time, ()))  # a copy that lost the race
             yield from batch
 
-    found = figures(Traffic([0.01], count=100, clock=device.clock).in_batches(stream, tap))
+    found = figures(Traffic([0.01], count=100, clock=device.clock).in_batches(stream, recorder))
     assert found.items_per_second == approx(100)
     assert (found.latency_ms.min, found.latency_ms.p50) == approx((10, 990))
     assert found.latency_ms.max == approx(990)

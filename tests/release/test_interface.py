@@ -1,5 +1,6 @@
 """What a release promises to keep."""
 
+import re
 import runpy
 import subprocess
 import sys
@@ -44,7 +45,7 @@ def test_running_in_process_imports_only_what_it_needs():
     imported = packages_imported_by(
         "import shoal, shoal.demo; shoal.compile(shoal.demo.MODEL, ['CpuRef'])"
     )
-    assert "tflite" in imported
+    assert "flatbuffers" in imported
     assert not imported & {"llvmlite", "numba", "onnx", "pyopencl", "ray"}
 
 
@@ -58,3 +59,8 @@ def test_one_folder_of_plugins_is_not_read_as_a_list_of_letters(tmp_path, monkey
     for option in {"plugin_dirs": "./units"}, {"plugins": "units/unit.py"}:
         with shoal.compile(demo.MODEL, "Unit", **option) as net:
             assert {backend for _, backend in net.placement} == {"Unit"}
+
+
+def test_the_files_that_the_architecture_names_exist():
+    paths = re.findall(r"`(\w+/[\w/]+(?:/|\.py))`", (ROOT / "docs/architecture.md").read_text())
+    assert len(paths) > 30 and [path for path in paths if not (ROOT / path).exists()] == []

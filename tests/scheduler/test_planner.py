@@ -7,9 +7,8 @@ from scipy.optimize import linprog
 from shoal import PlacementError
 from shoal.backends.host.advert import POWER_CLASSES, Advert
 from shoal.graph.work import work
-from shoal.scheduler.plan import Candidate
 from shoal.scheduler.planning.cost_model import CostModel, Link
-from shoal.scheduler.planning.offers import Constraints, Offer
+from shoal.scheduler.planning.offers import Candidate, Constraints, Offer
 from shoal.scheduler.planning.planner import Planner
 
 from support.cluster import chain

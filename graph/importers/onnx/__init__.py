@@ -1,4 +1,7 @@
-"""Reads `.onnx` files."""
+"""Reads `.onnx` files.
+
+`conversion` walks the file's graph, and calls one of `converters` for each node.
+"""
 
 from pathlib import Path
 

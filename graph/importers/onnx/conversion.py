@@ -14,20 +14,14 @@ import onnx
 from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, helper
 
 from shoal.graph import limits, ops
-from shoal.graph.errors import MISFITS, ModelError
+from shoal.graph.errors import MISFITS, ModelError, UnsupportedUse
 from shoal.graph.importers.onnx import converters, deferral  # noqa: F401  (fills CONVERTERS)
 from shoal.graph.importers.onnx.functions import LocalFunctions, with_arguments
 from shoal.graph.importers.onnx.operation import CONVERTERS, Call, Converter, Operation
 from shoal.graph.importers.onnx.ordering import reads, running_order
 from shoal.graph.importers.onnx.schemas import check_types, find_schema, function_body, type_sources
 from shoal.graph.importers.onnx.screening import screen, screen_call
-from shoal.graph.importers.onnx.tensors import (
-    NeedsSizes,
-    UnsupportedUse,
-    array_of,
-    declared_spec,
-    input_tensor,
-)
+from shoal.graph.importers.onnx.tensors import NeedsSizes, array_of, declared_spec, input_tensor
 from shoal.graph.interpreter import Interpreter
 from shoal.graph.ir import Array, Graph, Spec, Tensor
 from shoal.graph.ops.custom import unknown_operators

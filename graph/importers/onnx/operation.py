@@ -13,7 +13,8 @@ import numpy as np
 
 from shoal.graph import ops
 from shoal.graph.composer import Composer, Size
-from shoal.graph.importers.onnx.tensors import NeedsSizes, UnsupportedUse
+from shoal.graph.errors import UnsupportedUse
+from shoal.graph.importers.onnx.tensors import NeedsSizes
 from shoal.graph.ir import Array, DType, Op, Spec, Tensor
 from shoal.graph.ops.shapes import product
 from shoal.graph.shapes.symbols import SymbolTable

@@ -10,10 +10,10 @@ from typing import Any
 
 from onnx import AttributeProto, FunctionProto, NodeProto, TensorProto, defs
 
+from shoal.graph.errors import UnsupportedUse
 from shoal.graph.importers.onnx.microsoft import SIGNATURES, OperatorSignature
 from shoal.graph.importers.onnx.operation import CONVERTERS, MICROSOFT
 from shoal.graph.importers.onnx.schemas import find_schema
-from shoal.graph.importers.onnx.tensors import UnsupportedUse
 
 NEWEST_OPSET = 29  # that the converters were written for
 

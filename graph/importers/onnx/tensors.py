@@ -6,12 +6,8 @@ import numpy as np
 from onnx import SparseTensorProto, TensorProto, TypeProto, ValueInfoProto, helper, numpy_helper
 
 from shoal.graph import limits
-from shoal.graph.errors import ModelError
+from shoal.graph.errors import ModelError, UnsupportedUse
 from shoal.graph.ir import Array, DType, Known, Spec, Tensor
-
-
-class UnsupportedUse(Exception):
-    """The operator is known, but not in this form. It imports as `Custom`, with this reason."""
 
 
 class NeedsSizes(UnsupportedUse):

@@ -1,4 +1,7 @@
-"""Reads `.tflite` files."""
+"""Reads `.tflite` files.
+
+`file` parses one, and `conversion` calls one of `converters` for each operator.
+"""
 
 import struct
 

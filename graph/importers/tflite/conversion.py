@@ -11,17 +11,11 @@ import numpy as np
 
 from shoal.graph import limits, ops
 from shoal.graph.composer import Composer
-from shoal.graph.errors import MISFITS, ModelError
+from shoal.graph.errors import MISFITS, ModelError, UnsupportedUse
 from shoal.graph.importers.tflite import converters  # noqa: F401  (fills CONVERTERS)
 from shoal.graph.importers.tflite.calls import check_calls
 from shoal.graph.importers.tflite.file import File, StoredOperator, Subgraph
-from shoal.graph.importers.tflite.operation import (
-    CONVERTERS,
-    Converter,
-    Operation,
-    UnsupportedUse,
-    expect_known,
-)
+from shoal.graph.importers.tflite.operation import CONVERTERS, Converter, Operation, expect_known
 from shoal.graph.importers.tflite.tensors import StoredTensor
 from shoal.graph.ir import Array, Graph, Spec, Tensor
 

@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple, Protocol, TypeVar
 from flatbuffers import flexbuffers
 
 from shoal.graph.composer import Composer
-from shoal.graph.errors import ModelError
+from shoal.graph.errors import ModelError, UnsupportedUse
 from shoal.graph.importers.tflite.file import StoredOperator
 from shoal.graph.importers.tflite.flatbuffer import Table
 from shoal.graph.importers.tflite.opcodes import BUILTINS, NEWEST_VERSIONS
@@ -38,10 +38,6 @@ _CLAMPS = {
     "RELU_N1_TO_1": (-1.0, 1.0),
     "RELU6": (0.0, 6.0),
 }
-
-
-class UnsupportedUse(Exception):
-    """A valid use of an operator that Shoal does not implement. It imports as `Custom`."""
 
 
 def converts(*kinds: str, version: int = 1, options: str | None = "") -> Callable[[C], C]:

@@ -131,4 +131,4 @@ def command(
         report.print_results(results)
     if plot:
         plotting.plot(results, plot)
-    return Status.DONE if report.judge(results, old, has_tables) else Status.FAILED
+    return Status.DONE if report.print_verdict(results, old, has_tables) else Status.FAILED

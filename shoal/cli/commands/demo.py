@@ -4,7 +4,6 @@ from typing import Any
 import click
 
 from shoal.cli import options
-from shoal.cli.embedding import start_ray_early
 from shoal.cli.status import Status
 
 
@@ -24,7 +23,7 @@ def command(keep: Path | None, **where: Any) -> Status:
 
     It is a batch job like any other, and needs no download.
     """
-    start_ray_early(where)
+    options.start_ray_early(where)
     import tempfile
 
     from shoal import demo

@@ -17,7 +17,7 @@ from shoal.cli import options
 @options.address
 @options.in_process
 @options.plugin_dirs
-def command(model: Path, json: str | None, picture: Path | None, shape: Any, **site: Any) -> None:
+def command(model: Path, json: str | None, picture: Path | None, shape: Any, **where: Any) -> None:
     """Show what runs where, and why.
 
     It compiles the model and tries it for a moment, so that the scheduler has real times.
@@ -37,8 +37,8 @@ def command(model: Path, json: str | None, picture: Path | None, shape: Any, **s
     if picture:
         check_picture(picture)
     loaded = shoal.load(model)
-    check_inputs_survive(only_files([json, picture]), network_files(loaded, site["plugin_dirs"]))
-    found = outline(loaded, NetworkOptions(**site), InputOptions(shape=shape))
+    check_inputs_survive(only_files([json, picture]), network_files(loaded, where["plugin_dirs"]))
+    found = outline(loaded, NetworkOptions(**where), InputOptions(shape=shape))
     if json:
         write_json(json, asdict(found))
     if picture:

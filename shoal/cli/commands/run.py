@@ -3,7 +3,6 @@ from typing import Any
 import click
 
 from shoal.cli import options
-from shoal.cli.embedding import start_ray_early
 from shoal.cli.status import Status
 
 
@@ -60,7 +59,7 @@ def command(**flags: Any) -> Status:
 
     Exit status: 0 all done, 1 the job failed, 2 bad usage, 3 some items failed, 130 interrupted.
     """
-    start_ray_early(flags)
+    options.start_ray_early(flags)
     from shoal.cli.display import remark
     from shoal.cli.report import ProgressLine, print_summary
     from shoal.jobs import run_job

@@ -10,7 +10,7 @@ import pytest
 
 from shoal import InputError, ops
 from shoal.backends import CpuRef, Unavailable
-from shoal.backends.conformance.case import FLAVOURS, Case, Sketch
+from shoal.backends.conformance.case import FORMATS, Case, CaseBuilder
 from shoal.backends.conformance.check import assert_same
 from shoal.backends.cpu_acc import CpuAcc
 from shoal.backends.cpu_acc.codegen.compiler import assembly
@@ -58,13 +58,13 @@ def test_vnni_targets_use_its_instruction(target, case):
     assert "vpdpbusd" in assembly(step.source, TARGETS[target])
 
 
-@pytest.mark.parametrize("flavour", ["float32", "uint8"])
+@pytest.mark.parametrize("number_format", ["float32", "uint8"])
 @pytest.mark.parametrize("weights", [(70, 1, 1, 6144), (40, 3, 3, 701), (64, 2, 3, 1024)])
-def test_deep_layers_are_summed_in_slices(flavour, weights):
+def test_deep_layers_are_summed_in_slices(number_format, weights):
     def drawing(s):
         return s.layer(ops.Conv((2, 1), padding="same"), s.data((1, 9, 7, weights[-1])), weights)
 
-    assert check_backend(CpuAcc(threads=1), [Case("deep", flavour, drawing)])
+    assert check_backend(CpuAcc(threads=1), [Case("deep", number_format, drawing)])
 
 
 def test_an_absent_target_is_refused_with_those_present():
@@ -107,11 +107,11 @@ def test_a_dead_channel_keeps_its_constant_result():
     agree(layer_of_ones([1e-8, 0.01, 1e-12], [2 * 10**9, 5, -(10**9)], -np.inf), x)
 
 
-@pytest.mark.parametrize("flavour", ["int8", "uint8", "uint8-float"])
+@pytest.mark.parametrize("number_format", ["int8", "uint8", "uint8-float"])
 @pytest.mark.parametrize("op", [ops.Add(), ops.Sub(clamp=(0.0, 6.0)), ops.Mul(), ops.Maximum()])
 @pytest.mark.parametrize("equal_scales", [False, True])
-def test_every_pair_of_bytes(flavour, op, equal_scales):
-    s = Sketch(FLAVOURS[flavour], seed=1)
+def test_every_pair_of_bytes(number_format, op, equal_scales):
+    s = CaseBuilder(FORMATS[number_format], seed=1)
     a = s.data((256, 1))
     b = s.data_like(a, (1, 256)) if equal_scales else s.data((1, 256))
     doubled = replace(a.quantization, scales=(2 * a.quantization.scale,))  # half are ties

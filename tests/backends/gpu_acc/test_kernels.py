@@ -77,8 +77,8 @@ def test_more_operators():
         ],
     }
     chosen = [
-        Case(f"more/{number}", flavour, drawing)
-        for flavour, group in drawings.items()
+        Case(f"more/{number}", number_format, drawing)
+        for number_format, group in drawings.items()
         for number, drawing in enumerate(group)
     ]
     assert_passes(gpu_acc(), chosen)

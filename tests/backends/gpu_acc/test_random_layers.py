@@ -3,7 +3,7 @@
 import pytest
 
 from shoal import ops
-from shoal.backends.conformance.case import FLAVOURS, Case
+from shoal.backends.conformance.case import FORMATS, Case
 
 from support.opencl import assert_passes, gpu_acc, is_real
 
@@ -61,8 +61,8 @@ def rearrangement(s):
 @pytest.mark.parametrize("tiling", ["blocks", "tiles"])
 @pytest.mark.parametrize("drawing", [convolution, pool, matmul, rearrangement])
 def test_random_layers(drawing, tiling):
-    backend, flavours = gpu_acc(tiling=tiling), list(FLAVOURS)
+    backend, formats = gpu_acc(tiling=tiling), list(FORMATS)
     count = 42 if is_real(backend) else 1
     assert_passes(
-        backend, [Case(f"{tiling}/{n}", flavours[n % len(flavours)], drawing) for n in range(count)]
+        backend, [Case(f"{tiling}/{n}", formats[n % len(formats)], drawing) for n in range(count)]
     )

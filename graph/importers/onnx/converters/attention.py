@@ -6,11 +6,12 @@ from typing import Any
 import numpy as np
 
 from shoal.graph import ops
+from shoal.graph.errors import UnsupportedUse
 from shoal.graph.importers.onnx.converters.linear import mat_mul
 from shoal.graph.importers.onnx.converters.normalization import layer_norm
 from shoal.graph.importers.onnx.converters.qlinear import mat_mul_integer_to_float
 from shoal.graph.importers.onnx.operation import MICROSOFT, Operation, converts
-from shoal.graph.importers.onnx.tensors import NeedsSizes, UnsupportedUse
+from shoal.graph.importers.onnx.tensors import NeedsSizes
 from shoal.graph.ir import Tensor
 
 

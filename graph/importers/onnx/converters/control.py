@@ -7,9 +7,8 @@ from typing import Any
 import numpy as np
 
 from shoal.graph import ops
-from shoal.graph.errors import ModelError
+from shoal.graph.errors import ModelError, UnsupportedUse
 from shoal.graph.importers.onnx.operation import Operation, axis_of, converts
-from shoal.graph.importers.onnx.tensors import UnsupportedUse
 from shoal.graph.ir import Graph, Spec, Tensor
 from shoal.graph.ops.control import either
 

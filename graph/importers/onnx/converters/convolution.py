@@ -7,9 +7,9 @@ from dataclasses import replace
 import numpy as np
 
 from shoal.graph import limits, ops
+from shoal.graph.errors import UnsupportedUse
 from shoal.graph.importers.onnx.converters.elementwise import activation as activation_op
 from shoal.graph.importers.onnx.operation import MICROSOFT, Operation, choice, converts, ints
-from shoal.graph.importers.onnx.tensors import UnsupportedUse
 from shoal.graph.ir import Tensor
 from shoal.graph.ops.window import Padding, Pads, Window
 

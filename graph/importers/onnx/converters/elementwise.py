@@ -8,8 +8,9 @@ import ml_dtypes
 import numpy as np
 
 from shoal.graph import ops
+from shoal.graph.errors import UnsupportedUse
 from shoal.graph.importers.onnx.operation import MICROSOFT, Operation, choice, converts, fixed
-from shoal.graph.importers.onnx.tensors import UnsupportedUse, element_type
+from shoal.graph.importers.onnx.tensors import element_type
 from shoal.graph.ir import DType, Op, Tensor
 
 _SAME_NAME = """Abs Acos Acosh Add And Asin Asinh Atan Atanh Ceil Cos Cosh Div Erf Exp Expm1

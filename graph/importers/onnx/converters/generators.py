@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 
 from shoal.graph import ops
+from shoal.graph.errors import UnsupportedUse
 from shoal.graph.importers.onnx.operation import Operation, converts
-from shoal.graph.importers.onnx.tensors import NeedsSizes, UnsupportedUse, element_type
+from shoal.graph.importers.onnx.tensors import NeedsSizes, element_type
 from shoal.graph.ir import Array, Tensor
 
 

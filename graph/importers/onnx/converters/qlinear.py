@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from shoal.graph import ops
+from shoal.graph.errors import UnsupportedUse
 from shoal.graph.importers.onnx.converters.convolution import conv, pool
 from shoal.graph.importers.onnx.converters.linear import gemm, mat_mul
 from shoal.graph.importers.onnx.converters.normalization import over_trailing_axes
 from shoal.graph.importers.onnx.converters.quantization import dequantize, quantize
 from shoal.graph.importers.onnx.operation import MICROSOFT, Operation, axis_of, converts
-from shoal.graph.importers.onnx.tensors import UnsupportedUse
 from shoal.graph.ir import Tensor
 
 

@@ -9,8 +9,8 @@ from dataclasses import replace
 import numpy as np
 
 from shoal.graph import ops
-from shoal.graph.errors import ModelError
-from shoal.graph.importers.tflite.operation import Operation, UnsupportedUse, converts
+from shoal.graph.errors import ModelError, UnsupportedUse
+from shoal.graph.importers.tflite.operation import Operation, converts
 from shoal.graph.ir import Tensor
 from shoal.graph.ops.control import either
 

@@ -6,10 +6,10 @@ from functools import partial, reduce
 import numpy as np
 
 from shoal.graph import ops
+from shoal.graph.errors import UnsupportedUse
 from shoal.graph.importers.tflite.flatbuffer import Table
 from shoal.graph.importers.tflite.operation import (
     Operation,
-    UnsupportedUse,
     clamp_of,
     converts,
     expect_alike,

@@ -5,13 +5,8 @@ import math
 import numpy as np
 
 from shoal.graph import ops
-from shoal.graph.errors import ModelError
-from shoal.graph.importers.tflite.operation import (
-    Operation,
-    UnsupportedUse,
-    converts,
-    expect_floats,
-)
+from shoal.graph.errors import ModelError, UnsupportedUse
+from shoal.graph.importers.tflite.operation import Operation, converts, expect_floats
 from shoal.graph.ir import Tensor
 
 _LARGEST_MATRIX = 64

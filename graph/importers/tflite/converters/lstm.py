@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from shoal.graph import ops
-from shoal.graph.errors import ModelError
+from shoal.graph.errors import ModelError, UnsupportedUse
 from shoal.graph.importers.tflite.converters.layers import dequantized
 from shoal.graph.importers.tflite.flatbuffer import Table
-from shoal.graph.importers.tflite.operation import Operation, UnsupportedUse, expect_floats
+from shoal.graph.importers.tflite.operation import Operation, expect_floats
 from shoal.graph.ir import Tensor
 from shoal.graph.quantization import Quantization
 

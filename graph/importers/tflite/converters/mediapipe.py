@@ -5,10 +5,10 @@ import struct
 import numpy as np
 
 from shoal.graph import ops
+from shoal.graph.errors import UnsupportedUse
 from shoal.graph.importers.tflite.converters.layers import layer, transposed
 from shoal.graph.importers.tflite.operation import (
     Operation,
-    UnsupportedUse,
     clamp_of,
     converts,
     expect_floats,

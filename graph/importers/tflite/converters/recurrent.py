@@ -1,13 +1,12 @@
 """Recurrent layers. Their states are variable tensors, which start from zero for every item."""
 
 from shoal.graph import ops
-from shoal.graph.errors import ModelError
+from shoal.graph.errors import ModelError, UnsupportedUse
 from shoal.graph.importers.tflite.converters.layers import dequantized, is_hybrid, rounded_rows
 from shoal.graph.importers.tflite.converters.lstm import WEIGHT_SLOTS, LstmLayer, Slots
 from shoal.graph.importers.tflite.flatbuffer import Table
 from shoal.graph.importers.tflite.operation import (
     Operation,
-    UnsupportedUse,
     clamp_of,
     converts,
     expect_floats,

@@ -3,9 +3,9 @@
 from typing import Any
 
 from shoal.graph import ops
+from shoal.graph.errors import UnsupportedUse
 from shoal.graph.importers.tflite.operation import (
     Operation,
-    UnsupportedUse,
     clamp_of,
     constant_integers,
     converts,

@@ -1,1 +1,4 @@
-"""From the bytes of a photo to its pixels. Libraries decode; these modules notice lost data."""
+"""Runs on the boards: from the bytes of a photo to its pixels.
+
+Libraries decode, and these modules notice lost data.
+"""
