@@ -106,7 +106,7 @@ def test_a_bound_that_cannot_be_met_fails(capsys):
         ("--csv .", "cannot write"),
         ("--trace missing/a.json", "cannot write"),
         ("--json a --trace a", "something else too"),
-        ("--json model.tflite", "something else too"),
+        ("--json model.tflite", "it would replace the input"),
         ("--json --csv", "only one"),
         ("--plot a.gif", "a plot is one of"),
         ("--sweep threads=1,0", "--threads must be"),

@@ -42,8 +42,8 @@ def test_wired_stages_compute_what_the_whole_graph_does(case, first_decodes):
         for source in io.sources:
             values |= results[source]
         piece = subgraph(graph, parts[at].nodes)
-        results = Interpreter(piece)(*(values[tensor.name] for tensor in piece.inputs))
-        values |= dict(zip((tensor.name for tensor in piece.outputs), results, strict=True))
+        outputs = Interpreter(piece)(*(values[tensor.name] for tensor in piece.inputs))
+        values |= dict(zip((tensor.name for tensor in piece.outputs), outputs, strict=True))
         results.append({name: values[name] for name in io.exports})
         waited_for.update(io.sources)
     assert waited_for == set(range(len(parts) - 1))

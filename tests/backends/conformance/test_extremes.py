@@ -97,7 +97,7 @@ def test_an_odd_pixel_reaches_only_the_windows_that_hold_it(odd, padding):
     b = Builder()
     y = b.apply(op, b.input("x", (1, 26, 26, 20), np.float32), *map(b.constant, (weights, bias)))
     program = CpuAcc(2).compile(b.finish({"y": y}))
-    assert program._linked.recipe.has_winograd
+    assert program._linked.schedule.has_winograd
     images = np.float32(random.uniform(1, 2, (7, 1, 26, 26, 20)))
     for image, at in zip(images, [0, 9, 10, 11, 12, 25], strict=False):  # the last stays plain
         image[0, at, 25 - at, at % 20] = odd
