@@ -2,7 +2,7 @@
 
 import asyncio
 import itertools
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -22,6 +22,7 @@ from shoal.cluster.protocol.state import (
     BackendSettings,
     Board,
     ClusterView,
+    OwnedPlugin,
     Seat,
     SeatState,
 )
@@ -61,15 +62,20 @@ class Controller:
         self._shutdown_reason = ""
         self._monitor_task: asyncio.Task[None] | None = None
 
-    async def open(self, lease: str, job: str, settings: BackendSettings) -> ClusterView:
+    async def open(
+        self, lease: str, job: str, settings: BackendSettings, plugins: Sequence[OwnedPlugin]
+    ) -> ClusterView:
+        """A driver that connects again starts afresh, with the plug-ins that it had."""
         self._monitor_task = self._monitor_task or asyncio.create_task(self._monitor())
+        if lease in self._leases:
+            await self.close(lease)
         self._leases[lease] = Lease(job, settings)
         # An earlier driver's items may be why a built-in backend was disabled.
         for key, supervisor in list(self._supervisors.items()):
             if supervisor.is_disabled and not supervisor.seat.plugin:
                 del self._supervisors[key]
         self._update_boards()
-        self._reconcile()
+        await self._settle([self._registry.restore(lease, owned) for owned in plugins])
         return self._view(lease)
 
     async def close(self, lease: str) -> None:
@@ -178,9 +184,8 @@ class Controller:
         for entry in self._registry.entries:
             seats += [s for s in entry.seats if entry.is_admitted or s.state is SeatState.ABSENT]
         seats += [s.seat for s in self._draining if s.seat.state is SeatState.DRAINING]
-        return ClusterView(
-            self._version, tuple(self._boards.values()), tuple(seats), dict(held.wanted)
-        )
+        boards, plugins = tuple(self._boards.values()), self._registry.owned_by(lease)
+        return ClusterView(self._version, boards, tuple(seats), dict(held.wanted), plugins)
 
     def _reconcile(self) -> None:
         """Updates the actors and plug-ins from the boards, the leases and the supervisors."""

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from shoal.backends.host.plugins import Plugin
 from shoal.backends.host.registry import SHIPPED
 from shoal.backends.identity import BackendId
-from shoal.cluster.protocol.state import ActorSpec, BackendSettings, Seat, SeatState
+from shoal.cluster.protocol.state import ActorSpec, BackendSettings, OwnedPlugin, Seat, SeatState
 from shoal.graph.errors import BackendError
 
 
@@ -88,6 +88,21 @@ class PluginRegistry:
                 other.owners.discard(owner)
         entry.owners.add(owner)
         return entry
+
+    def owned_by(self, lease: str) -> tuple[OwnedPlugin, ...]:
+        """Without those whose `plug` is still under way: that call is made again."""
+        return tuple(
+            OwnedPlugin(entry.plugin, entry.settings, owner.slot)
+            for entry in self.entries
+            for owner in entry.owners
+            if owner.lease == lease and (entry.is_admitted or owner.slot)
+        )
+
+    def restore(self, lease: str, owned: OwnedPlugin) -> PluginEntry:
+        plugin, settings, slot = owned
+        if slot:
+            return self.offer(plugin, settings, Owner(lease, slot), ())
+        return self.add(plugin, settings, Owner(lease), may_replace=False)
 
     def remove_owners(self, is_gone: Callable[[Owner], bool]) -> None:
         for entry in self.entries:

@@ -13,7 +13,7 @@ from shoal.backends.host.registry import BUILT_IN, SHIPPED
 from shoal.cluster.driver.actor_pool import ActorPool
 from shoal.cluster.driver.model_loader import ModelLoader
 from shoal.cluster.protocol.state import Seat, SeatState
-from shoal.cluster.ray_runtime.errors import cause_of, failed_actor, is_crash
+from shoal.cluster.ray_runtime.errors import cause_of, failed_actor, is_crash, is_object_lost
 from shoal.graph.errors import BackendError, ClusterError, PlacementError, ShoalError
 from shoal.scheduler.dispatch.dispatcher import Dispatcher
 from shoal.scheduler.dispatch.state import NetworkState
@@ -83,6 +83,7 @@ class Deployment:
         if not self.closed_by:
             with self._closing_on_error():
                 self._update_seats()
+            self.fail_if_closed()
         for fallback in self._fallbacks.values():
             fallback.view_changed()
 
@@ -131,8 +132,9 @@ class Deployment:
             self.loader.unload(self.seats.popitem()[1])
 
     def fail_if_closed(self) -> None:
-        if self.closed_by:
-            failure = Failure(FailureKind.CLUSTER, str(self.closed_by))
+        """Also while the head has been lost for too long."""
+        if error := self.closed_by or self._actors.controller.error:
+            failure = Failure(FailureKind.CLUSTER, str(error))
             self._dispatcher.fail_network(self.network, failure)
 
     @contextmanager
@@ -177,7 +179,9 @@ class Deployment:
 
     def _publish(self, expects_actors: bool) -> None:
         error, reconciler = self._placement_error(), self.reconciler
-        self._dispatcher.set_lanes(self.network, reconciler.lanes, str(error) if error else None)
+        # The controller client times the wait for a lost head.
+        reason = str(error) if error and self._actors.view.version >= 0 else None
+        self._dispatcher.set_lanes(self.network, reconciler.lanes, reason)
         self._resize_window()
         self.has_no_plan = error is not None and not expects_actors
         if self.ready.done():
@@ -206,7 +210,7 @@ class Deployment:
         awaited.update(self.seats[name].board for name in self._asking)
         boards = {board.name for board in view.boards}
         boards.intersection_update(boards if options.boards is None else options.boards)
-        if view.version >= 0 and view.includes(options.shipped(with_last_resort=False)):
+        if view.includes(options.shipped(with_last_resort=False)):
             uncovered = boards - awaited - self.reconciler.covered_boards()
             self._with_last_resort |= bool(uncovered or (self.reconciler.error and not awaited))
         wanted = options.shipped(self._with_last_resort)
@@ -267,8 +271,8 @@ class Deployment:
         error = answer.exception()
         if error is None:
             return self.seats.get(seat.name) is seat
-        if failed_actor(error):
+        if is_transient := bool(failed_actor(error)) or is_object_lost(error):
             self._actors.suspend(seat)
-        if not failed_actor(error) or (is_crash(error) and self.reconciler.died(stage)):
+        if not is_transient or (is_crash(error) and self.reconciler.died(stage)):
             self.reconciler.refuse(stage, cause_of(error))
         return False

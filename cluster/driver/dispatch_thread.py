@@ -66,7 +66,7 @@ class DispatchThread:
         self.actors.close()
 
     def _view_changed(self) -> None:
-        if self.controller.error:
+        if self.controller.error and self.controller.has_ended:
             self._close_all(self.controller.error)
         for deployment in self._deployments:
             deployment.view_changed()

@@ -6,7 +6,6 @@ from datetime import date
 from time import perf_counter
 
 import numpy as np
-import ray
 from ray.exceptions import RayError
 
 from shoal.backends.cache import DiskCache
@@ -25,7 +24,7 @@ def measured_link(seat: Seat) -> Link:
     try:
         call = min(_round_trip(seat, 0) for _ in range(4))
         bandwidth = PROBE_BYTES / min(_round_trip(seat, PROBE_BYTES) for _ in range(2))
-    except RayError:
+    except (RayError, TimeoutError):
         return Link()
     cache.put(key, struct.pack("<dd", call, bandwidth))
     return Link(call, bandwidth)
@@ -33,5 +32,5 @@ def measured_link(seat: Seat) -> Link:
 
 def _round_trip(seat: Seat, size: int) -> float:
     start = perf_counter()
-    ray.get(seat.actor.echo.remote(np.zeros(size, np.uint8)), timeout=PROBE_SECONDS)
+    seat.actor.echo.remote(np.zeros(size, np.uint8)).future().result(PROBE_SECONDS)
     return perf_counter() - start

@@ -6,7 +6,6 @@ from copy import copy
 from functools import cache, cached_property
 from typing import Any, Self
 
-import ray
 from ray.exceptions import RayError
 
 from shoal.backends.backend import ModelFile
@@ -83,6 +82,6 @@ class ModelLoader(GraphUploader):
 
     def unload(self, seat: Seat, stage: Stage | None = None) -> None:
         """With no stage, all of the network."""
-        if ray.is_initialized():  # else the program has shut it down, and that freed everything
+        if object_store.is_connected():  # else the program has shut Ray down, which freed it all
             with suppress(RayError):
                 seat.actor.release.remote(self.key(stage) if stage else self._prefix)

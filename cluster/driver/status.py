@@ -4,8 +4,6 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from typing import Any
 
-import ray
-
 from shoal.backends.host.registry import BUILT_IN
 from shoal.cluster.driver.controller_client import ControllerClient
 from shoal.cluster.protocol.host_status import HostStatus
@@ -37,8 +35,7 @@ def cluster_status(controller: ControllerClient) -> dict[str, Any]:
         }
         for board in sorted(view.boards, key=lambda board: (not board.is_head, board.name))
     ]
-    head = ray.get_runtime_context().gcs_address
-    return {"version": STATUS_VERSION, "address": head, "boards": boards}
+    return {"version": STATUS_VERSION, "address": controller.head, "boards": boards}
 
 
 def _backend(seat: Seat) -> dict[str, Any]:

@@ -32,6 +32,14 @@ class BackendSettings:
         return self.options.get(backend.casefold(), {})
 
 
+class OwnedPlugin(NamedTuple):
+    """One of a driver's plug-ins, which it brings again when it connects again."""
+
+    plugin: Plugin
+    settings: BackendSettings
+    slot: str  # the watched file or the entry point, if it is from one
+
+
 @dataclass(frozen=True)
 class ActorSpec:
     """How an actor finds and starts its backend. Drivers with equal specs share the actors."""
@@ -97,11 +105,14 @@ class Seat:
 class ClusterView:
     """The cluster, as one driver may use it."""
 
-    version: int = -1
+    version: int = -1  # while it has no connection
     boards: tuple[Board, ...] = ()
     seats: tuple[Seat, ...] = ()
     # The shipped backends that this driver has asked for, and whether it did so by name.
     wanted: Mapping[str, bool] = field(default_factory=dict)
+    plugins: tuple[OwnedPlugin, ...] = ()
 
     def includes(self, wanted: Mapping[str, bool]) -> bool:
-        return all(self.wanted.get(backend, -1) >= named for backend, named in wanted.items())
+        return self.version >= 0 and all(
+            self.wanted.get(backend, -1) >= named for backend, named in wanted.items()
+        )

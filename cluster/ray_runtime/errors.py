@@ -1,5 +1,6 @@
 """Classifies Ray's errors: which actor failed, and whether an item may be the cause."""
 
+import re
 from typing import Any
 
 from ray.exceptions import (
@@ -41,7 +42,16 @@ def failed_actor(error: BaseException) -> str | None:
 def is_crash(error: BaseException) -> bool:
     """Whether a process died by itself, and not with its board, so that an item may be why."""
     root = root_of(error)
-    return isinstance(root, ActorDiedError) and "node has died" not in str(root)
+    return isinstance(root, ActorDiedError) and not re.search("(node|owner) has died", str(root))
+
+
+def is_unreachable(error: BaseException) -> bool:
+    """Whether a call failed for want of its actor, or of the connection to it."""
+    return isinstance(root_of(error), RayActorError)
+
+
+def is_object_lost(error: BaseException) -> bool:
+    return isinstance(root_of(error), ObjectLostError)
 
 
 def is_loss(error: BaseException) -> bool:

@@ -4,6 +4,7 @@ import atexit
 import ctypes
 import gc
 import os
+import socket
 
 import ray
 from ray import _raylet
@@ -13,6 +14,9 @@ from shoal.graph.errors import ClusterError
 
 _libc = ctypes.CDLL(None)
 _is_forked = False
+
+relay_channels: set[socket.socket] = set()
+"""A child closes its copies, or a relay would outlive its driver."""
 
 
 def is_forked() -> bool:
@@ -36,9 +40,12 @@ def leak(value: object) -> None:
 def _after_fork() -> None:
     """Keeps the child from calling into Ray as it exits, which would wait for missing threads."""
     global _is_forked
-    if _is_forked or not ray.is_initialized():
+    is_in_ray = ray.is_initialized() and not _is_forked
+    _is_forked |= is_in_ray or bool(relay_channels)
+    while relay_channels:
+        os.close(relay_channels.pop().detach())
+    if not is_in_ray:
         return
-    _is_forked = True
     atexit.unregister(worker.shutdown)
     atexit.register(_leak_native_objects)
     leak(vars(worker.global_worker).pop("core_worker", None))

@@ -32,6 +32,7 @@ from shoal.cluster.auth.address import CONNECT_SECONDS, LOOPBACK, Address
 # Actors claim a hundredth of a CPU each, so the number limits nothing else.
 EARLY_WORKERS = 2
 UNREGISTER_SECONDS = 1.0
+SILENCE_SECONDS = 10  # after which the head counts as lost
 HEAD_RESOURCE = "node:__internal_head__"
 VERSION_KEY = b"shoal version"
 # The raylet waits to hear which ports its agents chose.
@@ -68,6 +69,8 @@ HEALTH_CHECKS = {
     "health_check_timeout_ms": 1250,
     "health_check_failure_threshold": 4,
 }
+# An embedded head never declares its own node dead, however long it was suspended or starved.
+NO_HEALTH_CHECKS = {"health_check_failure_threshold": 1 << 30}
 ENVIRONMENT = {
     "RAY_DEFAULT_PYTHON_VERSION_MATCH_LEVEL": "minor",
     "RAY_ROTATION_MAX_BYTES": str(4 << 20),
@@ -119,6 +122,13 @@ class QuietNode(Node):  # type: ignore[misc]
     def endpoint(self) -> tuple[str, str]:
         """What a driver needs to attach: the head's address, and this node's folder."""
         return self.gcs_address, self.temp_dir
+
+    def is_in_cluster(self) -> bool:
+        """False if its head is silent, has started anew, or has declared this node dead."""
+        node = _raylet.NodeID.from_hex(self.node_id)
+        with suppress(RayError):
+            return all(self.get_gcs_client().check_alive([node], timeout=SILENCE_SECONDS))
+        return False
 
     def stop(self) -> None:
         """Ray would leave the workers to notice for themselves, which a frozen one never does.
@@ -174,7 +184,7 @@ def running_node(
     """A node at `ip` that is the head, or joins it. It leaves nothing behind."""
     is_head = role in (Role.EMBEDDED, Role.HEAD)
     labels, store_bytes = node_resources
-    config = SYSTEM_CONFIG | (HEALTH_CHECKS if role is Role.HEAD else {})
+    config = SYSTEM_CONFIG | (HEALTH_CHECKS if role is Role.HEAD else NO_HEALTH_CHECKS)
     with ExitStack() as held:
         folder = str(held.enter_context(scratch_folder()))
         parameters = RayParams(
@@ -294,7 +304,3 @@ def head_versions(head: Address) -> dict[str, str]:
 def ended_jobs() -> set[str]:
     """The ids of the drivers that have left the cluster, or died."""
     return {job["JobID"] for job in state.jobs() if job["IsDead"]}
-
-
-def this_job() -> str:
-    return str(ray.get_runtime_context().get_job_id())

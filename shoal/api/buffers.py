@@ -30,9 +30,8 @@ class Buffer:
 
     def write(self, value: Any) -> None:
         contents: Contents = Future()
-        contents.set_result(
-            object_store.put(conform(value, Tensor("buffer", self.shape, self.dtype)))
-        )
+        array = conform(value, Tensor("buffer", self.shape, self.dtype))
+        contents.set_result(object_store.put(array, may_change=True))
         self.contents = contents
 
     def read(self) -> Array:

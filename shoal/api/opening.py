@@ -13,6 +13,8 @@ from shoal.graph.model import Model
 from shoal.scheduler.plan import Preference
 from shoal.wording import flag
 
+CLUSTER_WAIT_SECONDS = 3600.0  # for a lane or the head: nobody may be there to start a job again
+
 
 @dataclass(frozen=True)
 class NetworkOptions:
@@ -58,6 +60,8 @@ def open_network(
         with shoal.compile(model, options.backends, **starting, **compiling) as network:
             yield network
         return
+    if options.address:
+        starting["lane_timeout"] = CLUSTER_WAIT_SECONDS
     with shoal.Runtime(options.address, **starting) as runtime:
         on_connected()
         yield runtime.prepare(

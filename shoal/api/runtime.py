@@ -3,7 +3,6 @@
 import atexit
 import itertools
 import math
-import threading
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -62,7 +61,7 @@ from shoal.scheduler.stats import StatsCollector
 class Runtime:
     """Joins the cluster at `address`, or else this program's Ray, or else starts an embedded one.
 
-    Work that has no lane left waits `lane_timeout` seconds for one. `threads` and
+    Work waits `lane_timeout` seconds for a lane, or for a lost head. `threads` and
     `backend_options` go to the backends that this runtime starts.
     """
 
@@ -88,7 +87,7 @@ class Runtime:
             resources.enter_context(connected(address))
             self._callback_thread = ThreadPoolExecutor(1, "shoal-callbacks")
             resources.callback(self._callback_thread.shutdown, wait=False)
-            self._controller = ControllerClient(BackendSettings(threads, options))
+            self._controller = ControllerClient(BackendSettings(threads, options), lane_timeout)
             resources.callback(self._controller.close)
             self._dispatch = DispatchThread(self._controller, lane_timeout, EventLoop())
             resources.callback(self._dispatch.close)
@@ -176,9 +175,10 @@ class Runtime:
             if not dispatch.loop.try_post(dispatch.add, deployment):
                 raise ClusterError("the runtime is closed")
             try:
-                deployment.ready.result(min(due - monotonic(), threading.TIMEOUT_MAX))
-            except TimeoutError:
+                self._controller.wait_for(deployment.ready, due - monotonic())
+            except DeadlineExceeded:
                 raise DeadlineExceeded(f"{model.name} was not ready in {timeout:g} s") from None
+            deployment.ready.result()
             unless_ready.pop_all()
         return network
 
@@ -202,12 +202,16 @@ class Runtime:
         model, constraints = as_model(model), Constraints(unsupported=several(unsupported))
         constraints.check(model.graph)
         options = PlacementOptions(_order(backends, self._known()))
-        seats = filter(options.allows, self._settled(options.shipped(with_last_resort=True)).seats)
-        return supported_operations(model, list(seats), constraints)
+
+        def ask() -> list[Support]:
+            seats = self._settled(options.shipped(with_last_resort=True)).seats
+            return supported_operations(model, list(filter(options.allows, seats)), constraints)
+
+        return self._controller.uninterrupted(ask)
 
     def capabilities(self) -> list[Capability]:
         """What each backend on each board advertises, and the operators that it takes."""
-        return capabilities(self.backends)
+        return self._controller.uninterrupted(lambda: capabilities(self.backends))
 
     def allocate(self, shape: Sequence[Dim] | Tensor, dtype: DTypeLike = "float32") -> Buffer:
         """A buffer of zeros, of that shape and type, or like that input or output of a model."""

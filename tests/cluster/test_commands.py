@@ -68,6 +68,60 @@ def test_a_board_joins_with_a_backend_that_only_it_has_installed(head, folder):
     assert head.processes()
 
 
+RECONNECTING = """
+import itertools, os, signal, subprocess, sys
+import numpy as np, pytest, ray, shoal
+from shoal.cluster.ray_runtime import relay_client
+from support.cluster import assert_same, chain, eventually, numbered
+from support.machines import SHOAL
+
+address, npu = sys.argv[1:]
+model, items = chain(), numbered(300)
+expected = list(shoal.compile(model, ["CpuRef"]).map(items))
+signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+
+with shoal.Runtime(address) as runtime, shoal.Runtime(lane_timeout=0.2) as hasty:
+    assert not ray.is_initialized()
+    runtime.plug(npu)
+    net, other = runtime.prepare(model, ["Npu"], batch_size=2), hasty.prepare(model, ["CpuRef"])
+    written, filled = runtime.allocate((1, 8)), runtime.allocate((1, 8))
+    written.write(items[7])
+    net.run(written, into=filled)
+    assert_same([other.run(filled)], [other.run(filled.read())])
+    if not (child := os.fork()):
+        with pytest.raises(shoal.ClusterError, match="a forked process"):
+            net.run(written)
+        sys.exit(7)
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 7
+
+    stream = net.map(range(300), preprocess=lambda n: np.full((1, 8), n, np.float32))
+    results = list(itertools.islice(stream, 20))
+    relay_client.current._process.kill()  # as Ray does
+    results += itertools.islice(stream, 140)
+    with pytest.raises(shoal.ClusterError, match="lost"):
+        filled.read()
+
+    subprocess.run([*SHOAL, "cluster", "down"], check=True)
+    with pytest.raises(shoal.ClusterError, match=f"lost the cluster's head at {address} for over"):
+        other.run(items[0])
+    waiting = net.submit(written)
+    assert (written.read() == 7).all() and not waiting.done()
+    subprocess.run([*SHOAL, "cluster", "up", "--address", address, "--name", "head"], check=True)
+    assert_same([*results, *stream, waiting.result()], [*expected, expected[7]])
+    assert net.stats().items_by_backend == {"Npu": 302}
+    eventually(hasty._controller.is_connected)
+    assert_same([other.run(items[3])], [expected[3]])
+print("it went on")
+"""
+
+
+def test_a_runtime_outlives_its_relay_and_a_restart_of_the_head(head, folder):
+    said = head.python(RECONNECTING, head.address, plugin(folder, "Npu"))
+    assert "it went on" in said
+    assert "waiting up to 60 s" in said and "back in the cluster" in said
+    assert "Traceback" not in said
+
+
 def test_the_head_listens_on_loopback_only(head):
     files = {target(fd) for process in head.processes() for fd in process.glob("fd/*")}
     tables = (read(Path("/proc/net", name)).decode().splitlines()[1:] for name in ("tcp", "tcp6"))

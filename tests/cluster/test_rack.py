@@ -102,6 +102,7 @@ class Job:
         _, errors = self.process.communicate()
         assert self.process.returncode == 0, errors
         assert self.results.read_text() == self._rack.expected
+        return errors
 
 
 @contextmanager
@@ -283,24 +284,16 @@ def test_neither_a_killed_driver_nor_full_load_disturbs_a_job(rack):
     assert "Own" not in json.dumps(head.boards())
 
 
-def test_a_job_ends_with_its_head_and_all_comes_back(rack):
+def test_a_job_outlives_its_head(rack):
     head, one, desk = (rack.machines[name] for name in ("head", "one", "desk"))
     head.shoal("plug", "--replace", head.receive(marking_plugin(rack, "Kept", 1)))
     with slow_job(rack, "cut") as job:
         eventually(lambda: job.rows() > 20, 180)
-        saved = job.rows()
         head.cut()  # as when its power fails: it does not even refuse connections
         head.power_off()
-        _, errors = job.process.communicate(timeout=15)
-        assert job.process.returncode == 1
-        assert errors.splitlines()[-1].startswith("shoal: ")
-        assert f"lost the cluster's head at {ADDRESS}" in errors.splitlines()[-1]
-        assert saved <= job.rows() < ITEMS
-        assert rack.expected.startswith(job.results.read_text())
-
-    head.power_on()
-    with traced(head, "up", "--address", head.ip), slow_job(rack, "cut") as job:
-        job.await_mark("Kept-1-one")
-        job.assert_finishes()
+        head.power_on()
+        with traced(head, "up", "--address", head.ip):
+            job.await_mark("Kept-1-one")
+            assert f"lost the cluster's head at {ADDRESS}; waiting" in job.assert_finishes()
     one.shoal("cluster", "down")
     assert [len(machine.processes()) for machine in (head, one, desk)] == [1, 1, 1]

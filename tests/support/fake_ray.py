@@ -112,12 +112,12 @@ class FakeCluster(ExitStack):
         super().__init__()
         fake = SimpleNamespace(
             put=put,
-            get=Reference.result,
+            get=lambda reference, timeout: reference.result(),
             ObjectRef=Reference,
             is_initialized=lambda: True,
             get_runtime_context=lambda: SimpleNamespace(get_actor_id=str),
         )
-        for module in (object_store, actor, model_loader):
+        for module in (object_store, actor):
             self.enter_context(mock.patch.object(module, "ray", fake))
         self.calls, self.handles, self.on_send = [], {}, lambda data: None
         self.view = ClusterView(0, tuple(Board(name, self.node) for name in boards))
