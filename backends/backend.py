@@ -76,6 +76,8 @@ class Backend:
     fp16: bool = False
     # How many such devices the board has. For each after the first, `__init__` is given `device`.
     device_count: int = 1
+    # How far its outputs may be from a built-in backend's, when they are checked. None is strict.
+    tolerance: float | None = None
     # On a cluster, a call that takes more seconds than this has hung.
     compile_timeout: float = 60.0
     run_timeout: float = 30.0  # also for `supports`, over a whole graph

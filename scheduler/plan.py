@@ -1,9 +1,11 @@
 """A plan is a set of lanes. A lane takes an item from input to output through its stages."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Literal, NamedTuple
 
 Preference = Literal["throughput", "latency", "low_power"]
+Route = tuple[tuple[str, str], ...]  # the board and the backend of each stage
 
 
 class Fallback(NamedTuple):
@@ -28,6 +30,7 @@ class Stage:
     received: int = field(default=0, compare=False)  # bytes from those, for each item
     weights: int = field(default=0, compare=False)  # bytes
     seconds: float = field(default=0.0, compare=False)  # predicted, for each item
+    is_checked: bool = field(default=False, compare=False)  # against a built-in backend
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,10 @@ class Lane:
     @property
     def actors(self) -> set[str]:
         return {stage.actor for stage in self.stages}
+
+    @cached_property
+    def route(self) -> Route:
+        return tuple((stage.board, stage.backend) for stage in self.stages)
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple, TypeVar
 
 from shoal.backends.host.batch import Span
-from shoal.scheduler.plan import Stage
+from shoal.scheduler.plan import Route, Stage
 
 log = logging.getLogger(__name__)
 
@@ -72,9 +72,6 @@ class Stats:
     def timing(self) -> Timing:
         """The totals over all backends."""
         return Timing(*(sum(getattr(b, name) for b in self.backends) for name in Timing._fields))
-
-
-Route = tuple[tuple[str, str], ...]  # the board and the backend of each stage
 
 
 class StatsCollector:

@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from shoal.api.predictor import Predictor as Predictor
     from shoal.api.remote import PreparedNetwork as PreparedNetwork
     from shoal.api.runtime import Runtime as Runtime
+    from shoal.backends.host.device import Artifact as Artifact
     from shoal.backends.host.hooks import Prepared as Prepared
     from shoal.backends.identity import BackendId as BackendId
     from shoal.backends.identity import DeviceSpec as DeviceSpec
@@ -43,6 +44,7 @@ if TYPE_CHECKING:
 
 # Each is imported when it is first used, so that `import shoal` does not even load NumPy.
 _MODULE_OF = {
+    "Artifact": "shoal.backends.host.device",
     "BackendId": "shoal.backends.identity",
     "Buffer": "shoal.api.buffers",
     "CompiledNetwork": "shoal.api.local",

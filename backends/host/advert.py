@@ -24,6 +24,7 @@ class Advert:
     fp16: bool = False
     # Work each second, as `graph.work` counts it. None until the backend has run something.
     speed: float | None = None
+    is_built_in: bool = True
     last_resort: bool = False
     host_driven: bool = False
     whole_only: bool = False
@@ -49,6 +50,7 @@ def advertise(device: Device, board: str, speed: float | None) -> Advert:
         power_class=backend.power_class or POWER_CLASSES.get(backend.device_type, 1),
         fp16=backend.fp16,
         speed=speed,
+        is_built_in=device.is_built_in,
         last_resort=backend.last_resort,
         host_driven=backend.host_driven,
         whole_only=not device.takes_parts,

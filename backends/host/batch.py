@@ -23,6 +23,7 @@ class StageTask(NamedTuple):
     postprocess: Any = None
     program: str = ""  # the key under which an actor has the compiled stage
     buffered: tuple[str, ...] = ()  # outputs that an actor returns as objects of their own
+    samples: int = 0  # how many items to check, if the stage has a reference
 
 
 class Span(NamedTuple):
@@ -62,11 +63,19 @@ class BatchData:
     # By stage:
     spans: dict[int, Span] = field(default_factory=dict)
     hook_seconds: dict[int, float] = field(default_factory=dict)  # CPU time for each core
+    check_seconds: dict[int, float] = field(default_factory=dict)  # for one item, if they passed
 
     @property
     def live(self) -> list[int]:
         """The positions of the items that have not failed."""
         return [at for at in range(self.count) if at not in self.failures]
+
+    @property
+    def nbytes(self) -> int:
+        """Of its tensors, and of objects that are pickled."""
+        arrays = (array for column in self.columns.values() for array in column)
+        pickles = (data for data in self.objects if isinstance(data, bytes))
+        return sum(getattr(array, "nbytes", 0) for array in arrays) + sum(map(len, pickles))
 
     def merge(self, other: Self) -> None:
         self.columns |= other.columns
@@ -76,6 +85,7 @@ class BatchData:
         self.seconds_left |= other.seconds_left
         self.spans |= other.spans
         self.hook_seconds |= other.hook_seconds
+        self.check_seconds |= other.check_seconds
 
 
 def stacked(values: Sequence[Any]) -> Column:

@@ -9,6 +9,7 @@ from typing import Any
 
 from shoal.backends.host.advert import Advert
 from shoal.backends.host.batch import BatchData, Span, StageTask
+from shoal.backends.host.checking import check, take_samples
 from shoal.backends.host.device import Executable
 from shoal.backends.host.failures import Failure, FailureKind
 from shoal.backends.host.hooks import Prepared
@@ -51,6 +52,8 @@ class BatchRunner:
         arrived = time()
         if task.preprocess:
             self._preprocess(batch, task, pool)
+        reference = executable.reference
+        samples = take_samples(batch, reference, task.samples) if reference and task.samples else {}
         decoded = time()
         with executable.device.gate:
             began = time()
@@ -63,6 +66,7 @@ class BatchRunner:
             if self.advert.concurrency == 1:  # where batches overlap, that time counts once
                 began = max(began, self._last_computed)
             self._last_computed = computed = time()
+        check(batch, executable, samples, task.stage)
         if task.postprocess:
             self._postprocess(batch, task, pool)
         times = arrived, decoded, began, computed, time()
@@ -85,7 +89,7 @@ class BatchRunner:
         results: list[Any] = [None] * batch.count
         for at, result in zip(live, made, strict=True):
             if isinstance(result, Failure):
-                batch.failures[at] = result
+                batch.failures[at] = replace(result, stage=task.stage + 1)
             else:
                 results[at] = result
         batch.objects = results

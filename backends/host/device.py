@@ -1,10 +1,12 @@
 """A backend in use: Shoal's side of the contract, which trusts the backend with nothing."""
 
+import os
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import replace
+from pathlib import Path
 from typing import NamedTuple, TypeGuard
 
 import numpy as np
@@ -17,7 +19,7 @@ from shoal.backends.host.registry import BUILT_IN
 from shoal.backends.host.specialization import Specialized, close_program, needs_binding, run_batch
 from shoal.backends.identity import BackendId
 from shoal.backends.lru import LruCache
-from shoal.graph.errors import BackendError, InputError
+from shoal.graph.errors import BackendError, InputError, ModelError
 from shoal.graph.ir import Array, Graph, Known, Node, Tensor
 from shoal.graph.shapes.binding import binding_key
 from shoal.graph.shapes.sizes import is_shape_arithmetic
@@ -36,6 +38,14 @@ class Artifact(NamedTuple):
 
     name: str
     data: bytes
+    tolerance: float | None = None  # in place of the backend's own
+
+    @classmethod
+    def read(cls, path: str | os.PathLike[str], tolerance: float | None = None) -> "Artifact":
+        try:
+            return cls(Path(path).name, Path(path).read_bytes(), tolerance)
+        except OSError as error:
+            raise ModelError(f"cannot read the artifact {path}: {error.strerror}") from error
 
 
 class Device:
@@ -87,6 +97,8 @@ class Device:
             program = self._compiled(lambda: self.backend.compile_model(model))
             executable = Executable(self, Graph(model.inputs, model.outputs, ()), program)
             executable.resources.push(files.pop_all())
+            if artifact and artifact.tolerance is not None:
+                executable.tolerance = artifact.tolerance
             return executable
 
     def _refusal(self, node: Node) -> str | None:
@@ -128,6 +140,8 @@ class Executable:
         self.inputs, self.outputs = graph.inputs, graph.outputs
         self.program = program
         self.takes_batches = hasattr(program, "batch")
+        self.reference: Executable | None = None  # the same on a built-in backend, to check it
+        self.tolerance = device.backend.tolerance
         self.resources = ExitStack()
         self._graph = graph
         self._refused = LruCache[Failure](REFUSED_SHAPES)

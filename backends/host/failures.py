@@ -12,6 +12,7 @@ class FailureKind(Enum):
     ITEM = auto()  # the backend failed on it, but not on others
     BACKEND = auto()  # the backend cannot run this subgraph at all
     SHAPE = auto()  # the backend cannot run this subgraph at the item's shapes
+    WRONG = auto()  # a plug-in's outputs in its batch are not those of a built-in backend
     DEADLINE = auto()
     CANCELLED = auto()
     CLUSTER = auto()  # nothing was left to run it on
@@ -21,7 +22,7 @@ class FailureKind(Enum):
 class Failure:
     blame: FailureKind
     message: str
-    stage: int = 0  # where in its lane it happened
+    stage: int = 0  # where in its lane it happened; postprocessing comes after the last stage
 
 
 def describe(error: BaseException) -> str:

@@ -31,6 +31,8 @@ class BatchCall:
         references: list[Any] = []
         for seat, (io, task) in zip(self.seats, stream.tasks(lane), strict=True):
             run = seat.actor.run
+            if batch.samples:
+                task = task._replace(samples=batch.samples)
             if task.buffered:
                 run = run.options(num_returns=1 + len(task.buffered))
             sources = (references[stage] for stage in io.sources)

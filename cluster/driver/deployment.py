@@ -159,7 +159,7 @@ class Deployment:
             self.seats[name] = seat = ready[name]
             if self._specs.setdefault(name, seat.spec) != seat.spec:
                 self._specs[name] = seat.spec
-                self.reconciler.forget(name)
+                self.reconciler.forget(name, seat.backend)
             self._ask_for_offer(seat)
 
     def _reconcile(self, now: float) -> None:

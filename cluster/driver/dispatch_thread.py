@@ -127,7 +127,10 @@ class DispatchThread:
         if not data.failures:
             for at, (stage, span) in enumerate(zip(call.stages, call.trip.spans, strict=True)):
                 reconciler.measured(stage, span.compute, span.items, data.hook_seconds.get(at, 0.0))
-        self.dispatcher.returned(batch, data.failures, self.loop.now(), call.trip.transfer)
+        if batch.lane.first_checked is not None:
+            batch.result_bytes = data.nbytes
+        checked = sum(data.check_seconds.values()) if data.check_seconds else None
+        self.dispatcher.returned(batch, data.failures, self.loop.now(), call.trip.transfer, checked)
 
     def _crash_reason(self, batch: Batch, error: BaseException) -> str | None:
         """Suspends the actor that failed. Returns how it did, if an item may be the cause."""

@@ -22,13 +22,16 @@ class StreamOptions:
     preprocess: Any = None  # as in `StageTask`
     postprocess: Any = None
     buffered: tuple[str, ...] = ()
+    waits_for_checks: bool = False
 
 
 class ItemStream(ItemQueue):
     """An item's payload is the model's inputs in order, or with `preprocess` a pickle."""
 
     def __init__(self, deployment: Deployment, options: StreamOptions) -> None:
-        super().__init__(deployment.network, options.priority)
+        super().__init__(
+            deployment.network, options.priority, waits_for_checks=options.waits_for_checks
+        )
         self.deployment, self.options = deployment, options
         self._tasks: dict[Lane, list[tuple[StageIO, StageTask]]] = {}
         self._siblings: dict[Deployment, ItemStream] = {}

@@ -72,13 +72,13 @@ class ModelLoader(GraphUploader):
         return self._keys.setdefault(stage.nodes, f"{self._prefix}{len(self._keys)}/")
 
     def load(self, seat: Seat, stage: Stage) -> Any:
-        key, nodes = self.key(stage), stage.nodes
+        key, nodes, is_checked = self.key(stage), stage.nodes, stage.is_checked
         if seat.advert and seat.advert.takes_models and len(nodes) == len(self.graph.nodes):
-            return seat.actor.load_model.remote(key, self._file(), self._artifact(seat.backend))
+            artifact, graph = self._artifact(seat.backend), self._whole if is_checked else None
+            return seat.actor.load_model.remote(key, self._file(), artifact, graph)
         file = self._file() if seat.advert and seat.advert.reads_files else None
-        if self._takes_whole(seat):
-            return seat.actor.load.remote(key, self._whole, nodes, stage.seconds, file)
-        return seat.actor.load.remote(key, self._part(nodes), None, stage.seconds, file)
+        source = (self._whole, nodes) if self._takes_whole(seat) else (self._part(nodes), None)
+        return seat.actor.load.remote(key, *source, stage.seconds, file, is_checked)
 
     def unload(self, seat: Seat, stage: Stage | None = None) -> None:
         """With no stage, all of the network."""

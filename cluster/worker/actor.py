@@ -1,6 +1,7 @@
 """One backend on one board, in a process of its own. Ray calls it from many threads."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import ray
@@ -10,6 +11,7 @@ from shoal.backends.host.advert import Advert, advertise
 from shoal.backends.host.batch import BatchData, StageTask, stacked
 from shoal.backends.host.batch_runner import BatchRunner, HookPool
 from shoal.backends.host.calibration import calibrated_speed, rehearse
+from shoal.backends.host.checking import add_reference
 from shoal.backends.host.device import Artifact, Device, Executable, Refusals, shaped
 from shoal.backends.host.failures import Failure, FailureKind, describe
 from shoal.backends.host.plugins import Plugin
@@ -21,7 +23,7 @@ from shoal.cluster.ray_runtime import object_store
 from shoal.cluster.ray_runtime.errors import StageLost
 from shoal.cluster.worker.watchdog import Heartbeat, Watchdog
 from shoal.graph.errors import BackendError, ShoalError
-from shoal.graph.ir import Tensor
+from shoal.graph.ir import Graph, Tensor
 
 LONGEST_TRIAL = 0.2  # seconds for one item, or one batch of a GPU
 GPU_BATCH = 8
@@ -81,14 +83,23 @@ class BackendActor:
         nodes: Sequence[int] | None,
         predicted: float,
         model: ModelFile | None,
+        is_checked: bool,
     ) -> float | None:
         """Compiles those nodes. Returns the seconds for each item, if they are quick to measure."""
-        device = self._device
-        executable = self._add(program, lambda: device.compile(serialized.graph(nodes), model))
+        graph = serialized.graph(nodes)
+        compile_it = partial(self._device.compile, graph, model)
+        executable = self._add(program, compile_it, graph if is_checked else None)
         return _measure(executable, self._runner.advert, predicted) if executable else None
 
-    def load_model(self, program: str, model: ModelFile, artifact: Artifact | None) -> None:
-        self._add(program, lambda: self._device.compile_model(model, artifact))
+    def load_model(
+        self,
+        program: str,
+        model: ModelFile,
+        artifact: Artifact | None,
+        checked: SerializedGraph | None,
+    ) -> None:
+        compile_it = partial(self._device.compile_model, model, artifact)
+        self._add(program, compile_it, checked.graph() if checked else None)
 
     def release(self, prefix: str) -> None:
         """Closes the programs whose keys have this prefix: one, a network's, or a driver's."""
@@ -132,10 +143,14 @@ class BackendActor:
         self.release("")
         self._device.backend.close()
 
-    def _add(self, key: str, compile_it: Callable[[], Executable]) -> Executable | None:
-        """The program, unless it was released while it compiled."""
+    def _add(
+        self, key: str, compile_it: Callable[[], Executable], checked: Graph | None
+    ) -> Executable | None:
+        """The program, unless it was released while it compiled. `checked` is for its reference."""
         if self._programs.setdefault(key, None) is None:
             executable = compile_it()
+            if checked:
+                add_reference(executable, checked)
             if key in self._programs:
                 self._programs[key] = executable
             else:

@@ -14,6 +14,7 @@ from shoal.scheduler.dispatch.policy import (
     Capacity,
     Forecast,
     can_avoid,
+    needs_check_now,
     next_batch_size,
     ranked_queues,
 )
@@ -24,6 +25,7 @@ from shoal.scheduler.dispatch.state import (
     ItemQueue,
     LaneState,
     NetworkState,
+    Returned,
     WorkItem,
 )
 from shoal.scheduler.plan import Lane, Stage
@@ -73,6 +75,7 @@ class Dispatcher:
         self._with_room: dict[ActorState, None] = {}  # those that may have a free slot
         self._capacities: dict[NetworkState, Capacity] = {}
         self._waiting: dict[NetworkState, None] = {}  # those with queued items
+        self._confirming: dict[LaneState, None] = {}  # those that may have unconfirmed results
         self._held: dict[WorkItem, ItemQueue] = {}
         self._deadlines: list[tuple[float, int, ItemQueue, WorkItem]] = []
         self._serial = itertools.count()
@@ -97,6 +100,7 @@ class Dispatcher:
             actor.lanes.append(lane)
             self._with_room[actor] = None
         for lane in old.values():
+            self._redo(lane.unconfirmed)
             if len(lane.planned.stages) > 1:
                 self._with_room[lane.actor] = None
                 lane.vacate()
@@ -135,7 +139,10 @@ class Dispatcher:
         for queue in network.queues:
             while queue.items:
                 self.fail(queue, queue.items.popleft(), failure)
-        sent = ((item, batch.queue) for batch in self.in_flight for item in batch.items)
+        unconfirmed = [r for lane in network.lanes for r in lane.unconfirmed]
+        unconfirmed += (r for batch in self.in_flight for r in batch.confirms)
+        batches = [*self.in_flight, *(returned.batch for returned in unconfirmed)]
+        sent = ((item, batch.queue) for batch in batches for item in batch.items)
         for item, queue in [*sent, *self._held.items()]:
             if queue.network is network:
                 self.fail(queue, item, failure)
@@ -147,9 +154,17 @@ class Dispatcher:
         return instructions
 
     def returned(
-        self, batch: Batch, failures: Mapping[int, Failure], now: float, transfer: float = 0.0
+        self,
+        batch: Batch,
+        failures: Mapping[int, Failure],
+        now: float,
+        transfer: float = 0.0,
+        check_seconds: float | None = None,
     ) -> None:
-        """The batch is back after `transfer` seconds of travel, with results but for `failures`."""
+        """The batch is back after `transfer` seconds of travel, with results but for `failures`.
+
+        `check_seconds` is given if it passed a check. One that fails its check is `lost`.
+        """
         lane, actor = batch.lane, batch.lane.actor
         if not lane.is_measured:
             self._capacities.pop(lane.network, None)
@@ -158,16 +173,23 @@ class Dispatcher:
             lane.measure(now - max(batch.sent, actor.last_return), len(batch.items), transfer)
         self._remove_batch(batch, now)
         self._expire(now)
-        delivered = []
-        for position, item in enumerate(batch.items):
-            if position in failures:
-                self._item_failed(batch, item, failures[position])
-            elif not item.ended:
-                item.ended, item.payload = True, None
-                delivered.append(position)
-        self._instructions.append(Deliver(batch, delivered))
-        if failures:
-            self._requeue(batch, [i for i in batch.items if not (i.copies or i in self._held)])
+        outcomes = {at: failures.get(at) for at in range(len(batch.items))}
+        if check_seconds is not None:
+            lane.checks.passed(check_seconds)
+            for returned in (Returned(batch, outcomes), *batch.confirms):
+                self._deliver(returned)
+        elif (first := lane.first_checked) is None:
+            self._deliver(Returned(batch, outcomes))
+        else:
+            # A failure after the plug-in's stage may come from a wrong output.
+            later = {at: f for at, f in outcomes.items() if f is None or f.stage > first}
+            if later and batch.queue.waits_for_checks:
+                self._settle(batch, {at: f for at, f in outcomes.items() if at not in later})
+                self._await_check(lane, [*batch.confirms, Returned(batch, later)])
+            else:
+                self._deliver(Returned(batch, outcomes))
+                self._await_check(lane, batch.confirms)
+        batch.confirms = []
 
     def lost(self, batch: Batch, now: float, crash: str | None = None) -> None:
         """The batch will not be back. `crash` says how an actor died, if an item may be why."""
@@ -178,12 +200,14 @@ class Dispatcher:
             if batch.is_alone:
                 self._count_failure(batch, batch.items[0], Failure(FailureKind.ITEM, crash))
         self._requeue(batch, batch.items)
+        self._redo(batch.confirms)
 
     def step(self, now: float) -> list[Instruction]:
         self._expire(now)
         if now >= self._next_tick:
             self._next_tick = now + TICK
             self._reissue_late(now)
+        self._confirm_idle_lanes(now)
         self._drop_idle_queues(now)
         if self._waiting:
             forecasts: dict[NetworkState, Forecast] = {}
@@ -200,7 +224,8 @@ class Dispatcher:
         """When `step` must be called even if nothing happens."""
         if self._instructions:
             return -math.inf
-        tick = self._next_tick if self.in_flight or self._waiting else math.inf
+        is_busy = self.in_flight or self._waiting or self._confirming
+        tick = self._next_tick if is_busy else math.inf
         return min(tick, self._deadlines[0][0]) if self._deadlines else tick
 
     def window(self, network: NetworkState, now: float) -> int:
@@ -228,6 +253,7 @@ class Dispatcher:
             if len(actor.batches) >= (1 if queue.items[0].suspect else lane.planned.depth):
                 return False
             self._send(queue, lane, _take(queue, count), now)
+            network.queues[queue] = network.queues.pop(queue)
             for other in {other for other, _ in ranked}:
                 if other.priority <= queue.priority:
                     other.passed_over = (
@@ -237,12 +263,24 @@ class Dispatcher:
             return True
         return False
 
-    def _send(self, queue: ItemQueue, lane: LaneState, items: list[WorkItem], now: float) -> None:
+    def _send(
+        self,
+        queue: ItemQueue,
+        lane: LaneState,
+        items: list[WorkItem],
+        now: float,
+        is_check: bool = False,
+    ) -> None:
         actor, network = lane.actor, queue.network
         seconds = len(items) * lane.seconds
         allowance = actor.wait(now) + seconds * (lane.planned.depth - 1)
         is_alone = len(items) == 1 and not actor.batches
         batch = Batch(lane, queue, items, now, seconds, allowance, is_alone)
+        if lane.first_checked is not None:
+            batch.samples = lane.checks.take(now, is_check or needs_check_now(lane))
+            batch.allowance += batch.samples * lane.checks.seconds
+            if batch.samples:
+                batch.confirms, lane.unconfirmed = lane.unconfirmed, []
         for other in actor.batches:
             other.is_alone = False
         actor.batches.append(batch)
@@ -250,9 +288,54 @@ class Dispatcher:
         self._served = network.served
         network.served += seconds
         lane.turn += len(items) / (lane.planned.rate or 1.0)
-        network.queues[queue] = network.queues.pop(queue)
         self.in_flight[batch] = None
         self._instructions.append(Send(batch))
+
+    def _settle(self, batch: Batch, outcomes: Mapping[int, Failure | None]) -> list[int]:
+        """Returns the positions of the items that it ends with a result."""
+        delivered, failed = [], []
+        for position, failure in outcomes.items():
+            item = batch.items[position]
+            if failure:
+                self._item_failed(batch, item, failure)
+                failed.append(item)
+            elif not item.ended:
+                item.ended, item.payload, item.lane = True, None, batch.lane.planned
+                delivered.append(position)
+        self._requeue(batch, [item for item in failed if not (item.copies or item in self._held)])
+        return delivered
+
+    def _deliver(self, returned: Returned) -> None:
+        self._instructions.append(Deliver(returned.batch, self._settle(*returned)))
+
+    def _await_check(self, lane: LaneState, results: list[Returned]) -> None:
+        if lane in lane.network.lanes:
+            lane.unconfirmed += results
+            self._confirming[lane] = None
+        else:
+            self._redo(results)
+
+    def _redo(self, unconfirmed: list[Returned]) -> None:
+        """Drops results that no check will confirm, and queues their items again."""
+        while unconfirmed:
+            returned = unconfirmed.pop()
+            self._requeue(returned.batch, returned.items)
+            self._instructions.append(Deliver(returned.batch, []))
+
+    def _confirm_idle_lanes(self, now: float) -> None:
+        """A lane with no more work runs one of its unconfirmed items again, to be checked."""
+        self._confirming = {lane: None for lane in self._confirming if lane.unconfirmed}
+        for lane in self._confirming:
+            is_busy = any(batch.lane is lane for batch in lane.actor.batches)
+            if is_busy or now - lane.last_return < TICK or not _has_room(lane.actor):
+                continue
+            waiting = [(r.batch.queue, t) for r in lane.unconfirmed for t in r.items if not t.ended]
+            if free := [(queue, t) for queue, t in waiting if not (t.copies or t.queued)]:
+                queue, item = free[-1]
+                item.copies += 1
+                self._send(queue, lane, [item], now, is_check=True)
+            else:
+                self._redo(lane.unconfirmed)
 
     def _remove_batch(self, batch: Batch, now: float) -> None:
         del self.in_flight[batch]
@@ -261,7 +344,7 @@ class Dispatcher:
         self._with_room[actor] = None
         if batch.is_late:
             self._capacities.clear()
-        actor.last_return = now
+        actor.last_return = batch.lane.last_return = now
         actor.predict()
         for item in batch.items:
             item.copies -= 1
@@ -289,7 +372,8 @@ class Dispatcher:
                 self._instructions.append(Reroute(batch.queue, item, stage, failure))
         elif failure.blame is FailureKind.ITEM and can_avoid(lane.network, lane.actor):
             self._count_failure(batch, item, failure)
-        else:
+        elif not item.ended:
+            item.lane = lane.planned
             self.fail(batch.queue, item, failure)
 
     def _count_failure(self, batch: Batch, item: WorkItem, failure: Failure) -> None:
@@ -318,6 +402,9 @@ class Dispatcher:
                 if batch.is_late:
                     self._capacities.clear()
                     self._requeue(batch, [t for t in batch.items if not t.reissued])
+                    self._redo(batch.confirms)
+                    for lane in batch.lane.actor.lanes:
+                        self._redo(lane.unconfirmed)
 
     def _drop_idle_queues(self, now: float) -> None:
         """Forgets empty queues, and gives up on those that have had no lane for too long."""

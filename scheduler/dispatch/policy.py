@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from operator import itemgetter
 
+from shoal.scheduler.dispatch.checks import MAX_UNCONFIRMED_BYTES, MAX_UNCONFIRMED_ITEMS
 from shoal.scheduler.dispatch.state import ActorState, ItemQueue, LaneState, NetworkState
 from shoal.scheduler.planning.cost_model import LARGEST_BATCH
 
@@ -29,7 +30,8 @@ class Capacity:
         self.batch_seconds = max(network.batch_seconds, calls * call_seconds / DRIVER_SHARE)
         # A `map` must have this many items in flight, so that no lane waits for another.
         cycles = (t.planned.depth * t.batch_size(self.batch_seconds) * t.seconds for t in tried)
-        ahead = round(2 * self.rate * max(cycles, default=0.0))
+        checking = max((t.checks.interval + t.checks.seconds for t in tried), default=0.0)
+        ahead = round(self.rate * ((3 if checking else 2) * max(cycles, default=0.0) + checking))
         self.window = max(min(ahead, 8 * LARGEST_BATCH * count), 4 * count, 4)
 
 
@@ -84,6 +86,15 @@ def next_batch_size(queue: ItemQueue, lane: LaneState, forecast: Forecast) -> in
     if not lane.is_measured:
         return int(not any(batch.lane is lane for batch in lane.actor.batches))
     return 1 if head.avoid else forecast.share(lane, len(queue.items))
+
+
+def needs_check_now(lane: LaneState) -> bool:
+    """Whether too much waits for the lane's next check."""
+    batches = [returned.batch for returned in lane.unconfirmed]
+    count = sum(len(batch.items) for batch in batches)
+    nbytes = sum(b.result_bytes + sum(item.nbytes for item in b.items) for b in batches)
+    lanes = sum(bool(other.checks.passes) for other in lane.network.lanes)
+    return count >= MAX_UNCONFIRMED_ITEMS or nbytes * lanes >= MAX_UNCONFIRMED_BYTES
 
 
 def can_avoid(network: NetworkState, actor: ActorState) -> bool:

@@ -3,8 +3,10 @@
 import math
 from collections import deque
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
+from shoal.backends.host.failures import Failure
+from shoal.scheduler.dispatch.checks import CheckSchedule
 from shoal.scheduler.plan import Lane
 from shoal.scheduler.planning.cost_model import BATCH_SECONDS, MovingAverage, batch_size
 
@@ -32,6 +34,7 @@ class WorkItem:
     suspect: bool = False
     failures: int = 0
     avoid: "ActorState | None" = None
+    lane: Lane | None = None  # that gave its result or its failure
 
 
 @dataclass(eq=False)
@@ -54,6 +57,7 @@ class ItemQueue:
     priority: int = PRIORITIES["medium"]
     items: deque[WorkItem] = field(default_factory=deque)
     passed_over: int = 0  # batches in a row that went to higher priorities
+    waits_for_checks: bool = False  # a plug-in's results count only once a later check has passed
 
     def head(self) -> WorkItem | None:
         while self.items and self.items[0].ended:
@@ -94,6 +98,13 @@ class LaneState:
     seconds: float = 0.0  # between items
     latency: float = 0.0  # of a round trip with next to nothing in it
     turn: float = 0.0  # by which lanes of one network share an actor as planned
+    checks: CheckSchedule = field(default_factory=CheckSchedule)
+    unconfirmed: list["Returned"] = field(default_factory=list)  # they wait for its next check
+    last_return: float = -math.inf
+
+    @property
+    def first_checked(self) -> int | None:
+        return next((at for at, s in enumerate(self.planned.stages) if s.is_checked), None)
 
     @property
     def is_measured(self) -> bool:
@@ -128,3 +139,17 @@ class Batch:
     allowance: float  # the seconds in which it should be back
     is_alone: bool  # one item, with nothing else on its actor
     is_late: bool = False
+    samples: int = 0  # how many of its items are checked
+    confirms: list["Returned"] = field(default_factory=list)  # if they pass
+    result_bytes: int = 0
+
+
+class Returned(NamedTuple):
+    """A batch that is back, and the failure or None of each item that it is to end, by position."""
+
+    batch: Batch
+    outcomes: dict[int, Failure | None]
+
+    @property
+    def items(self) -> list[WorkItem]:
+        return [self.batch.items[at] for at in self.outcomes]

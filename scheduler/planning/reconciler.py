@@ -11,6 +11,7 @@ from shoal.backends.host.advert import Advert
 from shoal.backends.host.device import Refusals
 from shoal.backends.host.failures import Failure, FailureKind
 from shoal.graph.errors import PlacementError
+from shoal.graph.ops.custom import unknown_operators
 from shoal.scheduler.plan import Fallback, Lane, Plan, Preference, Stage
 from shoal.scheduler.planning.cost_model import CostModel
 from shoal.scheduler.planning.offers import Candidate, Constraints, Offer, resolve_whole_offers
@@ -36,7 +37,10 @@ class Unload(NamedTuple):
 
 
 class Reconciler:
-    """`lanes` are those that can take work now. Old ones serve until the whole new plan can."""
+    """`lanes` are those that can take work now. Old ones serve until the whole new plan can.
+
+    Plug-ins are checked unless the user named them: in a pin, or in an `order` that `is_named`.
+    """
 
     def __init__(
         self,
@@ -44,6 +48,7 @@ class Reconciler:
         order: Sequence[str] | None = None,
         preference: Preference = "throughput",
         constraints: Constraints | None = None,
+        is_named: bool = True,
     ) -> None:
         self.costs = costs
         self.plan = Plan(preference=preference)
@@ -53,6 +58,8 @@ class Reconciler:
         self._planner = Planner(costs, order, preference)
         self._first = order[0] if order else None
         self._constraints = constraints or Constraints()
+        self._trusted = {*(order if order and is_named else ()), *self._constraints.pins.values()}
+        self._rejected: dict[str, tuple[tuple[int, ...], str]] = {}  # by backend: where, and why
         self._candidates: dict[str, Candidate] = {}
         self._stages: dict[Stage, bool] = {}  # whether each has finished loading
         self._refused: Exclusions = defaultdict(dict)
@@ -72,8 +79,9 @@ class Reconciler:
         self._is_stale |= self._candidates.pop(actor, None) is not None
         self._stages = {stage: done for stage, done in self._stages.items() if stage.actor != actor}
 
-    def forget(self, actor: str) -> None:
+    def forget(self, actor: str, backend: str) -> None:
         """Another backend has taken this one's name."""
+        self._rejected.pop(backend, None)
         self._refused.pop(actor, None)
         self._avoided.pop(actor, None)
         self._crashes = Counter({task: n for task, n in self._crashes.items() if task[0] != actor})
@@ -118,8 +126,25 @@ class Reconciler:
 
     def should_retry(self, stages: Sequence[Stage], failures: Mapping[int, Failure]) -> bool:
         """Whether a batch failed through one of its backends, and a new plan may avoid that."""
+        if wrong := next((f for f in failures.values() if f.blame is FailureKind.WRONG), None):
+            self._reject(stages[wrong.stage], wrong.message)
+        if self._rejected and any(stage.backend in self._rejected for stage in stages):
+            return True
         fault = next((f for f in failures.values() if f.blame is FailureKind.BACKEND), None)
         return fault is not None and self.avoid(stages[fault.stage], fault.message)
+
+    def _reject(self, stage: Stage, reason: str) -> None:
+        if stage.backend not in self._rejected:
+            log.warning(
+                "%s is taken off this network: on %s, %s", stage.backend, stage.board, reason
+            )
+            self._rejected[stage.backend] = stage.nodes, reason
+            self._is_stale = True
+
+    @property
+    def rejected(self) -> dict[str, str]:
+        """Why each plug-in that failed a check did. It gets no more work, on any board."""
+        return {backend: reason for backend, (_, reason) in self._rejected.copy().items()}
 
     def refused_shape(self, stage: Stage, reason: str) -> Constraints:
         """Records it among the fallbacks, and returns the constraints of a plan for such items."""
@@ -130,14 +155,15 @@ class Reconciler:
 
     @property
     def fallbacks(self) -> list[Fallback]:
-        """The plan's, and those that hold only for some shapes."""
+        """The plan's, those that hold only for some shapes, and those from failed checks."""
         nodes = self.costs.graph.nodes
-        for_shapes = (
+        rejected = {(backend, at): why for backend, (at, why) in self._rejected.copy().items()}
+        others = (
             Fallback(nodes[at].name, nodes[at].op.kind, backend, reason)
-            for (backend, positions), reason in self._refused_shapes.items()
+            for (backend, positions), reason in (self._refused_shapes | rejected).items()
             for at in positions
         )
-        return [*self.plan.fallbacks, *for_shapes]
+        return list(dict.fromkeys([*self.plan.fallbacks, *others]))
 
     def died(self, stage: Stage) -> bool:
         """Its actor died on it. True from the second crash in a row."""
@@ -198,17 +224,28 @@ class Reconciler:
             attempts.append([self._refused])
         for exclusions in attempts:
             try:
-                self.plan, self.error = (
-                    self._planner.plan(self._candidates_with(*exclusions), running),
-                    None,
-                )
+                plan = self._planner.plan(self._candidates_with(*exclusions), running)
+                lanes = (replace(t, stages=tuple(map(self._marked, t.stages))) for t in plan.lanes)
+                self.plan, self.error = replace(plan, lanes=tuple(lanes)), None
                 return
             except PlacementError as error:
                 self.plan, self.error = Plan(preference=self.plan.preference), error
 
+    def _marked(self, stage: Stage) -> Stage:
+        """No built-in backend can check an operator that Shoal lacks."""
+        if self._candidates[stage.actor].advert.is_built_in or stage.backend in self._trusted:
+            return stage
+        nodes = self.costs.graph.nodes
+        is_known = not any(unknown_operators(nodes[at]) for at in stage.nodes)
+        if not is_known and not any(stage.backend == other.backend for other in self._stages):
+            log.warning("%s is not checked: it runs an operator that Shoal lacks", stage.backend)
+        return replace(stage, is_checked=is_known)
+
     def _candidates_with(self, *exclusions: Exclusions) -> list[Candidate]:
         candidates = []
         for actor, advert, offer in self._candidates.values():
+            if rejection := self._rejected.get(advert.backend):
+                offer = Offer(advert.backend, [rejection[1]] * len(offer.refusals))
             for by_actor in exclusions:
                 for nodes, reason in by_actor.get(actor, {}).items():
                     offer = offer.refusing(nodes, reason)
@@ -221,4 +258,5 @@ class Reconciler:
 
     def _may_keep_serving(self, lane: Lane, ready: Collection[Lane]) -> bool:
         is_avoided = any(s.nodes in self._avoided.get(s.actor, ()) for s in lane.stages)
-        return lane not in ready and not is_avoided
+        is_rejected = any(stage.backend in self._rejected for stage in lane.stages)
+        return lane not in ready and not is_avoided and not is_rejected

@@ -4,13 +4,12 @@ import math
 import os
 from collections.abc import Collection, Iterable, Mapping
 from numbers import Integral, Real
-from pathlib import Path
 from typing import Any, TypeVar
 
 from shoal.backends.backend import ModelFile
 from shoal.backends.host.device import Artifact
 from shoal.backends.identity import BackendId
-from shoal.graph.errors import InputError, ModelError
+from shoal.graph.errors import InputError
 from shoal.graph.importers import load
 from shoal.graph.model import Model
 
@@ -30,13 +29,7 @@ def model_file(model: Model) -> ModelFile:
 
 
 def read_artifacts(paths: Mapping[str, PathLike | Artifact]) -> dict[str, Artifact]:
-    try:
-        return {
-            key: p if isinstance(p, Artifact) else Artifact(Path(p).name, Path(p).read_bytes())
-            for key, p in paths.items()
-        }
-    except OSError as error:
-        raise ModelError(f"cannot read the artifact {error.filename}: {error.strerror}") from error
+    return {key: p if isinstance(p, Artifact) else Artifact.read(p) for key, p in paths.items()}
 
 
 def check_count(count: int | None, what: str) -> None:

@@ -18,7 +18,7 @@ from shoal.api.arguments import (
 )
 from shoal.api.local import CompiledNetwork
 from shoal.backends.backend import Backend
-from shoal.backends.host.device import Device
+from shoal.backends.host.device import Artifact, Device
 from shoal.backends.host.plugins import Plugin, check_rules, installed_plugins, plugin_files
 from shoal.backends.host.registry import BUILT_IN, SHIPPED, shipped_class, start
 from shoal.backends.host.resources import usable_cores
@@ -39,7 +39,7 @@ def compile(
     backend_options: Mapping[str, Mapping[str, Any]] | None = None,
     plugins: Iterable[PathLike] = (),
     plugin_dirs: Iterable[PathLike] = (),
-    artifacts: Mapping[str, PathLike] | None = None,
+    artifacts: Mapping[str, PathLike | Artifact] | None = None,
     pin: Mapping[str | int, str] | None = None,
     unsupported: Collection[str | int] = (),
     batch_size: int | None = None,
@@ -47,7 +47,8 @@ def compile(
     """Compiles a model to run in this process.
 
     Each node goes to the first of `backends` that takes it. They are ids, classes or instances.
-    Left out, they are the plug-ins given here, then CpuAcc, then CpuRef.
+    Left out, they are the plug-ins given here, then CpuAcc, then CpuRef, and the plug-ins'
+    outputs are checked.
     """
     check_count(threads, "threads")
     check_count(batch_size, "batch_size")
@@ -79,7 +80,9 @@ def compile(
                 log.warning("%s is left out: %s", name, error)
                 absent[name] = str(error)
         threads = threads or usable_cores()
-        network = CompiledNetwork(model, devices, constraints, files, threads, absent, batch_size)
+        network = CompiledNetwork(
+            model, devices, constraints, files, threads, absent, batch_size, named
+        )
         network.resources.push(started.pop_all())
         return network
 

@@ -17,6 +17,7 @@ from shoal.graph.errors import (
     ShoalError,
 )
 from shoal.graph.ir import Array, Tensor
+from shoal.scheduler.plan import Route
 
 Outputs = dict[str, Array]
 
@@ -100,7 +101,7 @@ def error_for(failure: Failure, index: int = 0) -> ShoalError:
             return BadItem(failure.message, index)
         case FailureKind.HOOK:
             return ItemError(failure.message, index)
-        case FailureKind.ITEM | FailureKind.BACKEND | FailureKind.SHAPE:
+        case FailureKind.ITEM | FailureKind.BACKEND | FailureKind.SHAPE | FailureKind.WRONG:
             return FailedItem(failure.message, index)
         case FailureKind.DEADLINE:
             return DeadlineExceeded(failure.message)
@@ -108,11 +109,13 @@ def error_for(failure: Failure, index: int = 0) -> ShoalError:
             return ClusterError(failure.message)
 
 
-def delivered(results: Iterable[Any], errors: str) -> Generator[Any]:
+def delivered(
+    results: Iterable[tuple[Any, Route]], errors: str, with_routes: bool
+) -> Generator[Any]:
     """Results in order, with each failure raised, or yielded as an `ItemError`."""
-    for index, result in enumerate(results):
+    for index, (result, route) in enumerate(results):
         if type(result) is Failure:
             result = error_for(result, index)
             if errors == "raise" or not isinstance(result, ItemError):
                 raise result
-        yield result
+        yield (result, route) if with_routes else result

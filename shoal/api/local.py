@@ -2,7 +2,6 @@
 
 import os
 import socket
-from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack
@@ -11,9 +10,10 @@ from functools import partial
 from time import perf_counter
 from typing import Any, NamedTuple
 
-from shoal.api.chunks import read_chunk, take_copy, take_inputs
+from shoal.api.chunks import take_copy, take_inputs
 from shoal.api.items import ItemChecker, Outputs, check_map_arguments, delivered, error_for
-from shoal.api.local_deployment import LocalBackends, LocalDeployment
+from shoal.api.local_deployment import Attempt, LocalBackends, LocalDeployment
+from shoal.api.local_map import LocalMap
 from shoal.api.network import Errors, Network, Postprocess, Preprocess
 from shoal.backends.backend import Program
 from shoal.backends.host.advert import Advert, advertise
@@ -24,10 +24,9 @@ from shoal.backends.host.failures import Failure, FailureKind, describe
 from shoal.backends.host.hooks import Hooks
 from shoal.graph.errors import InputError
 from shoal.graph.model import Model
-from shoal.scheduler.plan import Plan, Stage
-from shoal.scheduler.planning.cost_model import BATCH_SECONDS, batch_size
+from shoal.scheduler.plan import Plan, Route, Stage
 from shoal.scheduler.planning.offers import Constraints
-from shoal.scheduler.stats import BackendStats, Route
+from shoal.scheduler.stats import BackendStats
 
 
 class _Direct(NamedTuple):
@@ -51,6 +50,7 @@ class CompiledNetwork(Network):
         threads: int,
         absent: Mapping[str, str],
         batch_size: int | None = None,
+        is_named: bool = True,
     ) -> None:
         self.model = model
         self.inputs, self.outputs = model.inputs, model.outputs
@@ -63,13 +63,14 @@ class CompiledNetwork(Network):
         self._stats = self._backends.stats
         self._request_pools: dict[int, ThreadPoolExecutor] = {}  # by process, in case of a fork
         self._is_closed = False
+        self._direct: _Direct | None = None
         constraints.check(model.graph)
-        self._deployment = LocalDeployment(self._backends, constraints)
+        self._deployment = LocalDeployment(self._backends, constraints, is_named)
         self._reconciler = self._deployment.reconciler
         if error := self._reconciler.error:
             self.close()
             raise error
-        self._direct = self._find_direct()
+        self._find_direct()
 
     @property
     def plan(self) -> Plan:
@@ -86,6 +87,8 @@ class CompiledNetwork(Network):
 
     def run(self, item: Any) -> Outputs:
         arrays = self._check(item)
+        if self._direct_stages is not self._deployment.stages:
+            self._find_direct()
         if (direct := self._direct) and not self._stats.observers:
             program, gate, stats, route = direct
             try:
@@ -101,8 +104,9 @@ class CompiledNetwork(Network):
                 raise error_for(Failure(FailureKind.INPUT, describe(error))) from None
             except Exception:
                 pass  # the batch runner meets it again, and finds the cause
-        (result,) = self._run_batch([arrays], self._task, NO_THREADS)
+        ((result, _),) = self._deployment.finish(self._start(self._task, NO_THREADS, [arrays]))
         if isinstance(result, Failure):
+            self._stats.failed += 1
             raise error_for(result)
         return {n: array.copy() if n in self._task.inputs else array for n, array in result.items()}
 
@@ -121,13 +125,14 @@ class CompiledNetwork(Network):
         *,
         preprocess: Preprocess | None = None,
         postprocess: Postprocess | None = None,
+        with_routes: bool = False,
     ) -> Generator[Any]:
         check_map_arguments(items, errors)
         hooks = Hooks(self._check, preprocess, postprocess)
         task = self._task._replace(
             preprocess=preprocess and hooks.before, postprocess=postprocess and hooks.after
         )
-        return delivered(self._results(iter(items), task), errors)
+        return delivered(self._results(iter(items), task), errors, with_routes)
 
     def call_with_device(self, stage: Stage, function: Callable[..., Any], *arguments: Any) -> Any:
         return function(self._backends.devices[stage.backend], *arguments)
@@ -144,15 +149,17 @@ class CompiledNetwork(Network):
         if self._is_closed:
             raise InputError("the network is closed")
 
-    def _find_direct(self) -> _Direct | None:
-        stage, *others = self._deployment.stages
+    def _find_direct(self) -> None:
+        self._check_open()
+        self._direct_stages, self._direct = self._deployment.stages, None
+        stage, *others = self._direct_stages
         executable, place = self._backends.executables[stage], (stage.board, stage.backend)
-        if others or not executable.device.is_built_in:
-            return None
-        self._stats.nodes[place].update(stage.nodes)
-        return _Direct(executable.program, executable.device.gate, self._stats.of(*place), (place,))
+        if executable.device.is_built_in and not others:
+            self._stats.nodes[place].update(stage.nodes)
+            stats = self._stats.of(*place)
+            self._direct = _Direct(executable.program, executable.device.gate, stats, (place,))
 
-    def _run_batch(self, items: Sequence[Any], task: StageTask, pool: HookPool) -> list[Any]:
+    def _start(self, task: StageTask, pool: HookPool, items: Sequence[Any]) -> Attempt:
         """Each item is its inputs, the user's object if there is `preprocess`, or a `Failure`."""
         self._check_open()
         batch = BatchData(len(items))
@@ -162,36 +169,18 @@ class CompiledNetwork(Network):
         else:
             for index, name in enumerate(task.inputs):
                 batch.columns[name] = [None if type(i) is Failure else i[index] for i in items]
-        stages = self._deployment.stages
-        results = self._deployment.run(batch, task, pool)
-        if batch.failures:
-            self._stats.failed += sum(type(result) is Failure for result in results)
-            if self._deployment.stages != stages:
-                self._direct = self._find_direct()
-        return results
+        return self._deployment.start(batch, task, pool)
 
-    def _results(self, items: Iterator[Any], task: StageTask) -> Iterator[Any]:
-        """Keeps two batches going, so that one is decoded while the other is computed."""
-
-        def timed(items: Sequence[Any]) -> tuple[list[Any], float]:
-            start = perf_counter()
-            return self._run_batch(items, task, pool), perf_counter() - start
-
-        size, threads = self._batch_size or 1, self._threads
+    def _results(self, items: Iterator[Any], task: StageTask) -> Iterator[tuple[Any, Route]]:
+        threads = self._threads
         take = take_copy if task.preprocess else partial(take_inputs, self._check)
-        pending: deque[Future[tuple[list[Any], float]]] = deque()
         with HookPool(threads) as pool, ThreadPoolExecutor(min(2, threads)) as batches:
-            while True:
-                chunk = read_chunk(items, size, take)
-                if chunk.items:
-                    pending.append(batches.submit(timed, chunk.items))
-                while pending and (chunk.is_last or len(pending) > 1 or pending[0].done()):
-                    results, seconds = pending.popleft().result()
-                    fitting = batch_size(BATCH_SECONDS, seconds / len(results), threads)
-                    size = self._batch_size or min(fitting, 4 * size)
-                    yield from results
-                if chunk.is_last:
-                    return chunk.finish()
+            start = partial(self._start, task, pool)
+            mapping = LocalMap(self._deployment, start, threads, self._batch_size)
+            for result in mapping.results(items, take, batches):
+                if type(result[0]) is Failure:
+                    self._stats.failed += 1
+                yield result
 
 
 def _local_backends(

@@ -10,7 +10,9 @@ from shoal.api.chunks import Chunk, Take, read_chunk
 from shoal.backends.host.failures import Failure
 from shoal.cluster.driver.deployment import Deployment
 from shoal.cluster.ray_runtime.fork import check_not_forked
+from shoal.scheduler.dispatch.checks import MAX_UNCONFIRMED_BYTES
 from shoal.scheduler.dispatch.state import BATCH_BYTES, WorkItem
+from shoal.scheduler.plan import Route
 from shoal.scheduler.stats import Trip
 
 LANE_BYTES = 4 * BATCH_BYTES  # of inputs that may be in flight, for each lane
@@ -40,7 +42,7 @@ class MapWindow:
 
     def results(
         self, source: Iterator[Any], take: Take, submit: Callable[[list[MapItem]], None]
-    ) -> Iterator[Any]:
+    ) -> Iterator[tuple[Any, Route]]:
         items, chunk = self.items, Chunk()
         while items or not chunk.is_last:
             check_not_forked()
@@ -57,11 +59,13 @@ class MapWindow:
                     break
                 item = items.popleft()
                 self._nbytes -= item.nbytes
-                yield item.result
+                yield item.result, item.lane.route if item.lane else ()
         chunk.finish()
 
     def _room(self, window: int) -> int:
-        limit = min(LANE_BYTES * max(len(self._deployment.network.lanes), 1), MAX_BYTES)
+        lanes = self._deployment.network.lanes
+        unconfirmed = MAX_UNCONFIRMED_BYTES * any(lane.checks.passes for lane in lanes)
+        limit = min(LANE_BYTES * max(len(lanes), 1) + unconfirmed, MAX_BYTES)
         is_full = self._nbytes >= limit and len(self.items) > 1
         return 0 if is_full else window - len(self.items)
 

@@ -39,11 +39,13 @@ class Network(Protocol):
         *,
         preprocess: Preprocess | None = None,
         postprocess: Postprocess | None = None,
+        with_routes: bool = False,
     ) -> Generator[Any]:
         """Each item's outputs, lazily and in order.
 
         The hooks run beside the backend. `preprocess(item)` gives the model's inputs, or
         `Prepared(inputs, context)`. What `postprocess(outputs, context)` gives is the result.
+        `with_routes` pairs each result with the board and backend of each stage that made it.
         """
 
     def call_with_device(self, stage: Stage, function: Callable[..., Any], *arguments: Any) -> Any:
@@ -73,6 +75,11 @@ class Network(Protocol):
     def fallbacks(self) -> list[Fallback]:
         """Why each node that is not on its board's first backend is not."""
         return self._reconciler.fallbacks
+
+    @property
+    def rejected(self) -> dict[str, str]:
+        """The plug-ins that failed a check and were taken off this network, with the reasons."""
+        return self._reconciler.rejected
 
     def stats(self) -> Stats:
         return self._stats.snapshot()

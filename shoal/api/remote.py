@@ -93,6 +93,7 @@ class PreparedNetwork(Network):
         *,
         preprocess: Preprocess | None = None,
         postprocess: Postprocess | None = None,
+        with_routes: bool = False,
         priority: Priority | None = None,
     ) -> Generator[Any]:
         check_map_arguments(items, errors)
@@ -102,11 +103,16 @@ class PreparedNetwork(Network):
             hooks = put_hooks(Hooks(self._check, preprocess, postprocess))
         window = MapWindow(self._deployment)
         options = StreamOptions(
-            self._level(priority), window.receive, preprocess and hooks, postprocess and hooks
+            self._level(priority),
+            window.receive,
+            preprocess and hooks,
+            postprocess and hooks,
+            waits_for_checks=True,
         )
         submit = partial(self._submit, ItemStream(self._deployment, options))
         take = _take_pickle if preprocess else partial(take_inputs, self._check)
-        return self._mapped(window, delivered(window.results(iter(items), take, submit), errors))
+        results = window.results(iter(items), take, submit)
+        return self._mapped(window, delivered(results, errors, with_routes))
 
     def call_with_device(self, stage: Stage, function: Callable[..., Any], *arguments: Any) -> Any:
         if (seat := self._deployment.seats.get(stage.actor)) is None:

@@ -1,5 +1,6 @@
-"""The dispatch core under any order of joins, deaths, freezes, errors, cancels and deadlines."""
+"""The dispatch core under any order of joins, deaths, freezes, errors, checks and deadlines."""
 
+import itertools
 import math
 from collections import Counter
 
@@ -19,15 +20,21 @@ from shoal.scheduler.dispatch.state import BATCH_BYTES, ItemQueue, NetworkState,
 from shoal.scheduler.plan import Lane, Stage
 from shoal.scheduler.planning.cost_model import LARGEST_BATCH
 
-ACTORS = "abcd"
+ACTORS, PLUGINS = "abcd", "cd"
 DEPTH = 3
 LANE_TIMEOUT = 30
 actors, networks = st.sampled_from(ACTORS), st.integers(0, 1)
+FAILURES = [
+    Failure(FailureKind.ITEM, "from a backend"),
+    Failure(FailureKind.HOOK, "from preprocessing"),
+    Failure(FailureKind.HOOK, "from postprocessing", stage=2),
+]
 indices = st.integers(0, 1000)
 
 
 def lane(home, partner):
-    stages = tuple(Stage(actor, (at,)) for at, actor in enumerate(dict.fromkeys([home, partner])))
+    names = enumerate(dict.fromkeys([home, partner]))
+    stages = tuple(Stage(actor, (at,), is_checked=actor in PLUGINS) for at, actor in names)
     return Lane(stages, home, 0.01, rate=100, depth=len(stages) + 1)
 
 
@@ -40,14 +47,17 @@ class Dispatching(RuleBasedStateMachine):
         self.now = 0.0
         self.networks = [NetworkState(), NetworkState()]
         self.queues = [
-            [ItemQueue(network, level) for level in range(3)] for network in self.networks
+            [ItemQueue(network, level, waits_for_checks=level < 2) for level in range(3)]
+            for network in self.networks
         ]
         self.lanes = [{}, {}]
         self.out, self.items = [], []
         self.endings, self.lone_crashes = Counter(), Counter()
         self.has_result, self.has_suffered = set(), set()
-        for network in range(2):
-            self.join(network, "a", "a")
+        self.sent_at, self.back_at, self.confirmed = {}, {}, set()
+        self.clock, self.delivered = itertools.count(), set()
+        for network, actor in enumerate("ac"):
+            self.join(network, actor, actor)
 
     def step(self):
         for instruction in self.dispatcher.step(self.now):
@@ -55,7 +65,12 @@ class Dispatching(RuleBasedStateMachine):
                 case Send(batch):
                     self.check_sendable(batch)
                     self.out.append(batch)
+                    self.sent_at[batch] = next(self.clock)
                 case Deliver(batch, positions):
+                    assert batch not in self.delivered
+                    self.delivered.add(batch)
+                    if positions and batch.queue.waits_for_checks:
+                        assert batch.lane.first_checked is None or batch in self.confirmed
                     for item in (batch.items[at] for at in positions):
                         assert item in self.has_result and item.deadline > self.now
                         self.endings[item] += 1
@@ -113,16 +128,30 @@ class Dispatching(RuleBasedStateMachine):
     @precondition(lambda self: self.out)
     @rule(
         index=indices,
-        blames=st.dictionaries(indices, st.sampled_from([FailureKind.ITEM, FailureKind.HOOK])),
+        blames=st.dictionaries(indices, st.sampled_from(FAILURES)),
     )
     def come_back(self, index, blames):
         batch = self.out.pop(index % len(self.out))
-        failures = {at % len(batch.items): Failure(blame, "bad") for at, blame in blames.items()}
+        failures = {at % len(batch.items): failure for at, failure in blames.items()}
         for at, item in enumerate(batch.items):
             (self.has_suffered if at in failures else self.has_result).add(item)
         self.now += 0.001
-        self.dispatcher.returned(batch, failures, self.now)
+        self.back_at[batch] = next(self.clock)
+        is_computed = sum(not f.stage for f in failures.values()) < len(batch.items)
+        seconds = 0.05 if batch.samples and is_computed else None
+        if seconds:
+            earlier = (b for b, back in self.back_at.items() if back < self.sent_at[batch])
+            self.confirmed.update([batch, *(b for b in earlier if b.lane is batch.lane)])
+        self.dispatcher.returned(batch, failures, self.now, check_seconds=seconds)
         self.step()
+
+    @precondition(lambda self: any(batch.samples for batch in self.out))
+    @rule()
+    def fail_a_check(self):
+        batch = next(batch for batch in self.out if batch.samples)
+        self.out.remove(batch)
+        self.dispatcher.lost(batch, self.now)
+        self.leave(batch.lane.planned.stages[batch.lane.first_checked].actor, "is lost")
 
     @precondition(lambda self: self.out)
     @rule(count=st.integers(1, 8))
@@ -161,11 +190,10 @@ class Dispatching(RuleBasedStateMachine):
         """Given one sound lane, every item ends, and the core holds on to nothing."""
         for network in range(2):
             self.join(network, "a", "a")
-        while self.out:
-            self.come_back(0, {})
+        while self.out or self.dispatcher.next_step < math.inf:
+            self.come_back(0, {}) if self.out else self.wait(0.1)
+        assert self.delivered == set(self.back_at)
         assert all(self.endings[item] == 1 and item.payload is None for item in self.items)
-        self.step()
-        assert self.dispatcher.next_step == math.inf
 
 
 TestDispatching = Dispatching.TestCase
