@@ -14,7 +14,7 @@ Column = Array | Sequence[Any]
 
 
 class StageTask(NamedTuple):
-    """The hooks are callables for the batch runner, and object references on the way to it."""
+    """The hooks are callables for the batch runner, and `ShippedHooks` on the way to it."""
 
     stage: int  # its position in the lane
     inputs: tuple[str, ...] = ()  # the names of the arrays that `preprocess` returns
@@ -24,6 +24,7 @@ class StageTask(NamedTuple):
     program: str = ""  # the key under which an actor has the compiled stage
     buffered: tuple[str, ...] = ()  # outputs that an actor returns as objects of their own
     samples: int = 0  # how many items to check, if the stage has a reference
+    priority: int = 0  # between drivers
 
 
 class Span(NamedTuple):

@@ -1,7 +1,6 @@
 """Runs one stage of a batch, in an actor or in process: preprocess, compute, postprocess."""
 
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 from time import thread_time, time
@@ -12,29 +11,9 @@ from shoal.backends.host.batch import BatchData, Span, StageTask
 from shoal.backends.host.checking import check, take_samples
 from shoal.backends.host.device import Executable
 from shoal.backends.host.failures import Failure, FailureKind
+from shoal.backends.host.hook_pool import HookPool
 from shoal.backends.host.hooks import Prepared
 from shoal.backends.host.resources import usable_cores
-
-
-class HookPool(ThreadPoolExecutor):
-    def __init__(self, threads: int) -> None:
-        super().__init__(threads, "shoal-hooks")
-        self._thread_count = threads
-
-    def apply(self, function: Callable[..., Any], *columns: Sequence[Any]) -> list[Any]:
-        """As `map`, but in a few slices, since a task costs more than a small item."""
-        count = len(columns[0])
-        if self._thread_count == 1 or count <= 1:
-            return list(map(function, *columns))
-        step = -(-count // (2 * self._thread_count))
-
-        def run(start: int) -> list[Any]:
-            return list(map(function, *(column[start : start + step] for column in columns)))
-
-        return [result for results in self.map(run, range(0, count, step)) for result in results]
-
-
-NO_THREADS = HookPool(1)
 
 
 class BatchRunner:
@@ -55,7 +34,7 @@ class BatchRunner:
         reference = executable.reference
         samples = take_samples(batch, reference, task.samples) if reference and task.samples else {}
         decoded = time()
-        with executable.device.gate:
+        with executable.device.run_lock:
             began = time()
             for at, seconds in batch.seconds_left.items():
                 if began - arrived >= seconds:
@@ -74,7 +53,9 @@ class BatchRunner:
 
     def _preprocess(self, batch: BatchData, task: StageTask, pool: HookPool) -> None:
         live, hook = batch.live, partial(_copied_inputs, task.preprocess)
-        made = self._apply(batch, task, pool, hook, [batch.objects[at] for at in live])
+        made = self._apply(
+            batch, task, pool, "preprocess", hook, [batch.objects[at] for at in live]
+        )
         inputs = [item if isinstance(item, Failure) else item.inputs for item in made]
         _store(batch, task.inputs, live, inputs, task.stage)
         pairs = zip(live, made, strict=True)
@@ -85,7 +66,7 @@ class BatchRunner:
         live = batch.live
         outputs = [{name: batch.columns[name][at] for name in task.outputs} for at in live]
         contexts = [batch.contexts.get(at) for at in live]
-        made = self._apply(batch, task, pool, task.postprocess, outputs, contexts)
+        made = self._apply(batch, task, pool, "postprocess", task.postprocess, outputs, contexts)
         results: list[Any] = [None] * batch.count
         for at, result in zip(live, made, strict=True):
             if isinstance(result, Failure):
@@ -99,12 +80,13 @@ class BatchRunner:
         batch: BatchData,
         task: StageTask,
         pool: HookPool,
+        name: str,
         hook: Callable[..., Any],
         *columns: Sequence[Any],
     ) -> list[Any]:
         # The planner needs the hooks' CPU time only for a device that is not the CPU.
         if self.advert.device_type == "cpu":
-            return pool.apply(hook, *columns)
+            return pool.apply(name, hook, *columns)
         spent: list[float] = []
 
         def timed(*arguments: Any) -> Any:
@@ -113,7 +95,7 @@ class BatchRunner:
             spent.append(thread_time() - start)
             return result
 
-        results = pool.apply(timed, *columns)
+        results = pool.apply(name, timed, *columns)
         earlier = batch.hook_seconds.get(task.stage, 0.0)
         batch.hook_seconds[task.stage] = earlier + sum(spent) / self._cores
         return results

@@ -54,7 +54,7 @@ def rehearse(executable: Executable, count: int) -> float | None:
     items = [[np.zeros(tensor.dims, tensor.dtype) for tensor in executable.inputs]] * count
     times: list[float] = []
     while len(times) < REHEARSALS and sum(times) < SECONDS:
-        with executable.device.gate:
+        with executable.device.run_lock:
             start = perf_counter()
             if isinstance(executable.run(items)[0], Failure):
                 return None

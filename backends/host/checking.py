@@ -58,7 +58,7 @@ def check(batch: BatchData, executable: Executable, samples: Samples, stage: int
     for at, inputs in samples.items():
         if reference is None or at in batch.failures:
             continue
-        with reference.device.gate:
+        with reference.device.run_lock:
             start = perf_counter()
             (expected,) = reference.run([inputs])
             seconds.append(perf_counter() - start)

@@ -1,4 +1,4 @@
-"""A backend in use: Shoal's side of the contract, which trusts the backend with nothing."""
+"""A backend in use: Shoal's side of the contract, which checks all that a backend returns."""
 
 import os
 import threading
@@ -61,35 +61,29 @@ class Device:
         self.takes_parts = (
             _overrides(backend, "compile") or self.reads_files or not self.takes_models
         )
-        # Held around every call into the backend. A plain lock is by far the quicker.
-        self.gate: AbstractContextManager[object] = (
-            threading.Semaphore(backend.concurrency)
-            if backend.concurrency > 1
-            else threading.Lock()
-        )
+        # Apart, so that compiling one network does not hold up another's inference.
+        self.run_lock, self._compile_lock = _lock(backend.concurrency), _lock(backend.concurrency)
 
     def refusals(self, graph: Graph) -> Refusals:
         if not self.takes_parts:
             return [None] * len(graph.nodes)
-        with self.gate, self.watch("supports"):
+        with self._compile_lock, self.watch("supports"):
             return [self._refusal(node) for node in graph.nodes]
 
     def compile(self, graph: Graph, model: ModelFile | None = None) -> "Executable":
         """`model` is for a device that `reads_files`, which deals with dynamic shapes itself."""
-        with self.gate:
-            if model:
-                program = self._compiled(lambda: self.backend.compile_part(graph, model))
-                return Executable(self, graph, program)
-            if needs_binding(graph) and not self.backend.dynamic_shapes:
-                if self.is_built_in:
-                    return Executable(
-                        self, graph, CompileOnDemand(graph, self._compile_bound, self.id)
-                    )
-                return Executable(self, graph, Specialized(graph, self._compile_bound))
-            return Executable(self, graph, self._compiled(lambda: self.backend.compile(graph)))
+        if model:
+            program = self._compiled(lambda: self.backend.compile_part(graph, model))
+        elif self.backend.dynamic_shapes or not needs_binding(graph):
+            program = self._compiled(lambda: self.backend.compile(graph))
+        elif self.is_built_in:
+            program = CompileOnDemand(graph, self._compile_bound, self.id)
+        else:
+            program = Specialized(graph, self._compile_bound)
+        return Executable(self, graph, program)
 
     def compile_model(self, model: ModelFile, artifact: Artifact | None) -> "Executable":
-        with self.gate, ExitStack() as files:
+        with ExitStack() as files:
             if artifact:
                 path = files.enter_context(scratch_folder()) / artifact.name
                 path.write_bytes(artifact.data)
@@ -123,7 +117,7 @@ class Device:
 
     def _compiled(self, compile_it: Callable[[], Program]) -> Program:
         try:
-            with self.watch("compile"):
+            with self._compile_lock, self.watch("compile"):
                 program = compile_it()
         except (Exception, SystemExit) as error:
             raise _CompileError(f"{self.id} failed to compile: {describe(error)}") from error
@@ -147,7 +141,7 @@ class Executable:
         self._refused = LruCache[Failure](REFUSED_SHAPES)
 
     def run(self, items: Sequence[Sequence[Array]]) -> Sequence[Sequence[Array] | Failure]:
-        """Each item's outputs, or why it has none. The caller holds the device's gate."""
+        """Each item's outputs, or why it has none. The caller holds the device's run lock."""
         if not self._refused:
             return self._run(items)
         refusals = [self._refused.find(binding_key(self._graph, arrays)) for arrays in items]
@@ -156,7 +150,7 @@ class Executable:
         return [refusal or next(results) for refusal in refusals]
 
     def close(self) -> None:
-        with self.resources, self.device.gate:
+        with self.resources, self.device.run_lock:
             close_program(self.program)
 
     def _run(self, items: Sequence[Sequence[Array]]) -> Sequence[Sequence[Array] | Failure]:
@@ -179,7 +173,7 @@ class Executable:
                 self._alone([np.zeros_like(array) for array in items[group[0]]])
             ):
                 for at, fault in zip(group, faults, strict=True):
-                    results[at] = replace(fault, blame=kind)
+                    results[at] = replace(fault, kind=kind)
         return results
 
     def _alone(self, arrays: Sequence[Array]) -> Sequence[Array] | Failure:
@@ -231,7 +225,7 @@ class _CompileError(BackendError):
 
 
 def _is_item_fault(result: object) -> TypeGuard[Failure]:
-    return isinstance(result, Failure) and result.blame is FailureKind.ITEM
+    return isinstance(result, Failure) and result.kind is FailureKind.ITEM
 
 
 def fits(shape: tuple[int, ...], tensor: Tensor) -> bool:
@@ -251,6 +245,11 @@ def shaped(array: Array, tensor: Tensor) -> Array:
     raise InputError(
         f"input {tensor.name!r} must have shape {list(tensor.shape)}, not {list(array.shape)}"
     )
+
+
+def _lock(concurrency: int) -> AbstractContextManager[object]:
+    """A plain lock is by far the quicker."""
+    return threading.Semaphore(concurrency) if concurrency > 1 else threading.Lock()
 
 
 def _overrides(backend: Backend, method: str) -> bool:

@@ -13,6 +13,7 @@ class FailureKind(Enum):
     BACKEND = auto()  # the backend cannot run this subgraph at all
     SHAPE = auto()  # the backend cannot run this subgraph at the item's shapes
     WRONG = auto()  # a plug-in's outputs in its batch are not those of a built-in backend
+    BOARD = auto()  # its board cannot load the hooks
     DEADLINE = auto()
     CANCELLED = auto()
     CLUSTER = auto()  # nothing was left to run it on
@@ -20,7 +21,7 @@ class FailureKind(Enum):
 
 @dataclass(frozen=True)
 class Failure:
-    blame: FailureKind
+    kind: FailureKind
     message: str
     stage: int = 0  # where in its lane it happened; postprocessing comes after the last stage
 

@@ -40,7 +40,9 @@ class Plugin:
             found = (
                 pkgutil.resolve_name(self.origin)
                 if self.source is None
-                else import_source(f"shoal_plugin_{self.digest}", self.origin, self.source)
+                else import_source(
+                    ModuleType(f"shoal_plugin_{self.digest}"), self.origin, self.source
+                )
             )
         except (Exception, SystemExit) as error:
             raise BackendError(f"{self.origin} failed to import: {describe(error)}") from error

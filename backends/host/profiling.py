@@ -24,7 +24,7 @@ def profile(device: Device, graph: Graph, arrays: Sequence[Array]) -> tuple[Time
     with closing(device.compile(graph)) as executable:
         if by_kernel := getattr(executable.program, "profile", None):
             outputs = _run(executable, arrays)
-            with device.gate:
+            with device.run_lock:
                 return _medians(partial(by_kernel, *arrays), SECONDS), outputs
     values = {tensor.name: array for tensor, array in zip(graph.inputs, arrays, strict=True)}
     times: Times = []
@@ -39,7 +39,7 @@ def profile(device: Device, graph: Graph, arrays: Sequence[Array]) -> tuple[Time
 
 
 def _run(executable: Executable, arrays: Sequence[Array]) -> Sequence[Array]:
-    with executable.device.gate:
+    with executable.device.run_lock:
         (result,) = executable.run([arrays])
     if isinstance(result, Failure):
         raise BackendError(result.message)
@@ -47,7 +47,7 @@ def _run(executable: Executable, arrays: Sequence[Array]) -> Sequence[Array]:
 
 
 def _timed(name: str, executable: Executable, arrays: Sequence[Array]) -> Times:
-    with executable.device.gate:
+    with executable.device.run_lock:
         start = perf_counter()
         executable.program(*arrays)
         return [([name], perf_counter() - start)]

@@ -6,9 +6,9 @@ from importlib.util import decode_source
 from types import ModuleType
 
 
-def import_source(name: str, file: str, source: bytes) -> ModuleType:
+def import_source(module: ModuleType, file: str, source: bytes) -> ModuleType:
     """`file` is only what tracebacks and `__file__` show."""
-    text, module = decode_source(source), ModuleType(name)
+    text, name = decode_source(source), module.__name__
     module.__file__ = file
     sys.modules[name] = module  # dataclasses and pickle look classes up there
     linecache.cache[file] = (len(text), None, text.splitlines(True), file)

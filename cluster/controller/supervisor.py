@@ -12,8 +12,8 @@ from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from shoal.backends.host.plugins import Plugin
-from shoal.cluster.protocol.state import ActorSpec, Board, Seat, SeatState
-from shoal.cluster.ray_runtime.errors import cause_of
+from shoal.cluster.protocol.state import ActorSpec, Board, Hang, Seat, SeatState
+from shoal.cluster.ray_runtime.errors import actor_id, cause_of
 from shoal.cluster.worker.actor import BackendActor
 from shoal.cluster.worker.watchdog import HEARTBEAT_SECONDS, Heartbeat
 
@@ -24,6 +24,7 @@ HANG_WEIGHT = 2  # a hang wastes more time than a crash
 RESET_SECONDS = 600.0  # an actor that runs for this long resets the count too
 BUILT_IN_START_SECONDS = 300.0  # also for a process to start, on a board that is overloaded
 DRAIN_SECONDS = 30.0
+NOTICE_SECONDS = 0.2  # for drivers to hear of a hang before their calls fail
 CALLS_AT_ONCE = 32
 
 _Actor = ray.remote(
@@ -37,7 +38,9 @@ _Actor = ray.remote(
 
 
 class _Hung(Exception):
-    pass
+    def __init__(self, seconds: float, task: str = "") -> None:
+        super().__init__(f"it hung{task and ' in '}{task}, past its timeout of {seconds:g} s")
+        self.seconds = seconds
 
 
 class Supervisor:
@@ -55,6 +58,7 @@ class Supervisor:
         self.seat = Seat(board.name, name, spec.key, plugin=plugin, device=spec.device)
         self._changed = changed
         self._failures = 0
+        self._pid: int | None = None
         self._task = asyncio.create_task(self._supervise())
 
     def drain(self) -> "asyncio.Task[None]":
@@ -83,10 +87,12 @@ class Supervisor:
                     return None
                 reason = await self._follow(actor)
             except RayError as error:
-                reason = cause_of(error)
+                reason = cause_of(error, self.seat.signal)
             except _Hung as hang:
                 reason = str(hang)
                 self._failures += HANG_WEIGHT - 1
+                self._update(hang=Hang(actor_id(actor), reason, hang.seconds))
+                await asyncio.sleep(NOTICE_SECONDS)
             finally:
                 ray.kill(actor)
             self._failures += 1
@@ -104,7 +110,8 @@ class Supervisor:
 
     async def _start(self, actor: Any) -> bool:
         """Returns whether the backend can run here."""
-        await _answer(actor.echo.remote(), BUILT_IN_START_SECONDS)
+        self._pid, signal = await _answer(actor.identify.remote(self._pid), BUILT_IN_START_SECONDS)
+        self.seat = replace(self.seat, signal=signal)
         seconds = self.spec.settings.start_timeout if self.seat.plugin else BUILT_IN_START_SECONDS
         starting = actor.start.remote(self.spec, self.board.name, self.named)
         started = await _answer(starting, seconds)
@@ -125,17 +132,17 @@ class Supervisor:
 
     async def _follow(self, actor: Any) -> str:
         """Returns only if the device is lost, with the reason."""
-        heartbeat, ask, started_at = (
-            Heartbeat(),
-            actor.heartbeat.options(concurrency_group="heartbeat"),
-            monotonic(),
-        )
+        heartbeat, started_at = Heartbeat(), monotonic()
+        ask = actor.heartbeat.options(concurrency_group="heartbeat")
         while not heartbeat.loss:
-            heartbeat = await _answer(ask.remote(), heartbeat.timeout, grace=2 * HEARTBEAT_SECONDS)
+            try:
+                heartbeat = await _answer(ask.remote(), heartbeat.timeout, 2 * HEARTBEAT_SECONDS)
+            except _Hung:
+                heartbeat = heartbeat._replace(has_worked=False, has_hung=True)
             if heartbeat.has_worked or monotonic() - started_at > RESET_SECONDS:
                 self._failures = 0
-            if heartbeat.hang:
-                raise _Hung(heartbeat.hang)
+            if heartbeat.has_hung:
+                raise _Hung(heartbeat.timeout, heartbeat.task)
         return heartbeat.loss
 
     def _update(self, **changes: Any) -> None:
@@ -152,6 +159,6 @@ async def _answer(call: Any, seconds: float, grace: float = 0.0) -> Any:
             if answer.done():
                 return answer.result()
             ticks += 1
-        raise _Hung(f"it hung for over {seconds:g} s")
+        raise _Hung(seconds)
     finally:
         answer.cancel()

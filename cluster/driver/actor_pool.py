@@ -8,7 +8,8 @@ from typing import Any
 from shoal.cluster.driver.controller_client import ControllerClient
 from shoal.cluster.driver.event_loop import EventLoop
 from shoal.cluster.driver.link_probe import measured_link
-from shoal.cluster.protocol.state import Seat, SeatState
+from shoal.cluster.protocol.state import Hang, Seat, SeatState
+from shoal.cluster.ray_runtime.errors import actor_id
 from shoal.scheduler.planning.cost_model import Link
 
 SUSPEND_SECONDS = 1.0  # long enough for the controller to notice the actor's failure too
@@ -49,6 +50,11 @@ class ActorPool:
             self._suspended.add(seat.actor)
             self.loop.later(SUSPEND_SECONDS, resume)
             self.refresh()
+
+    def hang_of(self, seat: Seat) -> Hang | None:
+        """If that is why the controller ended this actor."""
+        hangs = (known.hang for known in self.controller.view.seats)
+        return next((hang for hang in hangs if hang and hang.actor == actor_id(seat.actor)), None)
 
     def close(self) -> None:
         self._prober.shutdown(cancel_futures=True)

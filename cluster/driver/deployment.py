@@ -1,6 +1,7 @@
 """One network on the cluster: it asks actors for offers, and has them load the plan's stages."""
 
 import logging
+import math
 from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
@@ -11,7 +12,7 @@ from shoal.backends.host.device import Refusals
 from shoal.backends.host.failures import Failure, FailureKind, describe
 from shoal.backends.host.registry import BUILT_IN, SHIPPED
 from shoal.cluster.driver.actor_pool import ActorPool
-from shoal.cluster.driver.model_loader import ModelLoader
+from shoal.cluster.driver.model_loader import ModelLoader, release
 from shoal.cluster.protocol.state import Seat, SeatState
 from shoal.cluster.ray_runtime.errors import cause_of, failed_actor, is_crash, is_object_lost
 from shoal.graph.errors import BackendError, ClusterError, PlacementError, ShoalError
@@ -24,6 +25,9 @@ from shoal.scheduler.planning.reconciler import Load, Reconciler
 from shoal.scheduler.stats import StatsCollector, Trip
 
 log = logging.getLogger(__name__)
+
+PLUGIN_WAIT_SECONDS = 5.0  # that `prepare` gives a plug-in to compile, once another lane is ready
+STARTED = SeatState.STARTING, SeatState.RESTARTING, SeatState.READY
 
 
 @dataclass(frozen=True)
@@ -75,6 +79,8 @@ class Deployment:
         self._options, self._actors, self._dispatcher = options, actors, dispatcher
         self._fallbacks: dict[tuple[str, tuple[int, ...]], Deployment] = {}
         self._asking: set[str] = set()
+        self._crashed: set[str] = set()  # as they loaded this network
+        self._troubles: dict[str, str] = {}  # by board that it does not use
         self._specs: dict[str, str] = {}
         self._wanted: dict[str, bool] = {}
         self._with_last_resort = self._has_planned = self._is_dirty = False
@@ -116,6 +122,29 @@ class Deployment:
         """Its actor died on a batch. Returns whether the backend, not an item, is the cause."""
         has_choice = len(self._options.backends or BUILT_IN) > 1
         return self.reconciler.died(stage) and has_choice and self.reconciler.avoid(stage, cause)
+
+    def set_aside(self, board: str, trouble: str, seconds: float = math.inf) -> bool:
+        """Leaves a board out for that long, or until a `map` ends. False if no other is left."""
+        if all(seat.board == board for seat in self._seats_in(*STARTED)):
+            return False
+        if board not in self._troubles:
+            log.warning("%s takes no items: %s", board, trouble)
+            self._troubles[board] = trouble
+            if seconds < math.inf:
+                self._actors.loop.later(seconds, self._use_all_boards)
+            self.view_changed()
+        return True
+
+    def release_hooks(self, key: str) -> None:
+        for seat in self._actors.view.seats:
+            if seat.state is SeatState.READY:
+                release(seat, key)
+        self._use_all_boards()
+
+    def _use_all_boards(self) -> None:
+        if self._troubles:
+            self._troubles.clear()
+            self.view_changed()
 
     def close(self, error: ClusterError) -> None:
         """Fails its unfinished items, and frees it on the boards."""
@@ -191,6 +220,16 @@ class Deployment:
             self.ready.set_exception(error)
         elif reconciler.is_complete if waits_for_gpus else reconciler.is_complete_but_for_gpus:
             self.ready.set_result(None)
+        elif (
+            reconciler.lanes
+            and reconciler.loading
+            and all(stage.is_checked for stage in reconciler.loading)
+        ):
+            self._actors.loop.later(PLUGIN_WAIT_SECONDS, self._stop_waiting)
+
+    def _stop_waiting(self) -> None:
+        if self.reconciler.lanes and not self.ready.done():
+            self.ready.set_result(None)
 
     def _resize_window(self) -> None:
         self.window = self._dispatcher.window(self.network, self._actors.loop.now())
@@ -206,9 +245,10 @@ class Deployment:
     def _request_backends(self) -> bool:
         """Asks for the last resort too if a board needs it. Returns whether any is starting."""
         view, options = self._actors.view, self._options
-        awaited = {seat.board for seat in self._seats_in(SeatState.RESTARTING, SeatState.STARTING)}
+        starting = self._seats_in(SeatState.RESTARTING, SeatState.STARTING)
+        awaited = {seat.board for seat in starting if seat.name not in self._crashed}
         awaited.update(self.seats[name].board for name in self._asking)
-        boards = {board.name for board in view.boards}
+        boards = {board.name for board in view.boards} - self._troubles.keys()
         boards.intersection_update(boards if options.boards is None else options.boards)
         if view.includes(options.shipped(with_last_resort=False)):
             uncovered = boards - awaited - self.reconciler.covered_boards()
@@ -217,17 +257,19 @@ class Deployment:
         if wanted != self._wanted:
             self._wanted = wanted
             self._actors.controller.want(wanted)
-        return bool(awaited) or not view.includes(wanted)
+        return bool(starting or awaited) or not view.includes(wanted)
 
     def _seats_in(self, *states: SeatState) -> list[Seat]:
-        seats = list(filter(self._options.allows, self._actors.view.seats))
+        allows = self._options.allows
+        seats = [s for s in self._actors.view.seats if allows(s) and s.board not in self._troubles]
         return [seat for state in states for seat in seats if seat.state is state]
 
     def _placement_error(self) -> ShoalError | None:
         if (error := self.reconciler.error) is None:
             return None
         gone = self._seats_in(SeatState.ABSENT, SeatState.RESTARTING)
-        reasons = "; ".join(dict.fromkeys(f"{seat.backend}: {seat.reason}" for seat in gone))
+        causes = [*((seat.backend, seat.reason) for seat in gone), *self._troubles.items()]
+        reasons = "; ".join(dict.fromkeys(f"{name}: {cause}" for name, cause in causes))
         if not self.seats:
             names = ", ".join(self._options.backends or ["any backend"])
             return BackendError(f"no board has {names}" + (f" ({reasons})" if reasons else ""))
@@ -236,6 +278,7 @@ class Deployment:
     def _ask_for_offer(self, seat: Seat) -> None:
         """An actor that has failed on the whole graph is not shown it again: it may crash."""
         whole = Stage(seat.name, tuple(range(len(self.loader.graph.nodes))))
+        asked = self._actors.loop.now()
 
         def join(refusals: Refusals) -> None:
             if self.seats.get(seat.name) is seat and seat.advert:
@@ -243,7 +286,7 @@ class Deployment:
                 self.reconciler.joined(seat.name, seat.advert, refusals)
 
         def offered(answer: Future[Any]) -> None:
-            if self._succeeded(seat, whole, answer):
+            if self._succeeded(seat, whole, answer, asked):
                 join(answer.result())
             elif self.reconciler.has_refused(whole):
                 join([None] * len(whole.nodes))
@@ -255,10 +298,10 @@ class Deployment:
             self._when(self.loader.offer(seat), offered)
 
     def _load(self, stage: Stage) -> None:
-        seat = self.seats[stage.actor]
+        seat, asked = self.seats[stage.actor], self._actors.loop.now()
 
         def loaded(answer: Future[Any]) -> None:
-            if self._succeeded(seat, stage, answer):
+            if self._succeeded(seat, stage, answer, asked):
                 self.reconciler.loaded(stage, answer.result())
 
         self._when(self.loader.load(seat, stage), loaded)
@@ -266,13 +309,18 @@ class Deployment:
     def _when(self, reference: Any, function: Callable[[Future[Any]], None]) -> None:
         self._actors.loop.when(reference.future(), self._closing_on_error()(function))
 
-    def _succeeded(self, seat: Seat, stage: Stage, answer: Future[Any]) -> bool:
+    def _succeeded(self, seat: Seat, stage: Stage, answer: Future[Any], asked: float) -> bool:
         """After a failure the call is retried, unless the stage seems to be the cause."""
         error = answer.exception()
         if error is None:
             return self.seats.get(seat.name) is seat
         if is_transient := bool(failed_actor(error)) or is_object_lost(error):
             self._actors.suspend(seat)
-        if not is_transient or (is_crash(error) and self.reconciler.died(stage)):
-            self.reconciler.refuse(stage, cause_of(error))
+        if is_crash(error):
+            self._crashed.add(seat.name)
+        hang = self._actors.hang_of(seat)
+        if hang and self._actors.loop.now() - asked >= hang.seconds:
+            self.reconciler.refuse(stage, hang.reason)
+        elif not is_transient or (is_crash(error) and self.reconciler.died(stage)):
+            self.reconciler.refuse(stage, cause_of(error, seat.signal))
         return False

@@ -4,6 +4,7 @@ An exception here fails the smallest thing that it can: an item, a batch or a ne
 """
 
 import logging
+import math
 from collections.abc import Sequence
 from concurrent.futures import Future
 from time import thread_time
@@ -16,7 +17,14 @@ from shoal.cluster.driver.controller_client import ControllerClient
 from shoal.cluster.driver.deployment import Deployment
 from shoal.cluster.driver.event_loop import EventLoop
 from shoal.cluster.driver.item_stream import ItemStream
-from shoal.cluster.ray_runtime.errors import actor_id, cause_of, failed_actor, is_crash, is_loss
+from shoal.cluster.ray_runtime.errors import (
+    actor_id,
+    cause_of,
+    failed_actor,
+    is_crash,
+    is_object_lost,
+    is_store_full,
+)
 from shoal.graph.errors import ClusterError
 from shoal.scheduler.dispatch.dispatcher import (
     Deliver,
@@ -31,6 +39,7 @@ from shoal.scheduler.dispatch.state import Batch, WorkItem
 log = logging.getLogger(__name__)
 
 SENDING_SHARE = 1 / 3  # of what a call costs the driver: the rest is mostly on Ray's threads
+FULL_STORE_SECONDS = 60.0  # before such a board is tried again
 GRACE_SECONDS = 2.0  # for Ray to report how a batch ended, once one of its actors is gone
 
 
@@ -92,7 +101,7 @@ class DispatchThread:
                 case Reroute():
                     self.loop.post(self._reroute, instruction)
                 case FailItem(ItemStream() as stream, item, failure):
-                    stream.deployment.stats.failed += failure.blame is not FailureKind.CANCELLED
+                    stream.deployment.stats.failed += failure.kind is not FailureKind.CANCELLED
                     stream.options.receiver([item], [failure], None)
 
     def _send(self, batch: Batch) -> None:
@@ -111,16 +120,23 @@ class DispatchThread:
         if batch not in self.dispatcher.in_flight:
             return
         try:
-            if error := answer.exception():
-                self._lose(batch, self._crash_reason(batch, error))
-            else:
+            if (error := answer.exception()) is None:
                 self._accept(batch, self._calls[batch], answer)
+            elif is_store_full(error):
+                self._set_aside(batch, -1, cause_of(error), FULL_STORE_SECONDS)
+            else:
+                self._lose(batch, self._crash_reason(batch, error))
         except Exception as error:
             self._abort(batch, error)
 
     def _accept(self, batch: Batch, call: BatchCall, answer: Future[Any]) -> None:
         call.returned(answer.result())
         reconciler, data = call.stream.deployment.reconciler, call.data
+        if trouble := next(
+            (f for f in data.failures.values() if f.kind is FailureKind.BOARD), None
+        ):
+            self._set_aside(batch, min(trouble.stage, len(call.stages) - 1), trouble.message)
+            return
         if reconciler.should_retry(call.stages, data.failures):
             self._lose(batch)
             return
@@ -132,19 +148,31 @@ class DispatchThread:
         checked = sum(data.check_seconds.values()) if data.check_seconds else None
         self.dispatcher.returned(batch, data.failures, self.loop.now(), call.trip.transfer, checked)
 
+    def _set_aside(self, batch: Batch, stage: int, trouble: str, seconds: float = math.inf) -> None:
+        """The batch goes to another board. With none left its items fail, but not as bad items."""
+        call = self._calls[batch]
+        board = call.seats[stage].board
+        if not call.stream.deployment.set_aside(board, trouble, seconds):
+            failure = Failure(FailureKind.CLUSTER, f"no board can run it; {board}: {trouble}")
+            for item in batch.items:
+                self.dispatcher.fail(batch.queue, item, failure)
+        self._lose(batch)
+
     def _crash_reason(self, batch: Batch, error: BaseException) -> str | None:
         """Suspends the actor that failed. Returns how it did, if an item may be the cause."""
         call, failed = self._calls[batch], failed_actor(error)
         if not failed:
-            return None if is_loss(error) else cause_of(error)
+            return None if is_object_lost(error) else cause_of(error)
         for stage, seat in zip(call.stages, call.seats, strict=True):
             if failed == actor_id(seat.actor):
                 self.actors.suspend(seat)
                 if not is_crash(error):
                     return None
-                if batch.is_alone and call.stream.deployment.crashed(stage, cause_of(error)):
+                hang = self.actors.hang_of(seat)
+                cause = hang.reason if hang else cause_of(error, seat.signal)
+                if batch.is_alone and call.stream.deployment.crashed(stage, cause):
                     return None
-                return f"{seat.backend} crashed on it"
+                return f"{seat.backend} {'failed' if hang else 'crashed'} on it: {cause}"
         return None
 
     def _deliver(self, batch: Batch, positions: Sequence[int]) -> None:

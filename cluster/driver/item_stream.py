@@ -47,7 +47,7 @@ class ItemStream(ItemQueue):
             loader, options = self.deployment.loader, self.options
             ios = stage_io(loader.graph, lane, options.preprocess is not None)
             tasks = [
-                StageTask(at, outputs=io.exports, program=loader.key(stage))
+                StageTask(at, outputs=io.exports, program=loader.key(stage), priority=self.priority)
                 for at, (stage, io) in enumerate(zip(lane.stages, ios, strict=True))
             ]
             if options.preprocess:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from copy import copy
 from functools import cache, cached_property
+from itertools import count
 from typing import Any, Self
 
 from ray.exceptions import RayError
@@ -54,7 +55,7 @@ class ModelLoader(GraphUploader):
         self, graph: Graph, prefix: str, file: ModelFile, artifacts: Mapping[str, Artifact]
     ) -> None:
         super().__init__(graph)
-        self._prefix = prefix
+        self._prefix, self._serials = prefix, count()
         self._keys: dict[tuple[int, ...], str] = {}
         self._file = cache(lambda: object_store.put(file))
         self._artifact = cache(lambda backend: object_store.put(artifacts.get(backend)))
@@ -80,8 +81,15 @@ class ModelLoader(GraphUploader):
         source = (self._whole, nodes) if self._takes_whole(seat) else (self._part(nodes), None)
         return seat.actor.load.remote(key, *source, stage.seconds, file, is_checked)
 
+    def new_hooks_key(self) -> str:
+        return f"{self._prefix}hooks {next(self._serials)}/"
+
     def unload(self, seat: Seat, stage: Stage | None = None) -> None:
         """With no stage, all of the network."""
-        if object_store.is_connected():  # else the program has shut Ray down, which freed it all
-            with suppress(RayError):
-                seat.actor.release.remote(self.key(stage) if stage else self._prefix)
+        release(seat, self.key(stage) if stage else self._prefix)
+
+
+def release(seat: Seat, prefix: str) -> None:
+    if object_store.is_connected():  # else the program has shut Ray down, which freed it all
+        with suppress(RayError):
+            seat.actor.release.remote(prefix)

@@ -6,17 +6,16 @@ import sysconfig
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import lru_cache, partial
+from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
 from ray import cloudpickle
 
-from shoal.backends.host.batch import StageTask
-from shoal.backends.host.failures import Failure, FailureKind, describe
-from shoal.backends.host.hooks import Hooks, Prepared
-from shoal.cluster.ray_runtime import object_store
+from shoal.backends.host.failures import describe
+from shoal.backends.host.hooks import Hooks
+from shoal.cluster.ray_runtime import object_store, relay_client
 from shoal.graph.errors import InputError
 from shoal.graph.ir import Graph, Tensor
 from shoal.graph.serialization import dumps, loads
@@ -73,10 +72,16 @@ def pickled(value: object, what: str) -> bytes:
         raise InputError(f"{what} cannot be pickled: {describe(error)}") from error
 
 
+class ShippedHooks(NamedTuple):
+    key: str  # by which an actor keeps them loaded, until their `map` ends
+    reference: Any
+    timeout: float
+
+
 def put_hooks(hooks: Hooks) -> Any:
     """A reference to them. Boards lack the user's own modules, so those go by value."""
     with _registering:
-        modules = {_own_module(hooks.preprocess), _own_module(hooks.postprocess)} - {None}
+        modules = {*_own_modules(hooks.preprocess), *_own_modules(hooks.postprocess)}
         for module in modules:
             cloudpickle.register_pickle_by_value(module)
         try:
@@ -86,52 +91,17 @@ def put_hooks(hooks: Hooks) -> Any:
                 cloudpickle.unregister_pickle_by_value(module)
 
 
-def with_loaded_hooks(task: StageTask, board: str) -> StageTask:
-    """Replaces its references by hooks that take pickled items, and return pickled results."""
-    if not (reference := task.preprocess or task.postprocess):
-        return task
-    before: Callable[..., Any]
-    after: Callable[..., Any]
-    try:
-        hooks = _get_hooks(reference)
-        before, after = partial(_before, hooks), partial(_after, hooks)
-    except (Exception, SystemExit) as error:
-        failure = Failure(
-            FailureKind.HOOK, f"the hooks cannot be loaded on {board}: {describe(error)}"
-        )
-        before = after = lambda *_: failure
-    return task._replace(
-        preprocess=task.preprocess and before, postprocess=task.postprocess and after
-    )
-
-
-@lru_cache(maxsize=8)
-def _get_hooks(reference: Any) -> Hooks:
-    hooks: Hooks = pickle.loads(object_store.get(reference))
-    return hooks
-
-
-def _before(hooks: Hooks, data: bytes) -> Prepared | Failure:
-    try:
-        item = pickle.loads(data)
-    except (Exception, SystemExit) as error:
-        return Failure(FailureKind.INPUT, f"the item cannot be unpickled: {describe(error)}")
-    return hooks.before(item)
-
-
-def _after(hooks: Hooks, outputs: dict[str, Any], context: Any) -> bytes | Failure:
-    result = hooks.after(outputs, context)
-    try:
-        return result if isinstance(result, Failure) else pickled(result, "the result")
-    except InputError as error:
-        return Failure(FailureKind.HOOK, str(error))
-
-
-def _own_module(function: Callable[..., Any] | None) -> ModuleType | None:
-    """The function's module, unless that is installed."""
+def _own_modules(function: Callable[..., Any] | None) -> list[ModuleType]:
+    """Its module, unless that is installed, and for other machines the modules beside it."""
     name = getattr(getattr(function, "func", function), "__module__", None) or ""
     file = getattr(sys.modules.get(name), "__file__", None)
     if not file or name.startswith("shoal."):
-        return None
-    is_installed = "-packages/" in file or file.startswith(sysconfig.get_path("stdlib"))
-    return None if is_installed else sys.modules[name]
+        return []
+    if "-packages/" in file or file.startswith(sysconfig.get_path("stdlib")):
+        return []
+    names, folder = {name}, Path(file).parent
+    for other, module in sys.modules.copy().items() if relay_client.current else ():
+        beside = str(folder / f"{other}.py"), str(folder / other / "__init__.py")
+        if other != "shoal" and getattr(module, "__dict__", {}).get("__file__") in beside:
+            names.add(other)
+    return [sys.modules[name] for name in names if sys.modules[name].__name__ == name]

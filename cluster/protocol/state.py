@@ -71,6 +71,12 @@ class SeatState(StrEnum):
     ABSENT = "absent"  # the board lacks the device, or the backend was disabled
 
 
+class Hang(NamedTuple):
+    actor: str  # Ray's id
+    reason: str
+    seconds: float  # the limit that a call overran
+
+
 @dataclass(frozen=True)
 class Seat:
     """One backend on one board."""
@@ -85,6 +91,8 @@ class Seat:
     advert: Advert | None = None
     actor: Any = field(default=None, repr=False)  # Ray's handle, which is new after each restart
     device: int = 0
+    hang: Hang | None = field(default=None, repr=False)  # the last for which it was restarted
+    signal: str | None = None  # that ended its previous process, if that is known
 
     @property
     def name(self) -> str:

@@ -7,6 +7,7 @@ from ray.exceptions import (
     ActorDiedError,
     ObjectLostError,
     ObjectStoreFullError,
+    OutOfDiskError,
     RayActorError,
     RayTaskError,
 )
@@ -54,16 +55,19 @@ def is_object_lost(error: BaseException) -> bool:
     return isinstance(root_of(error), ObjectLostError)
 
 
-def is_loss(error: BaseException) -> bool:
-    """Whether a batch's data were lost between stages."""
-    return isinstance(root_of(error), ObjectLostError | ObjectStoreFullError)
+def is_store_full(error: BaseException) -> bool:
+    return isinstance(root_of(error), ObjectStoreFullError | OutOfDiskError)
 
 
-def cause_of(error: BaseException) -> str:
+def cause_of(error: BaseException, signal: str | None = None) -> str:
     """One line. Ray's own messages are a paragraph of possible causes."""
     match root := root_of(error):
         case StageLost():
             return root.reason
+        case RayActorError() if is_crash(root):
+            return "its process died" + (f" of {signal}" if signal else "")
         case RayActorError():
-            return "its process died" if is_crash(root) else "its board cannot be reached"
+            return "its board cannot be reached"
+        case ObjectStoreFullError() | OutOfDiskError():
+            return "its object store is full"
     return describe(root)

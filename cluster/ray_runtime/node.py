@@ -4,6 +4,7 @@ import importlib.metadata
 import json
 import os
 import platform
+import re
 import socket
 import subprocess
 import threading
@@ -13,6 +14,7 @@ from concurrent.futures import Future, wait
 from contextlib import ExitStack, contextmanager, suppress
 from enum import Enum, auto
 from functools import partial
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -304,3 +306,11 @@ def head_versions(head: Address) -> dict[str, str]:
 def ended_jobs() -> set[str]:
     """The ids of the drivers that have left the cluster, or died."""
     return {job["JobID"] for job in state.jobs() if job["IsDead"]}
+
+
+def fatal_signal(pid: int) -> str | None:
+    """The signal that a worker of this node logged as it died. A SIGKILL leaves no such line."""
+    for log in Path(worker.global_worker.node.get_logs_dir_path()).glob(f"worker-*-{pid}.err"):
+        if found := re.findall(r"\*\*\* (SIG[A-Z]+) received", log.read_text(errors="replace")):
+            return str(found[0])
+    return None

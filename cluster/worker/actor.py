@@ -1,5 +1,7 @@
 """One backend on one board, in a process of its own. Ray calls it from many threads."""
 
+import os
+import threading
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -9,18 +11,22 @@ import ray
 from shoal.backends.backend import Backend, DeviceLost, ModelFile, Unavailable
 from shoal.backends.host.advert import Advert, advertise
 from shoal.backends.host.batch import BatchData, StageTask, stacked
-from shoal.backends.host.batch_runner import BatchRunner, HookPool
+from shoal.backends.host.batch_runner import BatchRunner
 from shoal.backends.host.calibration import calibrated_speed, rehearse
 from shoal.backends.host.checking import add_reference
 from shoal.backends.host.device import Artifact, Device, Executable, Refusals, shaped
 from shoal.backends.host.failures import Failure, FailureKind, describe
+from shoal.backends.host.hook_pool import NO_HOOKS
 from shoal.backends.host.plugins import Plugin
 from shoal.backends.host.registry import PEERS, shipped_class, start
 from shoal.backends.host.resources import usable_cores
-from shoal.cluster.protocol.payloads import SerializedGraph, with_loaded_hooks
+from shoal.cluster.protocol.payloads import SerializedGraph
 from shoal.cluster.protocol.state import ActorSpec
 from shoal.cluster.ray_runtime import object_store
 from shoal.cluster.ray_runtime.errors import StageLost
+from shoal.cluster.ray_runtime.node import fatal_signal
+from shoal.cluster.worker.loaded_hooks import LoadedHooks
+from shoal.cluster.worker.priorities import DriverPriorities
 from shoal.cluster.worker.watchdog import Heartbeat, Watchdog
 from shoal.graph.errors import BackendError, ShoalError
 from shoal.graph.ir import Graph, Tensor
@@ -41,7 +47,14 @@ class BackendActor:
     def __init__(self) -> None:
         self._id = ray.get_runtime_context().get_actor_id()
         self._programs: dict[str, Executable | None] = {}  # None while it compiles
+        self._hooks: dict[str, LoadedHooks] = {}
+        self._hooks_lock = threading.Lock()
+        self._priorities = DriverPriorities()
         self._watchdog = Watchdog()
+
+    def identify(self, previous: int | None) -> tuple[int, str | None]:
+        """Its process id, and the signal that ended the `previous` process on this board."""
+        return os.getpid(), fatal_signal(previous) if previous else None
 
     def start(self, spec: ActorSpec, board: str, named: bool) -> StartResult:
         source, ids = spec.source, tuple[str, ...]()
@@ -58,7 +71,7 @@ class BackendActor:
             self._watchdog.limits = {"supports": run, "compile": compiling, "run": run}
             device.watch = self._watchdog.watch
         advert = advertise(device, board, calibrated_speed(device, threads))
-        self._runner, self._pool = BatchRunner(advert), HookPool(threads)
+        self._runner, self._threads = BatchRunner(advert), threads
         is_chosen = "device" in spec.settings.of(backend.id)
         count = 1 if is_chosen else max(int(backend.device_count), 1)
         return StartResult(ids, advert, only_named or backend.id in PEERS, device_count=count)
@@ -102,7 +115,10 @@ class BackendActor:
         self._add(program, compile_it, checked.graph() if checked else None)
 
     def release(self, prefix: str) -> None:
-        """Closes the programs whose keys have this prefix: one, a network's, or a driver's."""
+        """Closes the programs and hooks with this prefix: one, a network's, or a driver's."""
+        with self._hooks_lock:
+            for key in [key for key in self._hooks if key.startswith(prefix)]:
+                self._hooks.pop(key).pool.close()
         for key in [key for key in list(self._programs) if key.startswith(prefix)]:
             if executable := self._programs.pop(key, None):
                 executable.close()
@@ -121,10 +137,10 @@ class BackendActor:
         for part in (own, *earlier):
             batch.merge(part)
         try:
-            with watchdog.batch():
+            driver = task.program.partition("/")[0]
+            with watchdog.batch(), self._priorities.turn(driver, task.priority, batch):
                 _fetch_buffers(batch, executable.inputs)
-                task = with_loaded_hooks(task, self._runner.advert.board)
-                self._runner.run(batch, task, executable, self._pool)
+                self._run_stage(batch, task, executable)
         except DeviceLost as error:
             watchdog.lost(describe(error))
             raise StageLost(self._id, watchdog.loss) from None
@@ -142,6 +158,15 @@ class BackendActor:
         self._watchdog.wait_until_quiet()
         self.release("")
         self._device.backend.close()
+
+    def _run_stage(self, batch: BatchData, task: StageTask, executable: Executable) -> None:
+        pool = NO_HOOKS
+        if shipped := task.preprocess or task.postprocess:
+            with self._hooks_lock:
+                if (hooks := self._hooks.get(shipped.key)) is None:
+                    hooks = self._hooks[shipped.key] = LoadedHooks(shipped, self._threads)
+            task, pool = hooks.bound(task, shipped), hooks.pool
+        self._runner.run(batch, task, executable, pool)
 
     def _add(
         self, key: str, compile_it: Callable[[], Executable], checked: Graph | None

@@ -14,10 +14,9 @@ QUIET_SECONDS = 0.3  # with no batch for so long, the drivers know that it is dr
 
 class Heartbeat(NamedTuple):
     has_worked: bool = False  # whether it has had a good batch
-    timeout: float = (
-        SILENCE_SECONDS  # for the next heartbeat: a call that holds the GIL delays that
-    )
-    hang: str = ""  # the call that has overrun its limit
+    timeout: float = SILENCE_SECONDS  # for the next, which a call that holds the GIL delays
+    task: str = ""  # the call in progress that has that limit
+    has_hung: bool = False
     loss: str = ""  # why the device is gone
 
 
@@ -45,14 +44,11 @@ class Watchdog:
             self._condition.notify_all()
             self._condition.wait_for(lambda: self._events > self._sent, HEARTBEAT_SECONDS)
             self._sent = self._events
-        calls, limits = list(self._calls.values()), self.limits
-        timeout = max(limits.get(t, SILENCE_SECONDS) for t in ["run", *(c.task for c in calls)])
-        hangs = (
-            f"it hung in {task}, for over {limits[task]:g} s"
-            for task, began in calls
-            if monotonic() - began > limits.get(task, math.inf)
-        )
-        return Heartbeat(self._has_worked, timeout, next(hangs, ""), self.loss)
+        calls, limits, now = list(self._calls.values()), self.limits, monotonic()
+        hung = [task for task, began in calls if now - began > limits.get(task, math.inf)]
+        task = max(hung or [call.task for call in calls], key=self._limit, default="")
+        timeout = self._limit(task) if hung else max(self._limit(task), self._limit("run"))
+        return Heartbeat(self._has_worked, timeout, task, bool(hung), self.loss)
 
     @contextmanager
     def watch(self, task: str) -> Iterator[None]:
@@ -95,6 +91,9 @@ class Watchdog:
         self._last_batch = monotonic()
         while self._batches or monotonic() - self._last_batch < QUIET_SECONDS:
             sleep(QUIET_SECONDS / 4)
+
+    def _limit(self, task: str) -> float:
+        return self.limits.get(task, SILENCE_SECONDS)
 
     def _signal(self, wait: bool = False) -> None:
         """With `wait`, until the supervisor has it: the next call may hold the GIL for long."""

@@ -169,7 +169,7 @@ class Dispatcher:
         if not lane.is_measured:
             self._capacities.pop(lane.network, None)
         # A lane that only refuses shapes must get full batches too, or the fallback would starve.
-        if sum(f.blame is not FailureKind.SHAPE for f in failures.values()) < len(batch.items):
+        if sum(f.kind is not FailureKind.SHAPE for f in failures.values()) < len(batch.items):
             lane.measure(now - max(batch.sent, actor.last_return), len(batch.items), transfer)
         self._remove_batch(batch, now)
         self._expire(now)
@@ -365,12 +365,12 @@ class Dispatcher:
 
     def _item_failed(self, batch: Batch, item: WorkItem, failure: Failure) -> None:
         lane = batch.lane
-        if failure.blame is FailureKind.SHAPE:
+        if failure.kind is FailureKind.SHAPE:
             if not (item.ended or item.queued or item.copies):  # or another copy will decide
                 self.hold(batch.queue, item)
                 stage = lane.planned.stages[failure.stage]
                 self._instructions.append(Reroute(batch.queue, item, stage, failure))
-        elif failure.blame is FailureKind.ITEM and can_avoid(lane.network, lane.actor):
+        elif failure.kind is FailureKind.ITEM and can_avoid(lane.network, lane.actor):
             self._count_failure(batch, item, failure)
         elif not item.ended:
             item.lane = lane.planned

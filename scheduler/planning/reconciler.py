@@ -126,11 +126,11 @@ class Reconciler:
 
     def should_retry(self, stages: Sequence[Stage], failures: Mapping[int, Failure]) -> bool:
         """Whether a batch failed through one of its backends, and a new plan may avoid that."""
-        if wrong := next((f for f in failures.values() if f.blame is FailureKind.WRONG), None):
+        if wrong := next((f for f in failures.values() if f.kind is FailureKind.WRONG), None):
             self._reject(stages[wrong.stage], wrong.message)
         if self._rejected and any(stage.backend in self._rejected for stage in stages):
             return True
-        fault = next((f for f in failures.values() if f.blame is FailureKind.BACKEND), None)
+        fault = next((f for f in failures.values() if f.kind is FailureKind.BACKEND), None)
         return fault is not None and self.avoid(stages[fault.stage], fault.message)
 
     def _reject(self, stage: Stage, reason: str) -> None:
@@ -169,6 +169,10 @@ class Reconciler:
         """Its actor died on it. True from the second crash in a row."""
         self._crashes[stage.actor, stage.nodes] += 1
         return self._crashes[stage.actor, stage.nodes] >= MAX_CRASHES
+
+    @property
+    def actors(self) -> list[str]:
+        return list(self._candidates)
 
     def covered_boards(self) -> set[str]:
         """Those on which one actor takes the whole network."""

@@ -51,6 +51,11 @@ def seconds(given: float | None, what: str) -> float:
     return float(given)
 
 
+def check_hook_timeout(given: float, what: str) -> None:
+    if given is None or seconds(given, what) <= 0:
+        raise InputError(f"{what} must be a positive number of seconds, or inf, not {given!r}")
+
+
 def several(given: PathLike | Iterable[Value]) -> list[Any]:
     """One name or path stands for a list of itself, and not of its letters."""
     return [given] if isinstance(given, str | os.PathLike) else list(given)

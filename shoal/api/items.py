@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from shoal.api.arguments import check_choice
+from shoal.api.arguments import check_choice, check_hook_timeout
 from shoal.backends.host.device import shaped
 from shoal.backends.host.failures import Failure, FailureKind
 from shoal.graph.errors import (
@@ -81,7 +81,8 @@ def _cast(value: Any, tensor: Tensor) -> Array:
     raise InputError(f"input {tensor.name!r} must be an array of {wanted}, not {found}")
 
 
-def check_map_arguments(items: Iterable[Any], errors: str) -> None:
+def check_map_arguments(items: Iterable[Any], errors: str, hook_timeout: float) -> None:
+    check_hook_timeout(hook_timeout, "hook_timeout")
     check_choice(errors, ("raise", "return"), "errors")
     if isinstance(items, Mapping | str | bytes) or getattr(items, "ndim", 1) == 0:
         raise InputError(f"map() takes many items, not one {type(items).__name__}: use run()")
@@ -96,7 +97,7 @@ class FailedItem(ItemError, BackendError):
 
 
 def error_for(failure: Failure, index: int = 0) -> ShoalError:
-    match failure.blame:
+    match failure.kind:
         case FailureKind.INPUT:
             return BadItem(failure.message, index)
         case FailureKind.HOOK:
@@ -105,7 +106,7 @@ def error_for(failure: Failure, index: int = 0) -> ShoalError:
             return FailedItem(failure.message, index)
         case FailureKind.DEADLINE:
             return DeadlineExceeded(failure.message)
-        case FailureKind.CLUSTER | FailureKind.CANCELLED:
+        case FailureKind.CLUSTER | FailureKind.BOARD | FailureKind.CANCELLED:
             return ClusterError(failure.message)
 
 

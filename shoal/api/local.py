@@ -4,7 +4,7 @@ import os
 import socket
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager, ExitStack, closing
 from dataclasses import replace
 from functools import partial
 from time import perf_counter
@@ -18,9 +18,10 @@ from shoal.api.network import Errors, Network, Postprocess, Preprocess
 from shoal.backends.backend import Program
 from shoal.backends.host.advert import Advert, advertise
 from shoal.backends.host.batch import BatchData, StageTask
-from shoal.backends.host.batch_runner import NO_THREADS, BatchRunner, HookPool
+from shoal.backends.host.batch_runner import BatchRunner
 from shoal.backends.host.device import Artifact, Device, Executable
 from shoal.backends.host.failures import Failure, FailureKind, describe
+from shoal.backends.host.hook_pool import HOOK_TIMEOUT, NO_HOOKS, HookPool
 from shoal.backends.host.hooks import Hooks
 from shoal.graph.errors import InputError
 from shoal.graph.model import Model
@@ -33,7 +34,7 @@ class _Direct(NamedTuple):
     """Lets `run` call the program itself: a batch's bookkeeping outlasts a small model."""
 
     program: Program
-    gate: AbstractContextManager[object]
+    run_lock: AbstractContextManager[object]
     stats: BackendStats
     route: Route
 
@@ -90,9 +91,9 @@ class CompiledNetwork(Network):
         if self._direct_stages is not self._deployment.stages:
             self._find_direct()
         if (direct := self._direct) and not self._stats.observers:
-            program, gate, stats, route = direct
+            program, run_lock, stats, route = direct
             try:
-                with gate:
+                with run_lock:
                     start = perf_counter()
                     outputs = program(*arrays)
                     stats.compute += perf_counter() - start
@@ -104,7 +105,7 @@ class CompiledNetwork(Network):
                 raise error_for(Failure(FailureKind.INPUT, describe(error))) from None
             except Exception:
                 pass  # the batch runner meets it again, and finds the cause
-        ((result, _),) = self._deployment.finish(self._start(self._task, NO_THREADS, [arrays]))
+        ((result, _),) = self._deployment.finish(self._start(self._task, NO_HOOKS, [arrays]))
         if isinstance(result, Failure):
             self._stats.failed += 1
             raise error_for(result)
@@ -125,14 +126,15 @@ class CompiledNetwork(Network):
         *,
         preprocess: Preprocess | None = None,
         postprocess: Postprocess | None = None,
+        hook_timeout: float = HOOK_TIMEOUT,
         with_routes: bool = False,
     ) -> Generator[Any]:
-        check_map_arguments(items, errors)
+        check_map_arguments(items, errors, hook_timeout)
         hooks = Hooks(self._check, preprocess, postprocess)
         task = self._task._replace(
             preprocess=preprocess and hooks.before, postprocess=postprocess and hooks.after
         )
-        return delivered(self._results(iter(items), task), errors, with_routes)
+        return delivered(self._results(iter(items), task, hook_timeout), errors, with_routes)
 
     def call_with_device(self, stage: Stage, function: Callable[..., Any], *arguments: Any) -> Any:
         return function(self._backends.devices[stage.backend], *arguments)
@@ -157,7 +159,7 @@ class CompiledNetwork(Network):
         if executable.device.is_built_in and not others:
             self._stats.nodes[place].update(stage.nodes)
             stats = self._stats.of(*place)
-            self._direct = _Direct(executable.program, executable.device.gate, stats, (place,))
+            self._direct = _Direct(executable.program, executable.device.run_lock, stats, (place,))
 
     def _start(self, task: StageTask, pool: HookPool, items: Sequence[Any]) -> Attempt:
         """Each item is its inputs, the user's object if there is `preprocess`, or a `Failure`."""
@@ -171,10 +173,14 @@ class CompiledNetwork(Network):
                 batch.columns[name] = [None if type(i) is Failure else i[index] for i in items]
         return self._deployment.start(batch, task, pool)
 
-    def _results(self, items: Iterator[Any], task: StageTask) -> Iterator[tuple[Any, Route]]:
+    def _results(
+        self, items: Iterator[Any], task: StageTask, hook_timeout: float
+    ) -> Iterator[tuple[Any, Route]]:
         threads = self._threads
         take = take_copy if task.preprocess else partial(take_inputs, self._check)
-        with HookPool(threads) as pool, ThreadPoolExecutor(min(2, threads)) as batches:
+        pool = HookPool(threads if task.preprocess or task.postprocess else 0, hook_timeout)
+        # The pool closes first, so that no batch is left waiting for a hook.
+        with ThreadPoolExecutor(min(2, threads)) as batches, closing(pool):
             start = partial(self._start, task, pool)
             mapping = LocalMap(self._deployment, start, threads, self._batch_size)
             for result in mapping.results(items, take, batches):

@@ -16,10 +16,11 @@ from shoal.api.arguments import model_file
 from shoal.backends.backend import DeviceLost
 from shoal.backends.host.advert import Advert
 from shoal.backends.host.batch import BatchData, StageTask
-from shoal.backends.host.batch_runner import BatchRunner, HookPool
+from shoal.backends.host.batch_runner import BatchRunner
 from shoal.backends.host.checking import add_reference
 from shoal.backends.host.device import Artifact, Device, Executable, Refusals
 from shoal.backends.host.failures import Failure, FailureKind
+from shoal.backends.host.hook_pool import HookPool
 from shoal.graph.errors import BackendError
 from shoal.graph.model import Model
 from shoal.scheduler.dispatch.checks import CheckSchedule
@@ -106,7 +107,7 @@ class LocalDeployment:
         is_checked = any(stage.is_checked for stage in stages)
         samples = checks.take(began, must_check or self._is_fallback) if is_checked else 0
         self._run_stages(stages, batch, task._replace(samples=samples), pool)
-        is_wrong = any(f.blame is FailureKind.WRONG for f in batch.failures.values())
+        is_wrong = any(f.kind is FailureKind.WRONG for f in batch.failures.values())
         if batch.check_seconds and not is_wrong:
             checks.passed(sum(batch.check_seconds.values()))
             if stages == self.stages:
@@ -165,9 +166,9 @@ class LocalDeployment:
             should_retry = self.reconciler.should_retry(stages, failures)
             self._reconcile()
             for at, failure in failures.items():
-                if failure.blame in (FailureKind.BACKEND, FailureKind.WRONG) and should_retry:
+                if failure.kind in (FailureKind.BACKEND, FailureKind.WRONG) and should_retry:
                     retries[self].append(at)
-                elif failure.blame is FailureKind.SHAPE:
+                elif failure.kind is FailureKind.SHAPE:
                     retries[self._without(stages[failure.stage], failure.message)].append(at)
         return {deployment: at for deployment, at in retries.items() if deployment.stages}
 

@@ -5,6 +5,7 @@ from concurrent.futures import Future
 from typing import Any, Literal, Protocol, Self
 
 from shoal.api.items import Outputs
+from shoal.backends.host.hook_pool import HOOK_TIMEOUT
 from shoal.backends.identity import BackendId
 from shoal.graph.ir import Tensor
 from shoal.graph.model import Model
@@ -39,12 +40,14 @@ class Network(Protocol):
         *,
         preprocess: Preprocess | None = None,
         postprocess: Postprocess | None = None,
+        hook_timeout: float = HOOK_TIMEOUT,
         with_routes: bool = False,
     ) -> Generator[Any]:
         """Each item's outputs, lazily and in order.
 
         The hooks run beside the backend. `preprocess(item)` gives the model's inputs, or
         `Prepared(inputs, context)`. What `postprocess(outputs, context)` gives is the result.
+        A hook that takes over `hook_timeout` seconds fails its item.
         `with_routes` pairs each result with the board and backend of each stage that made it.
         """
 
@@ -75,6 +78,11 @@ class Network(Protocol):
     def fallbacks(self) -> list[Fallback]:
         """Why each node that is not on its board's first backend is not."""
         return self._reconciler.fallbacks
+
+    @property
+    def backends(self) -> list[str]:
+        """Those that it can use now, as BOARD/BACKEND."""
+        return self._reconciler.actors
 
     @property
     def rejected(self) -> dict[str, str]:

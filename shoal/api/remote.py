@@ -15,11 +15,12 @@ from shoal.api.items import ItemChecker, Outputs, check_map_arguments, conform, 
 from shoal.api.map_stream import MapWindow
 from shoal.api.network import Errors, Network, Postprocess, Preprocess
 from shoal.api.request_stream import Request, RequestItem, RequestSender, dump_arrays
+from shoal.backends.host.hook_pool import HOOK_TIMEOUT
 from shoal.backends.host.hooks import Hooks
 from shoal.cluster.driver.deployment import Deployment
 from shoal.cluster.driver.dispatch_thread import DispatchThread
 from shoal.cluster.driver.item_stream import ItemStream, StreamOptions
-from shoal.cluster.protocol.payloads import pickled, put_hooks
+from shoal.cluster.protocol.payloads import ShippedHooks, pickled, put_hooks
 from shoal.cluster.ray_runtime import object_store
 from shoal.cluster.ray_runtime.fork import check_not_forked
 from shoal.graph.errors import ClusterError, InputError
@@ -93,14 +94,16 @@ class PreparedNetwork(Network):
         *,
         preprocess: Preprocess | None = None,
         postprocess: Postprocess | None = None,
+        hook_timeout: float = HOOK_TIMEOUT,
         with_routes: bool = False,
         priority: Priority | None = None,
     ) -> Generator[Any]:
-        check_map_arguments(items, errors)
+        check_map_arguments(items, errors, hook_timeout)
         self._check_open()
         hooks = None
         if preprocess or postprocess:
-            hooks = put_hooks(Hooks(self._check, preprocess, postprocess))
+            reference = put_hooks(Hooks(self._check, preprocess, postprocess))
+            hooks = ShippedHooks(self._deployment.loader.new_hooks_key(), reference, hook_timeout)
         window = MapWindow(self._deployment)
         options = StreamOptions(
             self._level(priority),
@@ -112,7 +115,7 @@ class PreparedNetwork(Network):
         submit = partial(self._submit, ItemStream(self._deployment, options))
         take = _take_pickle if preprocess else partial(take_inputs, self._check)
         results = window.results(iter(items), take, submit)
-        return self._mapped(window, delivered(results, errors, with_routes))
+        return self._mapped(window, hooks, delivered(results, errors, with_routes))
 
     def call_with_device(self, stage: Stage, function: Callable[..., Any], *arguments: Any) -> Any:
         if (seat := self._deployment.seats.get(stage.actor)) is None:
@@ -122,11 +125,15 @@ class PreparedNetwork(Network):
     def close(self) -> None:
         self._close()
 
-    def _mapped(self, window: MapWindow, results: Iterator[Any]) -> Generator[Any]:
+    def _mapped(
+        self, window: MapWindow, hooks: ShippedHooks | None, results: Iterator[Any]
+    ) -> Generator[Any]:
         try:
             yield from results
         finally:
             self._dispatch.loop.post(self._dispatch.dispatcher.discard, list(window.items))
+            if hooks:
+                self._dispatch.loop.post(self._deployment.release_hooks, hooks.key)
 
     def _submit(self, stream: ItemStream, items: Sequence[WorkItem]) -> None:
         self._check_open()

@@ -90,7 +90,8 @@ def _parts(value: Any) -> Any:
             return (value.func,)
         case ModuleType():
             members = vars(value) if is_user_code(vars(value)) else {}
-            return value.__name__, {n: v for n, v in members.items() if not n.startswith("__")}
+            name = value.__name__.rpartition(".")[2]  # a hook's package is named anew for each job
+            return name, {n: v for n, v in members.items() if not n.startswith("__")}
         case type():
             return _class_parts(value)
         case MappingView():

@@ -2,46 +2,35 @@
 
 import hashlib
 import inspect
-import sys
-import threading
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from shoal.backends.host.failures import describe
-from shoal.backends.host.user_code import import_source
 from shoal.graph.errors import InputError
 from shoal.jobs.fingerprint import fingerprint, is_user_code
-
-_importing = threading.Lock()
+from shoal.jobs.hook_files import HookFiles
 
 
 @dataclass(frozen=True)
 class FileFunction:
-    """A function that travels as its file's source, since boards share no file system."""
+    """A function that travels as its files' source, since boards share no file system."""
 
-    path: str
-    source: bytes
+    files: HookFiles
     name: str
 
     def __call__(self, *arguments: Any) -> Any:
         return self.function(*arguments)
 
-    @cached_property
-    def _module_name(self) -> str:
-        return f"shoal_hook_{hashlib.sha256(self.source).hexdigest()}"
-
     @property
     def function(self) -> Any:
-        """The file runs once in each process, however many of its functions are used."""
-        key = self._module_name
-        with _importing:
-            if key not in sys.modules:
-                import_source(key, self.path, self.source)
-        return getattr(sys.modules[key], self.name, None)
+        return getattr(self.files.module, self.name, None)
+
+    @property
+    def sources(self) -> list[bytes]:
+        return [file.source for file in self.files.files.values()]
 
 
 @dataclass(frozen=True)
@@ -49,7 +38,7 @@ class Hook:
     function: Callable[..., Any]
     description: str  # changes when its source does
     takes_context: bool
-    file: Path | None = None
+    files: tuple[str, ...] = ()
 
     def __call__(self, *arguments: Any) -> Any:
         try:
@@ -60,11 +49,14 @@ class Hook:
     def fingerprint(self) -> str:
         """Changes when its code does, or a value that the code uses."""
         if isinstance(self.function, FileFunction):
-            return fingerprint((self.function.source, self.function.function))
+            return fingerprint((self.function.sources, self.function.function))
         return fingerprint(self.function)
 
     @classmethod
-    def load(cls, given: str | Callable[..., Any], flag: str) -> "Hook":
+    def load(
+        cls, given: str | Callable[..., Any], flag: str, loaded: dict[Path, HookFiles]
+    ) -> "Hook":
+        """`loaded` has the job's files so far, each of which runs once."""
         if callable(given):
             name = getattr(given, "__qualname__", type(given).__qualname__)
             return cls(given, _describe(name, _source(given)), _takes_context(given))
@@ -73,17 +65,18 @@ class Hook:
             raise InputError(f"{flag} takes FILE.py:FUNCTION, not {given!r}")
         path = Path(file)
         try:
-            shipped = FileFunction(str(path.absolute()), path.read_bytes(), name)
-        except OSError as error:
-            raise InputError(f"cannot load {file}: {error.strerror}") from error
-        try:
-            function = shipped.function
+            if (key := path.resolve()) not in loaded:
+                loaded[key] = HookFiles.read(path)
         except (Exception, SystemExit) as error:
-            raise InputError(f"cannot load {file}: {_located(error)}") from error
-        if not callable(function):
+            is_unreadable = isinstance(error, OSError) and error.filename == str(path)
+            cause = getattr(error, "strerror", "") if is_unreadable else _located(error)
+            raise InputError(f"cannot load {file}: {cause}") from error
+        shipped = FileFunction(loaded[key], name)
+        if not callable(shipped.function):
             raise InputError(f"{file} has no function {name}")
-        description = _describe(f"{path.name}:{name}", shipped.source)
-        return cls(shipped, description, _takes_context(function), path)
+        description = _describe(f"{path.name}:{name}", shipped.sources[0])
+        paths = tuple(file.path for file in shipped.files.files.values())
+        return cls(shipped, description, _takes_context(shipped.function), paths)
 
 
 def _located(error: BaseException) -> str:

@@ -156,7 +156,7 @@ class Job:
         )
 
     def files(self) -> Iterator[FileName | None]:
-        yield from (hook.file for hook in self.settings.hooks.values())
+        yield from (file for hook in self.settings.hooks.values() for file in hook.files)
         yield from self.inputs.files()
 
     def read_truth(self, path: Path) -> Truth:

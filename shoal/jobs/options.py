@@ -4,10 +4,13 @@ import math
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
 from typing import Any, Literal, get_args
 
 from shoal.api.arguments import check_count
 from shoal.graph.errors import InputError
+from shoal.jobs.hook_files import HookFiles
 
 FileName = str | os.PathLike[str]
 TaskName = Literal["auto", "classify", "detect", "segment", "raw"]
@@ -45,6 +48,11 @@ class JobOptions:
             raise InputError(f"--crop-fraction must be in (0, 1], not {self.crop_fraction}")
         if self.min_score is not None and not math.isfinite(self.min_score):
             raise InputError(f"--min-score must be a finite number, not {self.min_score}")
+
+    @cached_property
+    def hook_files(self) -> dict[Path, HookFiles]:
+        """Those that have been loaded for the hooks."""
+        return {}
 
     def given(self, *names: str) -> list[str]:
         """The flags, among those named, that were not left out."""

@@ -71,7 +71,7 @@ class Settings:
 
     def _compare_hook(self, flag: str, known: list[str] | None, found: dict[str, str]) -> None:
         if known is None:
-            if flag not in found and self.hooks[flag].file is None:
+            if flag not in found and not self.hooks[flag].files:
                 self._notify(f"the record is too old to show whether the values of {flag} changed")
         elif self._fingerprints[flag][0] in known:
             self._fingerprints[flag] = known

@@ -109,7 +109,7 @@ with shoal.Runtime(address) as runtime, shoal.Runtime(lane_timeout=0.2) as hasty
     subprocess.run([*SHOAL, "cluster", "up", "--address", address, "--name", "head"], check=True)
     assert_same([*results, *stream, waiting.result()], [*expected, expected[7]])
     assert net.stats().items_by_backend == {"Npu": 302}
-    eventually(hasty._controller.is_connected)
+    eventually(lambda: hasty._controller.is_connected() and other._deployment.network.lanes)
     assert_same([other.run(items[3])], [expected[3]])
 print("it went on")
 """

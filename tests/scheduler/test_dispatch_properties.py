@@ -78,7 +78,7 @@ class Dispatching(RuleBasedStateMachine):
                     assert {
                         FailureKind.DEADLINE: item.deadline <= self.now,
                         FailureKind.CLUSTER: self.now >= LANE_TIMEOUT,
-                    }.get(failure.blame, item in self.has_suffered)
+                    }.get(failure.kind, item in self.has_suffered)
                     self.endings[item] += 1
 
     def check_sendable(self, batch):

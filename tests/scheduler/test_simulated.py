@@ -177,7 +177,7 @@ def test_with_no_lane_work_waits_and_then_fails():
     simulation.leave(device)
     (item,) = simulation.submit(network)
     simulation.run()
-    assert item.failure.blame is FailureKind.CLUSTER
+    assert item.failure.kind is FailureKind.CLUSTER
     assert item.ended_at == pytest.approx(60, abs=0.1)
 
 
@@ -225,7 +225,7 @@ def test_an_expired_item_is_not_computed():
     simulation.run(0.1)
     (hurried,) = simulation.submit(network, deadline=0.05)
     simulation.run()
-    assert (hurried.failure.blame, hurried.ended_at) == (FailureKind.DEADLINE, pytest.approx(0.15))
+    assert (hurried.failure.kind, hurried.ended_at) == (FailureKind.DEADLINE, pytest.approx(0.15))
     assert hurried not in device.computed
 
 

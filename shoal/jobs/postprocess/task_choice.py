@@ -62,7 +62,7 @@ class TaskChooser:
             options.refuse(*unused, because="--postprocess makes the rows")
             if options.task != "auto":
                 raise InputError("--task does not apply: --postprocess makes the rows")
-            hook = Hook.load(options.postprocess, "--postprocess")
+            hook = Hook.load(options.postprocess, "--postprocess", options.hook_files)
             return HookTask(self.tensors, hook, self.scores)
         name = self._guess(suffix) if options.task == "auto" else options.task
         if name != "classify":

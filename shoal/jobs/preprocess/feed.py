@@ -62,7 +62,11 @@ def choose_feed(
     check = ItemChecker(model.inputs)
     if options.preprocess is not None:
         options.refuse(*PHOTO_OPTIONS, because="--preprocess makes the inputs")
-        return Feed(model.inputs, check, hook=Hook.load(options.preprocess, "--preprocess"))
+        return Feed(
+            model.inputs,
+            check,
+            hook=Hook.load(options.preprocess, "--preprocess", options.hook_files),
+        )
     _check_arrays(inputs, model.inputs, check, notify)
     if not inputs.has_files:
         options.refuse(*PHOTO_OPTIONS, because="the inputs are arrays, not photos")
