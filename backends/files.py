@@ -1,22 +1,30 @@
 """Temporary folders, and files that are replaced whole or not at all."""
 
 import errno
+import fcntl
 import os
 import shutil
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
 
 @contextmanager
 def scratch_folder() -> Iterator[Path]:
-    """Unlike a `TemporaryDirectory`, it is not removed when a forked child exits."""
+    """Unlike a `TemporaryDirectory`, it is not removed when a forked child exits.
+
+    It is locked, which keeps systemd from removing its files once they are old.
+    """
     folder, owner = Path(tempfile.mkdtemp(prefix="shoal-")), os.getpid()
+    lock = os.open(folder, os.O_RDONLY)
     try:
+        with suppress(OSError):  # not every file system has locks
+            fcntl.flock(lock, fcntl.LOCK_SH)
         yield folder
     finally:
+        os.close(lock)
         if os.getpid() == owner:
             shutil.rmtree(folder, ignore_errors=True)
 

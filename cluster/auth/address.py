@@ -26,6 +26,10 @@ class Address(NamedTuple):
     def __str__(self) -> str:
         return f"{self.host}:{self.port}"
 
+    @property
+    def is_loopback(self) -> bool:
+        return self.resolved().host == LOOPBACK
+
     def resolved(self) -> Self:
         """Ray listens on every interface for any address but 127.0.0.1, even for 127.0.1.1."""
         try:

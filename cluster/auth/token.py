@@ -62,6 +62,15 @@ class Token(str):
         return self.startswith(TLS_MARK)
 
     @property
+    def with_tls(self) -> "Token":
+        return self if self.is_for_tls else Token(TLS_MARK + self)
+
+    @property
+    def choices(self) -> list["Token"]:
+        """A head may have turned TLS on since it gave this out. None is followed to turn it off."""
+        return list(dict.fromkeys([self, self.with_tls]))
+
+    @property
     def fingerprint(self) -> str:
         """Identifies a token without revealing it."""
         return hashlib.sha256(self.encode()).hexdigest()[:8]

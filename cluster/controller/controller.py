@@ -13,10 +13,12 @@ import ray
 
 from shoal.backends.host.plugins import Plugin
 from shoal.backends.host.registry import SHIPPED
+from shoal.cluster.controller.job_table import JobTable
 from shoal.cluster.controller.plugin_registry import Owner, PluginEntry, PluginRegistry
 from shoal.cluster.controller.plugin_store import StoredPlugins, write_plugins
 from shoal.cluster.controller.supervisor import Supervisor
 from shoal.cluster.protocol.host_status import HostStatus
+from shoal.cluster.protocol.job_status import JobStatus
 from shoal.cluster.protocol.state import (
     ActorSpec,
     BackendSettings,
@@ -28,6 +30,7 @@ from shoal.cluster.protocol.state import (
 )
 from shoal.cluster.ray_runtime import GPU_LABEL
 from shoal.cluster.ray_runtime.node import HEAD_RESOURCE, ended_jobs
+from shoal.cluster.ray_runtime.versions import refusals
 from shoal.graph.errors import BackendError, ClusterError
 
 MONITOR_SECONDS = 0.5
@@ -53,6 +56,7 @@ class Controller:
         self._host_status: dict[str, HostStatus] = {}
         self._leases: dict[str, Lease] = {}
         self._registry = PluginRegistry()
+        self._jobs = JobTable()
         self._record: Path | None = None
         self._stored: StoredPlugins = []
         self._supervisors: dict[tuple[Board, ActorSpec], Supervisor] = {}
@@ -146,6 +150,20 @@ class Controller:
 
     async def host_status(self) -> dict[str, HostStatus]:
         return self._host_status
+
+    async def report_job(self, job: JobStatus) -> bool:
+        return self._jobs.report(job)
+
+    async def cancel_job(self, id: str) -> None:
+        self._jobs.cancel(id)
+
+    async def jobs(self) -> list[JobStatus]:
+        return self._jobs.jobs()
+
+    async def refused_boards(self) -> dict[str, str]:
+        """Why each was, but for those that have joined since."""
+        names = {board.name for board in self._boards.values()}
+        return {name: reason for name, reason in refusals().items() if name not in names}
 
     async def leave(self, node: str) -> None:
         """Drains a board. If that is the head, it drains them all, and the cluster ends."""

@@ -39,7 +39,7 @@ _Actor = ray.remote(
 
 class _Hung(Exception):
     def __init__(self, seconds: float, task: str = "") -> None:
-        super().__init__(f"it hung{task and ' in '}{task}, past its timeout of {seconds:g} s")
+        super().__init__(f"it hung{task and ' in '}{task} past its timeout of {seconds:g} s")
         self.seconds = seconds
 
 

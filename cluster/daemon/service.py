@@ -5,18 +5,20 @@ Ray may end any process that is connected to it, so this one never is.
 
 import logging
 import os
+import shutil
 import signal
 import subprocess
-import tempfile
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from shoal.cluster.auth.address import Address
 from shoal.cluster.auth.token import Token, home, private_folder
+from shoal.cluster.daemon.logs import trim_file
 from shoal.cluster.daemon.pidfile import check_not_running, register
 from shoal.cluster.ray_runtime.processes import pipe_to_parent, spawn
 from shoal.graph.errors import ClusterError, ShoalError
@@ -52,9 +54,11 @@ def run_service(config: BoardConfig, joined: Callable[[], None]) -> None:
         _serve(config, joined)
         while True:
             time.sleep(RETRY_SECONDS)
+            trim_file(config.log)
             if config.is_head or _answers(config.head):
                 try:
-                    _serve(config, lambda: log.info("back in the cluster at %s", config.head))
+                    back = partial(log.info, "back in the cluster at %s", config.head)
+                    _serve(_with_saved_tls(config), back)
                 except ClusterError as error:
                     log.warning("%s", error)
                     time.sleep(REFUSED_SECONDS)
@@ -63,7 +67,7 @@ def run_service(config: BoardConfig, joined: Callable[[], None]) -> None:
 def run_in_background(config: BoardConfig) -> None:
     """Returns once the board is in its cluster."""
     check_not_running(config.name)
-    with config.log.open("w") as output:
+    with config.log.open("a") as output:
         service, pipe = _spawn("shoal.cluster.daemon.service", config, stdout=output, stderr=output)
     try:
         _wait_until_joined(pipe, config)
@@ -85,8 +89,8 @@ def as_child(work: Callable[[BoardConfig, Connection], None]) -> None:
 
 def _serve(config: BoardConfig, joined: Callable[[], None]) -> None:
     """Runs the agent once. Closing the pipe tells it to drain and leave."""
-    with tempfile.TemporaryDirectory(prefix="shoal-", ignore_cleanup_errors=True) as scratch:
-        board, pipe = _spawn("shoal.cluster.daemon.agent", config, {"TMPDIR": scratch})
+    with _run_folder(config.name) as scratch:
+        board, pipe = _spawn("shoal.cluster.daemon.agent", config, {"TMPDIR": str(scratch)})
         try:
             with pipe:
                 _wait_until_joined(pipe, config)
@@ -97,6 +101,17 @@ def _serve(config: BoardConfig, joined: Callable[[], None]) -> None:
                 board.wait(STOP_SECONDS)
             board.kill()
             board.wait()
+
+
+@contextmanager
+def _run_folder(name: str) -> Iterator[Path]:
+    """For certificates, sockets and Ray's logs. Systems remove old files from their `/tmp`."""
+    shutil.rmtree(private_folder("run") / name, ignore_errors=True)  # left by a power cut
+    folder = private_folder("run", name)
+    try:
+        yield folder
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 def _spawn(
@@ -119,6 +134,12 @@ def _receive(pipe: Connection, otherwise: str) -> str | None:
     except (EOFError, ConnectionError):
         return otherwise
     return word
+
+
+def _with_saved_tls(config: BoardConfig) -> BoardConfig:
+    """Once its head has used TLS, a board never tries without."""
+    secured = config.token.with_tls
+    return config._replace(token=secured) if Token.stored() == secured else config
 
 
 def _answers(head: Address) -> bool:

@@ -203,7 +203,7 @@ class ControllerClient:
         with self._condition:
             if self.has_ended:
                 return
-            if self._cause:
+            if self._cause and self._timeout:
                 log.warning("back in the cluster at %s", self.head)
             self.error = self._cause = None
             self._openings += 1

@@ -14,8 +14,8 @@ STATUS_VERSION = 1
 
 
 @contextmanager
-def controller_at(address: str) -> Iterator[ControllerClient]:
-    with connected(address), closing(ControllerClient(BackendSettings())) as controller:
+def controller_at(address: str, timeout: float = 0.0) -> Iterator[ControllerClient]:
+    with connected(address), closing(ControllerClient(BackendSettings(), timeout)) as controller:
         yield controller
 
 
@@ -35,7 +35,14 @@ def cluster_status(controller: ControllerClient) -> dict[str, Any]:
         }
         for board in sorted(view.boards, key=lambda board: (not board.is_head, board.name))
     ]
-    return {"version": STATUS_VERSION, "address": controller.head, "boards": boards}
+    refused = sorted(controller.ask("refused_boards").items())
+    return {
+        "version": STATUS_VERSION,
+        "address": controller.head,
+        "boards": boards,
+        "refused": [{"name": name, "reason": reason} for name, reason in refused],
+        "jobs": [job._asdict() for job in controller.ask("jobs")],
+    }
 
 
 def _backend(seat: Seat) -> dict[str, Any]:

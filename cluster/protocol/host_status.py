@@ -14,9 +14,10 @@ class HostStatus(NamedTuple):
     free_memory_bytes: int
     celsius: float | None  # in its hottest zone
     load: float  # runnable processes, over the last minute
+    shoal_version: str
 
 
-def read_host_status(root: Path = Path("/")) -> HostStatus:
+def read_host_status(shoal_version: str, root: Path = Path("/")) -> HostStatus:
     memory = machine_memory()
     available = (root / "proc/meminfo").read_text().partition("MemAvailable:")[2].split()[0]
     millidegrees = []
@@ -25,4 +26,6 @@ def read_host_status(root: Path = Path("/")) -> HostStatus:
             millidegrees.append(int(zone.read_text()))
     celsius = max(millidegrees) / 1000 if millidegrees else None
     free = min(int(available) << 10, memory)
-    return HostStatus(usable_cores(), memory, free, celsius, round(os.getloadavg()[0], 2))
+    return HostStatus(
+        usable_cores(), memory, free, celsius, round(os.getloadavg()[0], 2), shoal_version
+    )

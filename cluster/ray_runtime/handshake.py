@@ -4,7 +4,7 @@ import os
 import socket
 import ssl
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 
 from ray.exceptions import AuthenticationError, RayError
 
@@ -13,10 +13,9 @@ from shoal.cluster.auth.address import Address
 from shoal.cluster.auth.token import Token
 from shoal.cluster.ray_runtime.node import (
     configured,
-    head_versions,
-    own_versions,
     ray_has_credentials,
 )
+from shoal.cluster.ray_runtime.versions import head_versions, mismatch, record_refusal
 from shoal.graph.errors import ClusterError
 
 # A client's preface in HTTP/2, which gRPC uses. A server answers with a frame of settings.
@@ -43,13 +42,17 @@ def using_token(token: Token, ip: str) -> Iterator[None]:
 
 def credentials() -> list[Token | None]:
     """What a driver may try: Shoal's token, and None for the settings of a plain Ray cluster."""
-    found: list[Token | None] = [token] if (token := Token.stored()) else []
+    found: list[Token | None] = [*token.choices] if (token := Token.stored()) else []
     return [None, *found] if RAY_CREDENTIALS & os.environ.keys() else [*found, None]
 
 
 @contextmanager
-def authenticated(head: Address, choices: Sequence[Token | None]) -> Iterator[str]:
-    """Uses the first credentials that the head accepts. Yields our address on its network."""
+def authenticated(
+    head: Address, choices: Sequence[Token | None], board: str | None = None
+) -> Iterator[tuple[str, Token | None]]:
+    """Uses the first credentials that the head accepts. Yields them, after our address on its
+    network. If a `board` has other versions, the head is told.
+    """
     refusals = {}
     for token in choices:
         with ExitStack() as held:
@@ -61,8 +64,8 @@ def authenticated(head: Address, choices: Sequence[Token | None]) -> Iterator[st
                 except ClusterError as refusal:
                     refusals[token] = refusal
                     continue
-            _check_versions(head, versions)
-            yield ip
+            _check_versions(head, versions, board)
+            yield ip, token
             return
     raise refusals[max(refusals, key=bool)]
 
@@ -108,15 +111,11 @@ def _secured(connection: socket.socket) -> socket.socket:
     return context.wrap_socket(connection)
 
 
-def _check_versions(head: Address, theirs: dict[str, str]) -> None:
+def _check_versions(head: Address, theirs: dict[str, str], board: str | None) -> None:
     if not theirs:
         raise ClusterError(f"the head at {head} is still starting: try again")
-    for name, mine in own_versions().items():
-        stated = theirs.get(name, mine)
-        parts = 2 if name == "Python" else None
-        if stated.split(".")[:parts] != mine.split(".")[:parts]:
-            wanted = ".".join(stated.split(".")[:parts])
-            raise ClusterError(
-                f"the head at {head} has {name} {stated}, and this machine has {name} {mine}: "
-                f"install {name} {wanted} here"
-            )
+    if difference := mismatch(theirs):
+        if board:
+            with suppress(RayError):
+                record_refusal(head, board, f"the head {mismatch(theirs, board)} there")
+        raise ClusterError(f"the head at {head} {difference} here")

@@ -1,9 +1,6 @@
 """Starts a Ray node that contacts no outside address, and attaches a driver to it."""
 
-import importlib.metadata
-import json
 import os
-import platform
 import re
 import socket
 import subprocess
@@ -20,7 +17,6 @@ from typing import Any
 
 import ray
 from ray import _raylet
-from ray._common.usage.usage_constants import CLUSTER_METADATA_KEY
 from ray._private import auto_init_hook, ray_constants, services, state, worker
 from ray._private.node import Node
 from ray._private.parameter import RayParams
@@ -29,14 +25,15 @@ from ray.thirdparty_files import psutil
 
 from shoal.backends.files import scratch_folder
 from shoal.cluster.auth.address import CONNECT_SECONDS, LOOPBACK, Address
+from shoal.cluster.ray_runtime.versions import VERSION_KEY, own_versions
 
 # Ray starts this many workers ahead of need: one for the controller and one for the first backend.
 # Actors claim a hundredth of a CPU each, so the number limits nothing else.
 EARLY_WORKERS = 2
 UNREGISTER_SECONDS = 1.0
+MAX_SOCKET_FOLDER = 95  # a socket's whole path may have 107 bytes
 SILENCE_SECONDS = 10  # after which the head counts as lost
 HEAD_RESOURCE = "node:__internal_head__"
-VERSION_KEY = b"shoal version"
 # The raylet waits to hear which ports its agents chose.
 AGENT_PORTS = (
     _raylet.METRICS_AGENT_PORT_NAME,
@@ -189,6 +186,10 @@ def running_node(
     config = SYSTEM_CONFIG | (HEALTH_CHECKS if role is Role.HEAD else NO_HEALTH_CHECKS)
     with ExitStack() as held:
         folder = str(held.enter_context(scratch_folder()))
+        sockets = folder
+        if len(os.fsencode(folder)) > MAX_SOCKET_FOLDER:
+            held.callback(os.close, descriptor := os.open(folder, os.O_RDONLY))
+            sockets = f"/proc/{os.getpid()}/fd/{descriptor}"
         parameters = RayParams(
             node_ip_address=ip,
             node_name=name or socket.gethostname(),
@@ -199,8 +200,8 @@ def running_node(
             num_gpus=0,
             object_store_memory=max(store_bytes, ray_constants.OBJECT_STORE_MINIMUM_MEMORY_BYTES),
             temp_dir=folder,
-            raylet_socket_name=f"{folder}/raylet",
-            plasma_store_socket_name=f"{folder}/store",
+            raylet_socket_name=f"{sockets}/raylet",
+            plasma_store_socket_name=f"{sockets}/store",
             no_monitor=True,
             include_log_monitor=False,
             include_dashboard=False,
@@ -284,23 +285,6 @@ def ray_has_credentials() -> bool:
         return True
     loader = _raylet.AuthenticationTokenLoader.instance()
     return bool(loader.has_token(ignore_auth_mode=True))
-
-
-def own_versions() -> dict[str, str]:
-    shoal = importlib.metadata.version("shoal")
-    return {"Shoal": shoal, "Ray": ray.__version__, "Python": platform.python_version()}
-
-
-def head_versions(head: Address) -> dict[str, str]:
-    """The versions that it reports: none while it starts, and no Shoal if it is a plain Ray."""
-    ask = _raylet.GcsClient(address=str(head)).internal_kv_get
-    versions = {}
-    if metadata := ask(CLUSTER_METADATA_KEY, ray_constants.KV_NAMESPACE_CLUSTER, CONNECT_SECONDS):
-        stated = json.loads(metadata)
-        versions = {"Ray": stated["ray_version"], "Python": stated["python_version"]}
-    if shoal := ask(VERSION_KEY, None, CONNECT_SECONDS):
-        versions["Shoal"] = shoal.decode()
-    return versions
 
 
 def ended_jobs() -> set[str]:

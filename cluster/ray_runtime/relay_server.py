@@ -67,7 +67,7 @@ class RelayServer:
         if self._node:
             return
         with ExitStack() as joining:
-            ip = joining.enter_context(authenticated(head, credentials()))
+            ip, _ = joining.enter_context(authenticated(head, credentials()))
             node = joining.enter_context(running_node(Role.DRIVER, head, node_resources(), ip))
             joining.enter_context(attached(*node.endpoint))
             self._resources.push(joining.pop_all())

@@ -4,7 +4,7 @@ import math
 import os
 from collections.abc import Collection, Iterable, Mapping
 from numbers import Integral, Real
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 from shoal.backends.backend import ModelFile
 from shoal.backends.host.device import Artifact
@@ -17,6 +17,7 @@ PathLike = str | os.PathLike[str]
 ModelSource = Model | PathLike | bytes
 Key = TypeVar("Key")
 Value = TypeVar("Value")
+Priority = Literal["low", "medium", "high"]
 
 
 def as_model(source: ModelSource) -> Model:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, get_args
 
 import shoal
-from shoal.api.arguments import PathLike, check_choice, check_count
+from shoal.api.arguments import PathLike, Priority, check_choice, check_count
 from shoal.api.network import Network
 from shoal.graph.errors import InputError
 from shoal.graph.model import Model
@@ -30,6 +30,7 @@ class NetworkOptions:
     preference: Preference | None = None
     backend_options: Mapping[str, Mapping[str, Any]] | None = None
     artifacts: Mapping[str, PathLike] | None = None
+    priority: Priority = "medium"
 
     def __post_init__(self) -> None:
         for name in ("threads", "batch_size", "boards"):
@@ -37,6 +38,7 @@ class NetworkOptions:
         for name in ("address", "boards", "preference"):
             if self.in_process and getattr(self, name):
                 raise InputError(f"--in-process and {flag(name)} exclude each other")
+        check_choice(self.priority, get_args(Priority), "--priority")
         if self.preference is not None:
             check_choice(self.preference, get_args(Preference), "--preference")
 
@@ -69,6 +71,7 @@ def open_network(
             options.backends,
             preference=options.preference or "throughput",
             boards=first_boards(runtime.boards, options.boards),
+            priority=options.priority,
             wait_for_gpus=wait_for_gpus,
             **compiling,
         )

@@ -6,9 +6,9 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Se
 from concurrent.futures import Executor, Future
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
-from shoal.api.arguments import PathLike, check_choice, seconds
+from shoal.api.arguments import PathLike, Priority, check_choice, seconds
 from shoal.api.buffers import Buffer, Contents, targets
 from shoal.api.chunks import size_of, take_inputs
 from shoal.api.items import ItemChecker, Outputs, check_map_arguments, conform, delivered
@@ -28,8 +28,6 @@ from shoal.graph.ir import Array, Tensor
 from shoal.graph.model import Model
 from shoal.scheduler.dispatch.state import PRIORITIES, WorkItem
 from shoal.scheduler.plan import Stage
-
-Priority = Literal["low", "medium", "high"]
 
 
 class PreparedNetwork(Network):

@@ -15,6 +15,7 @@ import shoal
 from shoal.api.arguments import (
     ModelSource,
     PathLike,
+    Priority,
     as_model,
     check_choice,
     check_count,
@@ -29,7 +30,7 @@ from shoal.api.arguments import (
 from shoal.api.buffers import Buffer
 from shoal.api.capabilities import Capability, Support, capabilities, supported_operations
 from shoal.api.model_cache import CacheEntry, Token
-from shoal.api.remote import PreparedNetwork, Priority
+from shoal.api.remote import PreparedNetwork
 from shoal.backends.host.device import Artifact
 from shoal.backends.host.plugins import Plugin
 from shoal.backends.host.registry import BUILT_IN, SHIPPED

@@ -63,6 +63,10 @@ def kilobytes(file: str, field: str) -> int:
     return int(found[1]) if found else 0
 
 
+def system_paths(pattern: str) -> list[Path]:
+    return sorted(ROOT.glob(pattern))
+
+
 def system_file(path: str | Path) -> str:
     """Empty where this kernel has no such file."""
     try:

@@ -56,11 +56,15 @@ def host_and_port(ctx: click.Context, parameter: click.Parameter, text: str | No
     return text
 
 
-def _head(ctx: click.Context, parameter: click.Parameter, address: str | None) -> str:
+def _any_head(ctx: click.Context, parameter: click.Parameter, address: str | None) -> str | None:
     from shoal.cluster.daemon.pidfile import running
 
     address = host_and_port(ctx, parameter, address)
-    if known := address or next((board.head for board in reversed(running())), None):
+    return address or next((board.head for board in reversed(running())), None)
+
+
+def _head(ctx: click.Context, parameter: click.Parameter, address: str | None) -> str:
+    if known := _any_head(ctx, parameter, address):
         return known
     raise click.ClickException("this machine is in no cluster: give --address, or start one")
 
@@ -86,6 +90,13 @@ cluster = click.option(
     metavar="HOST:PORT",
     callback=_head,
     help="The cluster's head.  [default: that of the cluster which this machine is in]",
+)
+
+any_cluster = click.option(
+    "--address",
+    metavar="HOST:PORT",
+    callback=_any_head,
+    help="The cluster's head.  [default: that of the cluster which this machine is in, if any]",
 )
 
 in_process = click.option("--in-process", is_flag=True, help="Run in this process, without Ray.")

@@ -9,6 +9,7 @@ from rich.table import Table
 
 from shoal.cli.display import err, print_table, remark, say
 from shoal.cli.status import Status
+from shoal.cluster.protocol.job_status import JobStatus
 from shoal.jobs import Accuracy, Progress, Summary
 from shoal.jobs.sources.inputs import describe_skipped
 from shoal.wording import count
@@ -33,6 +34,9 @@ class ProgressLine:
 
     def __call__(self, progress: Progress) -> None:
         self._latest = progress
+        self.show(progress, progress.seconds)
+
+    def show(self, progress: Progress | JobStatus, seconds: float) -> None:
         if err.is_interactive:
             line = Table.grid(padding=(0, 1))
             line.add_column(no_wrap=True)
@@ -41,10 +45,10 @@ class ProgressLine:
                 ProgressBar(progress.total, progress.finished, BAR_WIDTH), _words(progress)
             )
             self._live.update(line, refresh=True)
-        elif progress.ran and progress.seconds >= self._next_log:
+        elif progress.rate and seconds >= self._next_log:
             remark(_words(progress))
             least, most = LOG_SECONDS
-            self._next_log = progress.seconds + min(max(progress.seconds / 5, least), most)
+            self._next_log = seconds + min(max(seconds / 5, least), most)
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         self._live.stop()
@@ -53,7 +57,7 @@ class ProgressLine:
             remark(f"{latest.finished:,} done, {left:,} left: run it again to continue")
 
 
-def _words(progress: Progress) -> str:
+def _words(progress: Progress | JobStatus) -> str:
     words = [f"{progress.finished:,} of {progress.total:,}"]
     if progress.failed:
         words.append(f"{progress.failed:,} failed")

@@ -15,7 +15,14 @@ from typing import Literal, NamedTuple
 from packaging.requirements import Requirement
 
 from shoal.backends.cache import cache_folder
-from shoal.bench.machine import installed, kilobytes, system_file, this_machine, versions
+from shoal.bench.machine import (
+    installed,
+    kilobytes,
+    system_file,
+    system_paths,
+    this_machine,
+    versions,
+)
 from shoal.wording import count, size
 
 VERSION = 1
@@ -25,7 +32,8 @@ LEAST_DISK = 200e6
 PROBE_SECONDS = 120
 SHARED_MEMORY = Path("/dev/shm")
 CPUS = "sys/devices/system/cpu"
-THROTTLED = "sys/devices/platform/soc/soc:firmware/get_throttled"  # a Raspberry Pi's
+# A Raspberry Pi's. The firmware's node is under `soc` on a Pi 4, and `soc@ADDRESS` on a Pi 5.
+THROTTLED = "sys/devices/platform/*/*firmware/get_throttled"
 UNDER_VOLTAGE, TOO_HOT = 0x10001, 0xE000E  # now, or since it started
 
 KERNELS = """
@@ -100,7 +108,7 @@ def cores() -> Iterator[Finding]:
 
 
 def power() -> Iterator[Finding]:
-    flags = int(system_file(THROTTLED) or "0", 16)
+    flags = max((int(system_file(path) or "0", 16) for path in system_paths(THROTTLED)), default=0)
     if flags & UNDER_VOLTAGE:
         fix = "use a stronger power supply, and a short, thick cable"
         yield Finding("power", "problem", "the voltage has dropped, which slows the cores", fix)

@@ -3,16 +3,25 @@
 import os
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, suppress
+from contextlib import closing, nullcontext, suppress
 from dataclasses import replace
+from functools import partial
 from itertools import chain, islice
 from pathlib import Path
 from time import monotonic
 from typing import Any
 
-from shoal.api.arguments import ModelSource, as_model, check_count
+from shoal.api.arguments import (
+    ModelSource,
+    Priority,
+    as_model,
+    check_count,
+    check_hook_timeout,
+    several,
+)
 from shoal.api.network import Network
 from shoal.api.opening import NetworkOptions, open_network
+from shoal.backends.host.hook_pool import HOOK_TIMEOUT
 from shoal.destinations import check_distinct, check_inputs_survive, check_writable, network_files
 from shoal.graph.errors import InputError, ItemError, ShoalError
 from shoal.graph.model import Model
@@ -21,6 +30,7 @@ from shoal.jobs.options import FileName, JobOptions
 from shoal.jobs.postprocess.task_choice import TaskChooser
 from shoal.jobs.postprocess.tasks import Answer, Classify, Raw
 from shoal.jobs.preprocess.feed import choose_feed
+from shoal.jobs.reporter import new_status, reporting
 from shoal.jobs.settings import Settings
 from shoal.jobs.sinks.paths import Paths
 from shoal.jobs.sinks.record import Entry
@@ -29,6 +39,7 @@ from shoal.jobs.sinks.saver import Saver
 from shoal.jobs.sources.inputs import find_inputs
 from shoal.jobs.sources.items import Id, Item
 from shoal.jobs.summary import Progress, Summary
+from shoal.scheduler.plan import Route
 from shoal.scheduler.stats import Stats
 from shoal.trace import tracing
 from shoal.wording import Notify, count, listing
@@ -47,6 +58,10 @@ def run_job(
     retry_failed: bool = False,
     keep_rows: bool = False,
     prune: bool = False,
+    redo: str | Sequence[str] = (),
+    hook_timeout: float = HOOK_TIMEOUT,
+    priority: Priority = "medium",
+    job_id: str | None = None,
     trace: FileName | None = None,
     backends: Sequence[str] | None = None,
     address: str | None = None,
@@ -59,9 +74,13 @@ def run_job(
     """Does what `shoal run` does, with its flags as keywords. Calling it again resumes.
 
     It prints nothing. `notify` gets the lines that the command would print before the work
-    starts, and `progress` is called a few times a second, from another thread.
+    starts, and `progress` is called a few times a second, from another thread. A cluster lists
+    the job as `job_id`.
     """
     check_count(limit, "--limit")
+    check_hook_timeout(hook_timeout, "--hook-timeout")
+    if overwrite and redo:
+        raise InputError("--overwrite and --redo exclude each other")
     paths, chosen = Paths.beside(results), JobOptions(**options)
     if overwrite and keep_rows:
         raise InputError("--overwrite and --keep-rows exclude each other")
@@ -69,7 +88,7 @@ def run_job(
     check_writable([trace])
     if trace and Path(trace).resolve().is_relative_to(paths.masks.resolve()):
         raise InputError(f"cannot write {trace}: its folder is for the masks")
-    where = NetworkOptions(backends, address, in_process, plugin_dirs)
+    where = NetworkOptions(backends, address, in_process, plugin_dirs, priority=priority)
     notices = Notices(notify)
     job = Job(as_model(model), inputs, paths, chosen, notices.add)
     check_inputs_survive(
@@ -81,14 +100,20 @@ def run_job(
     store = Results(paths, job.inputs, job.task, job.settings, overwrite=overwrite, prune=prune)
     with closing(store):
         if not overwrite:
-            store.resume(total, retry_failed=retry_failed, keep_rows=keep_rows)
+            store.resume(total, retry_failed=retry_failed, keep_rows=keep_rows, redo=several(redo))
+        if redo:
+            notices.add(
+                f"redoing {count(store.redone, 'row')} made by {' or '.join(several(redo))}"
+            )
         run = Run(job, store, total, progress)
         stats = None
         if run.left:
             with open_network(job.model, where, wait_for_gpus=False) as network:
                 notices.release()
-                with tracing(network, trace):
-                    run.stream(network)
+                status = new_status(job.model.name, paths.results, priority, job_id)
+                reporter = address and reporting(address, status, run.progress, network.close)
+                with reporter or nullcontext(), tracing(network, trace):
+                    run.stream(network, hook_timeout)
                 stats = network.stats()
                 # An embedded Ray ends with the job, so short jobs alone would never fill the cache.
                 gpus = {stage.backend for stage in network.loading if stage.device_type == "gpu"}
@@ -147,10 +172,10 @@ class Job:
             own=paths.own(),
             notify=notify,
         )
-        self._heads = TaskChooser(model, options, notify)
-        classifier = self._heads.scores is not None
+        self._tasks = TaskChooser(model, options, notify)
+        classifier = self._tasks.scores is not None
         self.feed = choose_feed(model, self.inputs, options, classifier=classifier, notify=notify)
-        self.task = self._heads.task(paths.suffix)
+        self.task = self._tasks.task(paths.suffix)
         self.settings = Settings(
             model, self.inputs, self.feed, self.task, paths.results.parent, notify
         )
@@ -163,7 +188,7 @@ class Job:
         if isinstance(self.task, Classify):
             labels = self.task.labels
         elif isinstance(self.task, Raw) and self.task.scores:
-            labels = self._heads.class_labels()
+            labels = self._tasks.class_labels()
             self.task = replace(self.task, has_truth=True)
         else:
             raise InputError("--truth scores classifiers: models with one vector of scores")
@@ -185,6 +210,7 @@ class Run:
         self._report = report
         self._sent: deque[tuple[int, Item]] = deque()
         self._started = monotonic()
+        self._backends: set[str] = set()
         self._unreadable: list[Id] = []  # items that kept their earlier rows
         self._tell_of_missing(store.missing)
         if kept := len(store.states) - total - store.states.count(State.LEFT, total):
@@ -210,19 +236,24 @@ class Run:
         seconds = monotonic() - self._started
         return Progress(self.total, self.total - left, failed, self.left - left, seconds)
 
-    def stream(self, network: Network) -> None:
-        job, store = self._job, self._store
+    def stream(self, network: Network, hook_timeout: float) -> None:
+        job, store, self._backends = self._job, self._store, set(network.backends)
         store.start()
         self._started = monotonic()
         try:
-            with Saver(store.save, self._tick) as saver:
+            with Saver(store.save, partial(self._tick, network)) as saver:
                 answers = network.map(
-                    self._read(), errors="return", preprocess=job.feed, postprocess=job.task
+                    self._read(),
+                    errors="return",
+                    preprocess=job.feed,
+                    postprocess=job.task,
+                    hook_timeout=hook_timeout,
+                    with_routes=True,
                 )
                 with closing(answers):
-                    for answer in answers:
+                    for answer, route in answers:
                         position, item = self._sent.popleft()
-                        saver.add(position, self._entry(item, answer))
+                        saver.add(position, self._entry(item, answer, route))
         except BaseException:
             with suppress(ShoalError):  # a full disk, say: the first error is the one to tell
                 store.finish()
@@ -248,19 +279,22 @@ class Run:
             self._sent.append((position, item))
             yield content
 
-    def _entry(self, item: Item, answer: Answer | ItemError) -> Entry:
+    def _entry(self, item: Item, answer: Answer | ItemError, route: Route) -> Entry:
         if isinstance(answer, ItemError):
             answer = Answer.failure(answer)
         try:
-            entry = self._store.entry(item, answer)
+            entry = self._store.entry(item, answer, route)
         except (TypeError, ValueError) as error:
             answer = Answer.failure(f"the result cannot be stored: {error}")
-            entry = self._store.entry(item, answer)
+            entry = self._store.entry(item, answer, route)
         if answer.failed and len(self.errors) < ERRORS_SHOWN:
             self.errors.append((item.id, answer.fields["error"]))
         return entry
 
-    def _tick(self) -> None:
+    def _tick(self, network: Network) -> None:
+        before, self._backends = self._backends, set(network.backends)
+        for name in sorted(before ^ self._backends):
+            self._job.notify(f"{name} {'left' if name in before else 'joined'}")
         if self._report:
             self._report(self.progress())
 

@@ -52,8 +52,9 @@ def test_a_slow_governor_is_noted(board):
 
 
 @pytest.mark.parametrize(("flags", "fixes"), [("0", []), ("50005", ["supply"]), ("80008", ["fan"])])
-def test_a_throttled_pi_is_a_problem(board, flags, fixes):
-    write(doctor.THROTTLED, f"{flags}\n")
+@pytest.mark.parametrize("soc", ["soc", "soc@107c000000"])
+def test_a_throttled_pi_is_a_problem(board, flags, fixes, soc):
+    write(f"sys/devices/platform/{soc}/{soc}:firmware/get_throttled", f"{flags}\n")
     assert [w for f in doctor.power() for w in ("supply", "fan") if w in f.fix] == fixes
 
 

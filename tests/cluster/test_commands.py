@@ -150,7 +150,7 @@ def refusal(address, token):
         return str(error)
 
 def as_version(name, version):
-    stated = node.head_versions
+    stated = versions.head_versions
     handshake.head_versions = lambda head: stated(head) | {name: version}
     try:
         return refusal(head, token)
@@ -169,7 +169,7 @@ print(json.dumps({
     "Ray": as_version("Ray", "2.1.0"),
     "Python": as_version("Python", "3.1.4"),
     "patch": as_version("Python", "%d.%d.99" % sys.version_info[:2]),
-    "own": node.own_versions(),
+    "own": versions.own_versions(),
 }))
 """
 

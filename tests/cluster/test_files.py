@@ -62,12 +62,12 @@ def test_the_record_of_plugins_keeps_its_format(tmp_path, caplog):
 def test_a_host_status_gives_the_hottest_zone_that_answers(tmp_path):
     (tmp_path / "proc").mkdir()
     (tmp_path / "proc/meminfo").write_text("MemFree:  1 kB\nMemAvailable:   2048 kB\n")
-    assert read_host_status(tmp_path).celsius is None
+    assert read_host_status("1.0", tmp_path).celsius is None
     for number, reading in enumerate(["48312\n", "", "61500\n"]):
         zone = tmp_path / f"sys/class/thermal/thermal_zone{number}"
         zone.mkdir(parents=True)
         (zone / "temp").write_text(reading)
-    status = read_host_status(tmp_path)
+    status = read_host_status("1.0", tmp_path)
     assert (status.celsius, status.free_memory_bytes) == (61.5, 2 << 20)
 
 

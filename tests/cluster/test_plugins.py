@@ -1,6 +1,8 @@
 """Plug-ins that come, go and misbehave, on the embedded Ray."""
 
 import os
+import re
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -70,11 +72,15 @@ def test_each_device_has_an_actor_and_clearing_unplugs_them(runtime, tmp_path):
 @pytest.mark.parametrize(
     ("source", "timeout", "reason"),
     [
-        (SEGFAULT, 60, "disabled after repeated failures: its process died as it started"),
+        (
+            SEGFAULT,
+            60,
+            "disabled after repeated failures: its process died of SIGSEGV as it started",
+        ),
         (
             HANG_WITH_THE_GIL,
             1,
-            "disabled after repeated failures: it hung for over 1 s as it started",
+            "disabled after repeated failures: it hung past its timeout of 1 s as it started",
         ),
     ],
 )
@@ -123,18 +129,44 @@ def __init__(self):
     )
     runtime.plug(path)
     net = runtime.prepare(chain(), ["Hung", "CpuRef"])
+    assert {backend for _, backend in net.placement} == {"CpuRef"}
+    assert net.fallbacks[0].reason == "it hung in supports past its timeout of 1 s"
+    eventually(lambda: seats(runtime, "Hung")[0].state is SeatState.READY)
+    net = runtime.prepare(chain(), ["Hung", "CpuRef"])
     assert {backend for _, backend in net.placement} == {"Hung"}
     assert len(lives.read_text().split()) == 2
     assert_same(list(net.map(numbered(3))), expected(3))
     while seats(runtime, "Hung")[0].state is not SeatState.ABSENT:
         with runtime.prepare(chain(), ["Hung", "CpuRef"]) as net:
             assert_same(list(net.map(numbered(3))), expected(3))
-    assert (
-        seats(runtime, "Hung")[0].reason == "disabled after repeated failures: it hung for over 1 s"
-    )
+    reason = seats(runtime, "Hung")[0].reason
+    assert re.fullmatch("disabled after repeated failures: it hung.* its timeout of 1 s", reason)
     pids = lives.read_text().split()
     assert len(pids) == 4
     eventually(lambda: not any(Path("/proc", pid).exists() for pid in pids))
+
+
+def test_the_signal_that_ends_one_is_named(runtime, tmp_path):
+    runtime.plug(plugin(tmp_path, "Wild", compiling="import ctypes; ctypes.string_at(0)"))
+    with pytest.raises(shoal.PlacementError, match="its process died of SIGSEGV"):
+        runtime.prepare(chain(), ["Wild"])
+
+
+def test_compiling_does_not_hold_up_inference(runtime, tmp_path):
+    began, go_on = tmp_path / "began", tmp_path / "go on"
+    compiling = f"""
+while len(graph.nodes) == 2 and not os.path.exists({str(go_on)!r}):
+    open({str(began)!r}, "w").close()
+    time.sleep(0.05)
+"""
+    runtime.plug(plugin(tmp_path, "Busy", compiling=compiling))
+    net = runtime.prepare(chain(), ["Busy"])
+    with ThreadPoolExecutor(1) as thread:
+        other = thread.submit(runtime.prepare, chain(2), ["Busy"])
+        eventually(began.exists)
+        assert_same([net.submit(numbered(1)[0]).result(20)], expected(1))
+        go_on.touch()
+        assert {backend for _, backend in other.result().placement} == {"Busy"}
 
 
 def test_one_that_dies_of_a_question_does_not_silence_the_others(runtime, tmp_path):

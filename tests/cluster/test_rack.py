@@ -31,8 +31,10 @@ def prepare(item):
     assert not os.listdir({inputs!r}) or socket.gethostname() == "desk"
     marks = pathlib.Path({marks!r})
     (marks / f"{{socket.gethostname()}} {{os.getpid()}}").touch()
+    number = 100 * int(item.flat[0]) + int(item.flat[1])
+    if (marks / f"hang {{number}}").exists():
+        time.sleep(1e6)
     if (marks / "slow").exists():
-        number = 100 * int(item.flat[0]) + int(item.flat[1])
         time.sleep(min(400 / ({items} - number), 1))
     return item
 """
@@ -284,16 +286,144 @@ def test_neither_a_killed_driver_nor_full_load_disturbs_a_job(rack):
     assert "Own" not in json.dumps(head.boards())
 
 
-def test_a_job_outlives_its_head(rack):
+def jobs(machine):
+    listed = json.loads(machine.shoal("jobs", "--json", "--address", ADDRESS))["jobs"]
+    return {job["id"]: job for job in listed}
+
+
+def test_a_job_is_seen_and_cancelled_from_another_machine(rack):
+    one = rack.machines["one"]
+    with slow_job(rack, "seen") as job:
+        eventually(job.rows, 180)
+        (seen,) = eventually(lambda: [j for j in jobs(one).values() if j["state"] == "running"])
+        assert (seen["host"], seen["total"]) == ("desk", ITEMS)
+        assert f"desk:{job.results}" in one.shoal("cluster", "status")
+        assert "cancelled" in one.shoal("jobs", "cancel", seen["id"])
+        assert f"job {seen['id']} was cancelled" in job.process.communicate()[1]
+        assert rack.expected.startswith(job.results.read_text())
+
+
+TROUBLED = """
+import itertools, socket, sys, numpy as np, shoal
+from support.cluster import chain
+
+def load():
+    assert socket.gethostname() != "one", "no such library"
+    return np.copy
+
+class Hook:
+    __call__ = staticmethod(np.copy)
+    __reduce__ = lambda self: (load, ())
+
+with shoal.Runtime(sys.argv[1]) as runtime:
+    rows, hook = (1, Hook()) if sys.argv[2] == "hooks" else (1 << 17, None)
+    net = runtime.prepare(chain(1, rows=rows), ["CpuRef"], boards=["head", "one"], batch_size=1)
+    items = itertools.repeat(np.ones((rows, 8), np.float32), 60)
+    print("ran", len(list(net.map(items, preprocess=hook))), net.stats().items_by_board)
+"""
+
+
+def test_a_board_that_cannot_load_the_hooks_is_named_and_takes_no_items(rack):
+    said = rack.machines["desk"].python(TROUBLED, ADDRESS, "hooks")
+    assert "one takes no items: it cannot load the hooks: AssertionError: no such library" in said
+    assert "ran 60 {'head': 60}" in said
+
+
+def test_a_board_with_a_full_store_fails_no_item(rack):
+    head, desk, full = rack.machines["head"], rack.machines["desk"], rack.add("full")
+    (full.home / "run").mkdir(parents=True)
+    for place in ("/dev/shm", full.home / "run"):
+        full.run("mount", "-t", "tmpfs", "-o", "size=200m", "none", place)
+    full.shoal("cluster", "join", ADDRESS, "--token-file", head.home / "token")
+    full.run(
+        "sh", "-c", "cat /dev/zero > /dev/shm/fill; cat /dev/zero > $SHOAL_HOME/run/fill; true"
+    )
+    try:
+        said = desk.python(TROUBLED.replace('"one"]', '"full"]'), ADDRESS, "store")
+    finally:
+        full.power_off()
+    assert "full takes no items" in said and "ran 60 {'head': 60}" in said
+
+
+CAPTURE = """
+import socket, sys, numpy as np, shoal, threading
+from shoal.cluster.auth.token import Token
+from support.cluster import chain
+
+tap, packets = socket.socket(socket.AF_PACKET, socket.SOCK_RAW, socket.htons(3)), bytearray()
+tap.bind(("eth0", 0))
+
+def capture():
+    while True:
+        packets.extend(tap.recv(1 << 17))
+
+threading.Thread(target=capture, daemon=True).start()
+model = chain(width=64)
+with shoal.Runtime(sys.argv[1]) as runtime:
+    runtime.prepare(model, ["CpuRef"]).run(np.ones((1, 64), np.float32))
+weights = max((t.value for t in model.graph.tensors.values() if t.value is not None), key=np.size)
+secrets = Token.stored()[-32:].encode(), weights.tobytes()[:64]
+print("captured", len(packets) > weights.nbytes, [secret in packets for secret in secrets])
+"""
+
+
+def test_the_link_carries_neither_the_token_nor_a_weight(rack):
+    assert "captured True [False, False]" in rack.machines["desk"].python(CAPTURE, ADDRESS)
+
+
+def test_a_rack_with_a_plain_token_moves_to_tls_and_needs_nothing_in_its_tmp():
+    with Rack() as rack:
+        head, desk = rack.add("head"), rack.add("desk")
+        head.shoal("cluster", "up", "--address", head.ip, "--no-tls")
+        desk.carry_token(head)
+        assert "captured True [True, True]" in desk.python(CAPTURE, ADDRESS)
+        head.shoal("cluster", "down")
+        assert "with TLS" in head.shoal("cluster", "up", "--address", head.ip)
+        assert not list(head.scratch.iterdir())
+        assert "captured True [False, False]" in desk.python(CAPTURE, ADDRESS)
+        desk.shoal("cluster", "join", ADDRESS)
+        assert (desk.home / "token").read_text() == (head.home / "token").read_text()
+
+
+def test_a_detached_job_outlives_its_terminal_its_link_its_head_and_bad_code(rack):
     head, one, desk = (rack.machines[name] for name in ("head", "one", "desk"))
     head.shoal("plug", "--replace", head.receive(marking_plugin(rack, "Kept", 1)))
-    with slow_job(rack, "cut") as job:
+    hung = ITEMS - 100
+    for mark in ("slow", f"hang {hung}"):
+        (rack.marks / mark).touch()
+    command = *SHOAL, *job_arguments(rack, "alone"), "--address", ADDRESS, "--hook-timeout", 5
+    # The shell hangs up its whole process group, as a terminal that closes does.
+    shell = "setsid", "--wait", "sh", "-c", '"$@" --detach; trap "" HUP; kill -HUP 0', "sh"
+    id = desk.run(*shell, *command).split()[0]
+    log = desk.home / f"jobs/{id}.log"
+    with desk.start(*SHOAL, "jobs", "watch", id) as watcher:
+        job = Job(rack, "alone", watcher)
         eventually(lambda: job.rows() > 20, 180)
+
+        desk.cut()
+        time.sleep(30)
+        desk.heal()
+        job.await_mark("one *")
+
         head.cut()  # as when its power fails: it does not even refuse connections
         head.power_off()
         head.power_on()
         with traced(head, "up", "--address", head.ip):
             job.await_mark("Kept-1-one")
-            assert f"lost the cluster's head at {ADDRESS}; waiting" in job.assert_finishes()
+            wrong = plugin(rack.inputs, "Wrong", running="arrays = [0 * x for x in arrays]")
+            head.shoal("plug", head.receive(wrong))
+            eventually(lambda: "Wrong is taken off this network" in log.read_text(), 120)
+            (rack.marks / "slow").unlink()
+            assert (watcher.communicate(timeout=300), watcher.returncode)[1] == 3, log.read_text()
+            assert jobs(head)[id]["state"] == "done"
+    rows, expected = job.results.read_text().splitlines(), rack.expected.splitlines()
+    assert json.loads(rows.pop(hung)) == {"id": hung, "error": "preprocess timed out after 5 s"}
+    assert rows == expected[:hung] + expected[hung + 1 :]
+    for line in (
+        f"lost the cluster's head at {ADDRESS}; waiting",
+        "one/CpuAcc left",
+        "Wrong joined",
+    ):
+        assert line in log.read_text()
     one.shoal("cluster", "down")
     assert [len(machine.processes()) for machine in (head, one, desk)] == [1, 1, 1]

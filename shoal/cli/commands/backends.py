@@ -7,7 +7,7 @@ from shoal.cli import options
 
 
 @click.command()
-@options.address
+@options.any_cluster
 @options.plugin_dirs
 def command(address: str | None, plugin_dirs: Sequence[Path]) -> None:
     """List the backends of each board, and why any is absent."""

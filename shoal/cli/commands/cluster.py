@@ -39,7 +39,9 @@ def command() -> None:
     callback=options.host_and_port,
     help="This machine, as the boards reach it.  [default: loopback, port 7465]",
 )
-@click.option("--tls/--no-tls", default=None, help="Encrypt all traffic.  [default: as before]")
+@click.option(
+    "--tls/--no-tls", default=None, help="Encrypt all traffic.  [default: yes, except on loopback]"
+)
 @name
 @options.plugin_dirs
 @foreground
@@ -47,20 +49,22 @@ def up(
     address: str, tls: bool | None, name: str, plugin_dirs: Sequence[Path], foreground: bool
 ) -> None:
     """Start a head, which is a board too, and print the line to run on each other board."""
-    from shoal.cluster.auth.address import LOOPBACK, Address
+    from shoal.cluster.auth.address import Address
     from shoal.cluster.auth.token import Token
     from shoal.cluster.daemon.service import BoardConfig
 
     head, token = Address.parse(address), Token.stored()
     if token is None or tls not in (None, token.is_for_tls):
         token = Token.new(bool(tls))
+    if tls is None and not head.is_loopback:
+        token = token.with_tls
     fetch = shlex.join(["ssh", head.host, "cat", shlex.quote(str(Token.path()))])
 
     def announce() -> None:
         click.echo(f"The head is up at {head}, {'with' if token.is_for_tls else 'without'} TLS.")
         click.echo(f"Whoever holds {Token.path()} can run code on every board.")
         click.echo(f"Its fingerprint, by which refusals name a token, is {token.fingerprint}.")
-        if head.resolved().host == LOOPBACK:
+        if head.is_loopback:
             click.echo("Only this machine can reach it. For others, give --address. Here, run:")
             click.echo(f"  shoal cluster join {head} --name NAME")
         else:
@@ -106,10 +110,12 @@ def join(
 @options.cluster
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 def status(address: str, as_json: bool) -> None:
-    """Show each board's cores, memory, temperature, load and backends."""
+    """Show each board's cores, memory, temperature, load, version and backends, and the jobs."""
     from shoal.cli.display import print_table, say
+    from shoal.cli.job_list import print_jobs
     from shoal.cluster.auth.token import Token
     from shoal.cluster.driver.status import cluster_status, controller_at
+    from shoal.cluster.protocol.job_status import JobStatus
 
     with controller_at(address) as controller:
         report = cluster_status(controller)
@@ -118,12 +124,16 @@ def status(address: str, as_json: bool) -> None:
     say(f"head: {report['address']}")
     if token := Token.stored():
         say(f"token: {Token.path()}, fingerprint {token.fingerprint}")
-    header = ("board", "address", "cores", "GiB", "free", "°C", "load", "backends")
-    print_table(header, map(_row, report["boards"]), numbers=header[2:-1])
+    header = ("board", "address", "cores", "GiB", "free", "°C", "load", "version", "backends")
+    print_table(header, map(_row, report["boards"]), numbers=header[2:-2])
     for board in report["boards"]:
         for backend in board["backends"]:
             if backend["reason"]:
                 say(f"{board['name']}/{backend['id']} is {backend['state']}: {backend['reason']}")
+    for board in report["refused"]:
+        say(f"{board['name']} was refused: {board['reason']}")
+    if running := [job for fields in report["jobs"] if (job := JobStatus(**fields)).is_running]:
+        print_jobs(running)
     return None
 
 
@@ -176,5 +186,6 @@ def _row(board: dict[str, Any]) -> list[str]:
         figure("free_memory_bytes", 1, 1 << 30),
         figure("celsius", 0),
         figure("load", 2),
+        board["shoal_version"] or "-",
         ", ".join(backends),
     ]

@@ -37,6 +37,13 @@ from shoal.cli.status import Status
 @click.option("--bgr", is_flag=True, help="Give the model blue, green, red.")
 @click.option("--preprocess", metavar="FILE.py:FUNCTION", help="Make the model's inputs yourself.")
 @click.option("--postprocess", metavar="FILE.py:FUNCTION", help="Make the rows yourself.")
+@click.option(
+    "--hook-timeout",
+    type=float,
+    default=60.0,
+    metavar="SECONDS",
+    help="Fail an item whose decoding or hook takes longer.  [default: 60]",
+)
 @click.option("--limit", type=int, metavar="N", help="Stop after the first N items.")
 @click.option("--retry-failed", is_flag=True, help="Run the items that failed before again.")
 @click.option(
@@ -45,13 +52,23 @@ from shoal.cli.status import Status
     help="Keep the good rows although a hook changed or an INPUT moved, and run the rest.",
 )
 @click.option("--prune", is_flag=True, help="Drop the rows whose inputs are gone.")
+@click.option(
+    "--redo", metavar="BACKEND", multiple=True, help="Run again the rows that this backend made."
+)
 @click.option("--overwrite", is_flag=True, help="Start over, replacing the results.")
+@click.option("--detach", is_flag=True, help="Print the job's id, and run it in the background.")
+@click.option(
+    "--priority",
+    type=click.Choice(["low", "medium", "high"]),
+    default="medium",
+    help="Beside other jobs on the cluster.  [default: medium]",
+)
 @options.trace
 @options.backends
 @options.address
 @options.in_process
 @options.plugin_dirs
-def command(**flags: Any) -> Status:
+def command(detach: bool, **flags: Any) -> Status:
     """Run a model over photos or arrays, as a job that resumes.
 
     An INPUT is a folder, a photo, a quoted glob, a .txt list of files, or a .npy or .npz file
@@ -59,6 +76,8 @@ def command(**flags: Any) -> Status:
 
     Exit status: 0 all done, 1 the job failed, 2 bad usage, 3 some items failed, 130 interrupted.
     """
+    if detach:
+        return _detach(flags)
     options.start_ray_early(flags)
     from shoal.cli.display import remark
     from shoal.cli.report import ProgressLine, print_summary
@@ -67,3 +86,14 @@ def command(**flags: Any) -> Status:
     with ProgressLine() as progress:
         summary = run_job(notify=remark, progress=progress, **flags)
     return print_summary(summary)
+
+
+def _detach(flags: dict[str, Any]) -> Status:
+    from shoal.cli.detach import start
+    from shoal.cli.display import remark, say
+    from shoal.jobs.detached import log_path
+
+    id = start(flags).id
+    say(id)
+    remark(f"`shoal jobs watch {id}` follows the job. Its log is {log_path(id)}.")
+    return Status.DONE

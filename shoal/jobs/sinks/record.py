@@ -19,21 +19,26 @@ from shoal.graph.errors import InputError, ShoalError
 from shoal.jobs.sources.items import Id
 
 APPLICATION_ID = int.from_bytes(b"SHOL")
-VERSION = 1
+VERSION = 2
 
 SCHEMA = f"""
 PRAGMA application_id = {APPLICATION_ID};
 PRAGMA user_version = {VERSION};
 CREATE TABLE settings (name TEXT PRIMARY KEY, value TEXT NOT NULL, crc INTEGER);
 CREATE TABLE rows (
-    id UNIQUE NOT NULL, stamp TEXT NOT NULL, ranking TEXT, row BLOB NOT NULL, crc INTEGER
+    id UNIQUE NOT NULL, stamp TEXT NOT NULL, ranking TEXT, row BLOB NOT NULL, crc INTEGER,
+    made_by TEXT
 );
+"""
+FROM_VERSION_1 = f"""
+BEGIN; ALTER TABLE rows ADD COLUMN made_by TEXT; PRAGMA user_version = {VERSION}; COMMIT;
 """
 # Unlike REPLACE, it leaves a row in its place among the others.
 ADD_ROW = """
-INSERT INTO rows VALUES (?, ?, ?, ?, ?)
+INSERT INTO rows (id, stamp, ranking, row, made_by, crc) VALUES (?, ?, ?, ?, ?, ?)
 ON CONFLICT (id) DO UPDATE SET
-    stamp = excluded.stamp, ranking = excluded.ranking, row = excluded.row, crc = excluded.crc
+    stamp = excluded.stamp, ranking = excluded.ranking, row = excluded.row,
+    made_by = excluded.made_by, crc = excluded.crc
 """
 
 
@@ -42,6 +47,7 @@ class Entry(NamedTuple):
     stamp: str
     ranking: tuple[int, ...] | None  # None for an item that failed
     row: bytes
+    made_by: str | None = None  # each stage's BOARD/BACKEND, with commas between
 
 
 class NotARecord(InputError):
@@ -84,11 +90,16 @@ class Record:
             return False
         if self._pragma("integrity_check(1)") != "ok":
             return False
-        if self._version != VERSION:  # `settings` refuses it, with the reason
+        if self._version not in (1, VERSION):  # `settings` refuses it, with the reason
             return True
         settings = self._db.execute("SELECT name, value, crc FROM settings")
-        rows = self._db.execute("SELECT id, stamp, ranking, row, crc FROM rows")
+        rows = self._db.execute(f"SELECT id, stamp, ranking, row, {self._made_by}, crc FROM rows")
         return all(stored == _sealed(*stored[:-1]) for stored in chain(settings, rows))
+
+    @property
+    def _made_by(self) -> str:
+        """A record keeps its format until a job starts on it."""
+        return "NULL" if self._version == 1 else "made_by"
 
     @contextmanager
     def _guard(self) -> Iterator[None]:
@@ -114,7 +125,7 @@ class Record:
         return not self._db.execute("SELECT count(*) FROM sqlite_master").fetchone()[0]
 
     def settings(self) -> dict[str, Any]:
-        if self._version != VERSION:
+        if self._version not in (1, VERSION):
             raise InputError(
                 f"{self.path} has format {self._version}, and this Shoal reads {VERSION}: "
                 "use the Shoal that wrote it, or --overwrite to start over"
@@ -128,6 +139,9 @@ class Record:
             self._db.execute("PRAGMA journal_mode = WAL")
             if afresh:
                 self._empty()
+            elif self._version == 1:
+                self._db.executescript(FROM_VERSION_1)
+            self._version = VERSION
         self.update(settings)
 
     def update(self, settings: Mapping[str, Any], dropped: Iterable[Id] = ()) -> None:
@@ -146,15 +160,16 @@ class Record:
     def add(self, entries: Iterable[Entry]) -> None:
         """All of them or none, and on the disk when it returns."""
         values = (
-            _sealed(_key(id), stamp, None if ranking is None else " ".join(map(str, ranking)), row)
-            for id, stamp, ranking, row in entries
+            _sealed(_key(id), stamp, _text(ranking), row, made_by)
+            for id, stamp, ranking, row, made_by in entries
         )
         with self._guard(), self._db:
             self._db.executemany(ADD_ROW, values)
 
     def entry(self, id: Id) -> Entry:
-        ((stamp, row),), (ranking,) = self._look_up("stamp, row", [id]), self.rankings([id])
-        return Entry(id, stamp, None if ranking is None else tuple(ranking), row)
+        ((stamp, row, made_by),) = self._look_up(f"stamp, row, {self._made_by}", [id])
+        (ranking,) = self.rankings([id])
+        return Entry(id, stamp, None if ranking is None else tuple(ranking), row, made_by)
 
     def ids(self) -> Iterator[Id]:
         """In the order in which they first got a row, as `all_rows` is."""
@@ -162,9 +177,9 @@ class Record:
             for (key,) in self._db.execute("SELECT id FROM rows ORDER BY rowid"):
                 yield key if isinstance(key, int) else os.fsdecode(key)
 
-    def states(self, ids: Iterable[Id]) -> Iterator[tuple[str, bool] | None]:
-        """The stamp of each id's row and whether it failed; None where there is no row."""
-        return self._look_up("stamp, ranking IS NULL", ids)
+    def states(self, ids: Iterable[Id]) -> Iterator[tuple[str, bool, str | None] | None]:
+        """The stamp of each id's row, whether it failed, and what made it; or None for no row."""
+        return self._look_up(f"stamp, ranking IS NULL, {self._made_by}", ids)
 
     def rankings(self, ids: Iterable[Id]) -> Iterator[list[int] | None]:
         with self._guard():
@@ -199,7 +214,12 @@ class Record:
 
 
 def _sealed(*values: object) -> tuple[object, ...]:
-    return *values, zlib.crc32(msgpack.packb(values))
+    """A last value of None is not summed, so rows of format 1 keep their checksums."""
+    return *values, zlib.crc32(msgpack.packb(values[:-1] if values[-1] is None else values))
+
+
+def _text(ranking: tuple[int, ...] | None) -> str | None:
+    return None if ranking is None else " ".join(map(str, ranking))
 
 
 def _key(id: Id) -> int | bytes:

@@ -2,8 +2,9 @@
 
 import shutil
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from enum import IntEnum
+from functools import cache
 from itertools import chain, islice
 
 from shoal.backends.files import replacing
@@ -17,6 +18,7 @@ from shoal.jobs.sinks.paths import Paths, writing
 from shoal.jobs.sinks.record import Entry, Record
 from shoal.jobs.sources.inputs import Inputs
 from shoal.jobs.sources.items import Id, Item
+from shoal.scheduler.plan import Route
 
 FORMATS: dict[str, Callable[[Task], Format]] = {
     ".jsonl": lambda task: JsonLines(),
@@ -49,6 +51,7 @@ class Results:
     ) -> None:
         self.states = bytearray(len(inputs))  # a State for each item
         self.changed = 0  # items to run again, as their content is not what their row was made from
+        self.redone = 0  # items to run again for the backend that made their rows
         self.outdated = 0  # such items beyond the limit, which keep their rows
         self.missing: list[Id] = []  # rows whose input is gone or out of reach
         self.prune = prune
@@ -69,7 +72,9 @@ class Results:
             paths.results.parent.mkdir(parents=True, exist_ok=True)
         self._record = Record(paths.record, overwrite=overwrite)
 
-    def resume(self, total: int, *, retry_failed: bool, keep_rows: bool) -> None:
+    def resume(
+        self, total: int, *, retry_failed: bool, keep_rows: bool, redo: Collection[str] = ()
+    ) -> None:
         """Takes up the rows of an earlier run, to go on with the first `total` items."""
         if not self._has_earlier_run():
             return
@@ -87,7 +92,7 @@ class Results:
         self._old_ids = self._settings.old_ids(record.ids(), (item.id for item in self._inputs))
         for new, old in self._old_ids.items():
             self._masks.rename(old, new)
-        if self._take_states(total, retry_failed or keep_rows) < len(record):
+        if self._take_states(total, retry_failed or keep_rows, redo) < len(record):
             self._find_unlisted()
 
     def _has_earlier_run(self) -> bool:
@@ -99,7 +104,7 @@ class Results:
                 raise InputError(f"{path} exists, with no record that Shoal wrote it: {START_OVER}")
         return False
 
-    def _take_states(self, total: int, retry_failed: bool) -> int:
+    def _take_states(self, total: int, retry_failed: bool, redo: Collection[str]) -> int:
         """Returns how many items have a row."""
         found = 0
         stored = self._record.states(self._old_ids.get(item.id, item.id) for item in self._inputs)
@@ -107,7 +112,7 @@ class Results:
             if state is None:
                 continue
             found += 1
-            stamp, failed = state
+            stamp, failed, made_by = state
             if stamp and not item.stamp:  # a list names it, but it is not there
                 self.missing.append(item.id)
                 again = self.prune
@@ -116,6 +121,9 @@ class Results:
                 again = False
             elif stamp != item.stamp:
                 self.changed += bool(stamp)
+                again = True
+            elif redo and _is_made_by(made_by, redo):
+                self.redone += 1
                 again = True
             elif failed:
                 again = retry_failed
@@ -133,7 +141,7 @@ class Results:
         for id in self._record.ids():
             if id in listed or id in new_ids:
                 before = new_ids.get(id, id)
-            elif next(self._record.states([id])) == ("", True):  # it only says "out of reach"
+            elif self._record.entry(id)[1:3] == ("", None):  # it only says "out of reach"
                 self._dropped.append(id)
             else:
                 unlisted[before].append(id)
@@ -176,13 +184,14 @@ class Results:
         self._needs_rewrite = True
         return True
 
-    def entry(self, item: Item, answer: Answer) -> Entry:
+    def entry(self, item: Item, answer: Answer, route: Route) -> Entry:
         """Raises TypeError or ValueError for an answer that cannot be stored."""
         fields = answer.fields
         if answer.mask is not None:
             fields = {"mask": self._masks.write(item.id, answer.mask), **fields}
         row = self._format.encode(item.id, fields)
-        return Entry(item.id, item.stamp, None if answer.failed else answer.ranking, row)
+        ranking = None if answer.failed else answer.ranking
+        return Entry(item.id, item.stamp, ranking, row, _named(route))
 
     def save(self, entries: Mapping[int, Entry]) -> None:
         """Takes rows by position. Masks reach the disk first, then the record, then the file."""
@@ -234,3 +243,14 @@ class Results:
                     shutil.copymode(results, draft)
                 self._format.write(file, lambda: self._record.rows(self._ids()))
         self._needs_rewrite = False
+
+
+@cache
+def _named(route: Route) -> str | None:
+    return ",".join(f"{board}/{backend}" for board, backend in route) or None
+
+
+def _is_made_by(made_by: str | None, names: Collection[str]) -> bool:
+    """Each name is BACKEND or BOARD/BACKEND."""
+    stages = (made_by or "").casefold().split(",")
+    return any(f"/{stage}".endswith(f"/{name.casefold()}") for stage in stages for name in names)
