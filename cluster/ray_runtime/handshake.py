@@ -24,6 +24,10 @@ SETTINGS_FRAME = b"\4"
 RAY_CREDENTIALS = {"RAY_AUTH_MODE", "RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH"}
 
 
+class _NoAnswer(ClusterError):
+    """The server is no head, or its use of TLS or its certificate does not fit the token."""
+
+
 @contextmanager
 def using_token(token: Token, ip: str) -> Iterator[None]:
     """Makes this the token of Ray in this process, and of the nodes that it starts."""
@@ -67,7 +71,8 @@ def authenticated(
             _check_versions(head, versions, board)
             yield ip, token
             return
-    raise refusals[max(refusals, key=bool)]
+    # Shoal's token matters most, and of its forms the one that the head answered.
+    raise refusals[max(refusals, key=lambda t: (bool(t), not isinstance(refusals[t], _NoAnswer)))]
 
 
 def _handshake(connection: socket.socket, head: Address, token: Token | None) -> dict[str, str]:
@@ -80,10 +85,7 @@ def _handshake(connection: socket.socket, head: Address, token: Token | None) ->
         raise ClusterError(f"this machine has no token for {head}: {fix}")
     uses_tls = os.environ.get("RAY_USE_TLS", "").lower() in ("1", "true")
     if not _speaks_grpc(connection, uses_tls):
-        word = "with" if uses_tls else "without"
-        raise ClusterError(
-            f"{head} does not answer as a head {word} TLS for {mine}: check the port, or {fix}"
-        )
+        raise _NoAnswer(f"{head} does not answer as a head to {mine}: check the port, or {fix}")
     try:
         return head_versions(head)
     except AuthenticationError:

@@ -47,7 +47,9 @@ class Watchdog:
         calls, limits, now = list(self._calls.values()), self.limits, monotonic()
         hung = [task for task, began in calls if now - began > limits.get(task, math.inf)]
         task = max(hung or [call.task for call in calls], key=self._limit, default="")
-        timeout = self._limit(task) if hung else max(self._limit(task), self._limit("run"))
+        timeout = self._limit(task or "run")
+        if not hung:  # a run may begin before the next heartbeat
+            timeout = max(timeout, self._limit("run"))
         return Heartbeat(self._has_worked, timeout, task, bool(hung), self.loss)
 
     @contextmanager

@@ -155,12 +155,17 @@ class Reconciler:
 
     @property
     def fallbacks(self) -> list[Fallback]:
-        """The plan's, those that hold only for some shapes, and those from failed checks."""
+        """The plan's, and those from some shapes, failed checks and actors that have ended."""
         nodes = self.costs.graph.nodes
         rejected = {(backend, at): why for backend, (at, why) in self._rejected.copy().items()}
+        ended = {
+            (Stage(actor, at).backend, at): why
+            for actor in self._refused.keys() - self._candidates.keys()
+            for at, why in self._refused.get(actor, {}).copy().items()
+        }
         others = (
             Fallback(nodes[at].name, nodes[at].op.kind, backend, reason)
-            for (backend, positions), reason in (self._refused_shapes | rejected).items()
+            for (backend, positions), reason in (self._refused_shapes | rejected | ended).items()
             for at in positions
         )
         return list(dict.fromkeys([*self.plan.fallbacks, *others]))

@@ -75,6 +75,6 @@ def test_hooks_that_load_on_no_board_fail_the_map_and_not_its_items(runtime):
             return __import__, ("a_library_that_no_board_has",)
 
     with runtime.prepare(chain(), ["CpuRef"]) as net:
-        with pytest.raises(shoal.ClusterError, match="cannot load the hooks.*no_board_has"):
+        with pytest.raises(shoal.ClusterError, match=r"cannot load the hooks.*no_board_has"):
             list(net.map(numbered(5), "return", preprocess=Absent()))
         assert len(list(net.map(numbered(5), preprocess=np.copy))) == 5

@@ -162,7 +162,7 @@ def test_idle_boards_are_small_and_show_their_status(rack):
 def test_a_wrong_token_is_refused(rack):
     joining = "cluster", "join", ADDRESS, "--token-file", "-"
     (line,) = rack.machines["desk"].shoal(*joining, input="0" * 64, status=1).splitlines()
-    assert f"the head at {ADDRESS} refuses this machine's token" in line
+    assert re.search(rf"{ADDRESS} .* this machine's token .* copy the head's file `token`", line)
 
 
 HEAVY_JOB = """
@@ -304,7 +304,7 @@ def test_a_job_is_seen_and_cancelled_from_another_machine(rack):
 
 
 TROUBLED = """
-import itertools, socket, sys, numpy as np, shoal
+import itertools, socket, sys, time, numpy as np, shoal
 from support.cluster import chain
 
 def load():
@@ -316,7 +316,9 @@ class Hook:
     __reduce__ = lambda self: (load, ())
 
 with shoal.Runtime(sys.argv[1]) as runtime:
-    rows, hook = (1, Hook()) if sys.argv[2] == "hooks" else (1 << 17, None)
+    # With a slow hook, one board is not enough.
+    slow = lambda x: time.sleep(0.5) or x
+    rows, hook = (1, Hook()) if sys.argv[2] == "hooks" else (1 << 17, slow)
     net = runtime.prepare(chain(1, rows=rows), ["CpuRef"], boards=["head", "one"], batch_size=1)
     items = itertools.repeat(np.ones((rows, 8), np.float32), 60)
     print("ran", len(list(net.map(items, preprocess=hook))), net.stats().items_by_board)
@@ -348,7 +350,9 @@ def test_a_board_with_a_full_store_fails_no_item(rack):
 CAPTURE = """
 import socket, sys, numpy as np, shoal, threading
 from shoal.cluster.auth.token import Token
-from support.cluster import chain
+from shoal.graph.builder import Builder
+from shoal.graph.ops import Dense
+from support.cluster import as_model
 
 tap, packets = socket.socket(socket.AF_PACKET, socket.SOCK_RAW, socket.htons(3)), bytearray()
 tap.bind(("eth0", 0))
@@ -358,10 +362,12 @@ def capture():
         packets.extend(tap.recv(1 << 17))
 
 threading.Thread(target=capture, daemon=True).start()
-model = chain(width=64)
+weights, builder = np.random.default_rng(0).random((64, 64), np.float32), Builder()
+x = builder.input("x", (1, 64), np.float32)
+y = builder.apply(Dense(), x, builder.constant(weights), builder.constant(weights[1]))
+model = as_model(builder.finish({"y": y}))
 with shoal.Runtime(sys.argv[1]) as runtime:
     runtime.prepare(model, ["CpuRef"]).run(np.ones((1, 64), np.float32))
-weights = max((t.value for t in model.graph.tensors.values() if t.value is not None), key=np.size)
 secrets = Token.stored()[-32:].encode(), weights.tobytes()[:64]
 print("captured", len(packets) > weights.nbytes, [secret in packets for secret in secrets])
 """
