@@ -5,7 +5,8 @@ import socket
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator, Mapping
+import time
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -20,8 +21,10 @@ class Usage(NamedTuple):
 
 
 @contextmanager
-def local_cluster(boards: Mapping[str, set[int] | None]) -> Iterator[tuple[str, Path]]:
-    """Boards by name, each on those cores, the head first. Gives its address and a folder."""
+def local_cluster(boards: Mapping[str, set[int] | None], *flags: str) -> Iterator[tuple[str, Path]]:
+    """Boards by name, each on those cores, the head first, with the `flags` of `cluster up`.
+    Gives its address and a folder.
+    """
     with socket.create_server(("127.0.0.1", 0)) as server:
         address = f"127.0.0.1:{server.getsockname()[1]}"
     with tempfile.TemporaryDirectory() as folder:
@@ -29,7 +32,7 @@ def local_cluster(boards: Mapping[str, set[int] | None]) -> Iterator[tuple[str, 
         try:
             for number, (name, cores) in enumerate(boards.items()):
                 pin = ["taskset", "-c", ",".join(map(str, cores))] if cores else []
-                verb = ["join"] if number else ["up", "--address"]
+                verb = ["join"] if number else ["up", *flags, "--address"]
                 command = [*pin, *SHOAL, "cluster", *verb, address, "--name", name]
                 subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
             yield address, Path(folder)
@@ -63,3 +66,14 @@ def usage(pids: Mapping[int, str]) -> Usage:
             rollup = Path(f"/proc/{pid}/smaps_rollup").read_text()
             kilobytes += int(rollup.partition("Pss:")[2].split()[0])
     return Usage(kilobytes / 1024, descriptors, len(pids))
+
+
+def signal_all(pids: Iterable[int], number: int) -> None:
+    for pid in pids:
+        with suppress(ProcessLookupError):
+            os.kill(pid, number)
+
+
+def await_head() -> None:
+    while subprocess.run([*SHOAL, "cluster", "status"], capture_output=True).returncode:
+        time.sleep(0.5)

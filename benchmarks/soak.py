@@ -1,9 +1,10 @@
-"""Mixed jobs on two boards, with random kills. Nothing may be lost, and nothing may grow.
+"""Mixed jobs on two boards, with random faults. Nothing may be lost, and nothing may grow.
 
     python benchmarks/soak.py [--minutes 15] [--seed 0] [--pause 0.5]
 
 Each job prepares a network, checks every result against CpuRef in this process, and closes it.
-Every few seconds a backend is killed, or a whole board. Exit status 1 says that a check failed.
+Every few seconds a backend, a board or the head is killed, or the drivers are cut off. Exit status
+1 says that a check failed.
 """
 
 import argparse
@@ -16,18 +17,20 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable
-from contextlib import suppress
+from itertools import cycle
 from pathlib import Path
 from statistics import median
 
 import numpy as np
-from local_cluster import SHOAL, Usage, board, family, local_cluster, usage
+from local_cluster import SHOAL, Usage, await_head, board, family, local_cluster, signal_all, usage
 
 import shoal
 from shoal import demo
 
 ITEMS = 400
-KILL_SECONDS = 8, 25  # between kills
+FAULT_SECONDS = 8, 25  # between faults
+FAULTS = "backend", "board", "backend", "cut", "backend", "head"  # in turn
+CUT_SECONDS = 12  # past the silence after which the head gives a driver up
 SAMPLES = 30
 # From the second fifth of the samples to the last, a median may grow by a share and an amount.
 GROWTH_SHARE = 0.05
@@ -44,6 +47,13 @@ class Soaked(Backend):
     def compile(self, graph):
         return CpuRef().compile(graph)
 """
+HOOK = """
+import time
+
+def slowly(item):
+    time.sleep(0.03)
+    return item
+"""
 
 
 class Soak:
@@ -51,17 +61,20 @@ class Soak:
         self.runtime, self.address, self.folder = runtime, address, folder
         self.random = random.Random(seed)
         self.counts = Counter[str]()
+        self.calm = threading.Lock()  # no fault begins while it is held
+        self.results = folder / "results.jsonl"
         self._round: list[Callable[[], list[object]]] = []
         self.items = np.random.default_rng(seed).integers(-128, 128, (ITEMS, 8, 8, 1), np.int8)
         self.expected = list(map(_plain, shoal.compile(demo.MODEL, ["CpuRef"]).map(self.items)))
         np.save(folder / "items.npy", self.items)
         (folder / "soaked.py").write_text(PLUGIN)
+        (folder / "hook.py").write_text(HOOK)
 
     def job(self) -> None:
         """Each kind comes up once in a round. The dear ones are rarer, and go first."""
         if not self._round:
             self._round = self.random.sample(5 * [self.mapped, self.submitted, self.hooked], 15)
-            self._round += [self.plugged, self.command]
+            self._round += [self.plugged, self.command, self.cancelled]
         kind = self._round.pop()
         if kind() != self.expected:
             raise SystemExit(f"a job of the kind {kind.__name__!r} gave other results")
@@ -77,7 +90,7 @@ class Soak:
             return [_plain(future.result()) for future in list(map(net.submit, self.items, levels))]
 
     def hooked(self) -> list[object]:
-        """Slow enough that kills meet work in flight."""
+        """Slow enough that faults meet work in flight."""
         with self.runtime.prepare(demo.MODEL) as net:
             return list(
                 map(_plain, net.map(self.items, preprocess=lambda x: time.sleep(0.03) or x))
@@ -89,25 +102,58 @@ class Soak:
         self.runtime.unplug("Soaked")
         return results
 
-    def command(self) -> list[object]:
-        """A second driver, which comes and goes."""
-        items, results = self.folder / "items.npy", self.folder / "results.jsonl"
-        options = "--task", "raw", "--overwrite", "--address", self.address
-        command = *SHOAL, "run", demo.MODEL, items, "-o", results, *options
-        subprocess.run(command, check=True, capture_output=True)
-        return [json.loads(line)["outputs"] for line in results.read_text().splitlines()]
+    def command(self, *options: str) -> list[object]:
+        """A second driver, which comes and goes. It needs the head to start."""
+        with self.calm:
+            if not options:
+                self._forget_results()
+            saved, driver = len(self._rows()), subprocess.Popen(self._command(*options))
+            while driver.poll() is None and len(self._rows()) <= saved:
+                time.sleep(0.1)
+        if driver.wait():
+            raise SystemExit("`shoal run` failed")
+        return self._rows()
 
-    def kill(self, choose: random.Random) -> None:
-        if self.counts["kills: backend"] > 5 * self.counts["kills: board"]:
-            kind, victims = "kills: board", list(board("one"))[1:]  # all but its service
-        else:
+    def cancelled(self) -> list[object]:
+        """A detached job is cancelled after its first rows, and then resumed."""
+        hook = "--preprocess", f"{self.folder / 'hook.py'}:slowly"
+        with self.calm:
+            self._forget_results()
+            id = subprocess.check_output(self._command(*hook, "--detach"), text=True).split()[0]
+            while not self._rows():
+                time.sleep(0.1)
+            subprocess.check_output([*SHOAL, "jobs", "cancel", id])
+            self.counts["faults: cancellation"] += len(self._rows()) < ITEMS
+        return self.command(*hook)
+
+    def _command(self, *options: str) -> list[str | Path]:
+        files = demo.MODEL, self.folder / "items.npy", "-o", self.results
+        return [*SHOAL, "run", *files, "--task", "raw", "--address", self.address, *options]
+
+    def _forget_results(self) -> None:
+        for path in self.folder.glob(f"{self.results.name}*"):
+            path.unlink()
+
+    def _rows(self) -> list[object]:
+        *lines, _ = self.results.read_text().split("\n") if self.results.exists() else [""]
+        return [json.loads(line)["outputs"] for line in lines]
+
+    def disturb(self, fault: str, choose: random.Random) -> None:
+        if fault == "cut":  # a driver whose relay is stopped is as silent as one without a link
+            victims = [pid for pid, title in family(os.getpid()).items() if "relay" in title]
+            signal_all(victims, signal.SIGSTOP)
+            time.sleep(CUT_SECONDS)
+            signal_all(victims, signal.SIGCONT)
+        elif fault == "backend":
             processes = board("head") | board("one")
             actors = [pid for pid, title in processes.items() if "BackendActor" in title]
-            kind, victims = "kills: backend", choose.sample(actors, min(len(actors), 1))
-        for pid in victims:
-            with suppress(ProcessLookupError):
-                os.kill(pid, signal.SIGKILL)
-        self.counts[kind] += bool(victims)
+            victims = choose.sample(actors, min(len(actors), 1))
+            signal_all(victims, signal.SIGKILL)
+        else:
+            _, *victims = board("head" if fault == "head" else "one")  # its service starts it again
+            signal_all(victims, signal.SIGKILL)
+            await_head()
+        self.counts[f"faults: {fault}"] += bool(victims)
 
     def sample(self) -> dict[str, Usage]:
         """With both boards in, and all their backends started."""
@@ -123,26 +169,26 @@ def _plain(outputs: dict[str, np.ndarray]) -> object:
 
 
 def run(soak: Soak, seconds: float, pause: float, seed: int) -> list[dict[str, Usage]]:
-    def kill_at_random() -> None:
-        choose = random.Random(seed)
-        while not is_over.wait(choose.uniform(*KILL_SECONDS)):
-            with calm:
-                soak.kill(choose)
+    def disturb_at_random() -> None:
+        choose, faults = random.Random(seed), cycle(FAULTS)
+        while not is_over.wait(choose.uniform(*FAULT_SECONDS)):
+            with soak.calm:
+                soak.disturb(next(faults), choose)
 
-    is_over, calm, samples = threading.Event(), threading.Lock(), []
-    killer = threading.Thread(target=kill_at_random)
-    killer.start()
+    is_over, samples = threading.Event(), []
+    disturber = threading.Thread(target=disturb_at_random)
+    disturber.start()
     start = time.monotonic()
     try:
         while time.monotonic() - start < seconds or len(samples) < 5:
             soak.job()
             time.sleep(pause)
             if time.monotonic() - start > seconds * (len(samples) + 1) / SAMPLES:
-                with calm:
+                with soak.calm:
                     samples.append(soak.sample())
     finally:
         is_over.set()
-        killer.join()
+        disturber.join()
     return samples
 
 
