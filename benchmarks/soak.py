@@ -107,7 +107,8 @@ class Soak:
         with self.calm:
             if not options:
                 self._forget_results()
-            saved, driver = len(self._rows()), subprocess.Popen(self._command(*options))
+            saved = len(self._rows())
+            driver = subprocess.Popen(self._command(*options), stdout=subprocess.DEVNULL)
             while driver.poll() is None and len(self._rows()) <= saved:
                 time.sleep(0.1)
         if driver.wait():

@@ -26,13 +26,14 @@ from shoal.scheduler.planning.reconciler import Reconciler
 
 BOARDS = {"head": None, "one": None}
 WARM_ITEMS = 200
+# A simulated accelerator that uses no core. All items are the same, so it computes only the first.
 PLUGIN = """
+import time
 from shoal.backends import Backend
 from shoal.backends.cpu_acc.backend import CpuAcc
 
 class Right(Backend):
     id = "Right"
-    device_type = "npu"  # so that it works beside CpuAcc
 
     def __init__(self):
         self.inner = CpuAcc()
@@ -41,7 +42,16 @@ class Right(Backend):
         return self.inner.supports(node)
 
     def compile(self, graph):
-        return self.inner.compile(graph)
+        compute, known = self.inner.compile(graph), {}
+
+        def run(*arrays):
+            time.sleep(0.005)
+            key = b"".join(array.tobytes()[:4096] for array in arrays)
+            if key not in known:
+                known[key] = [output.copy() for output in compute(*arrays)]
+            return known[key]
+
+        return run
 """
 # Prints the items that it finishes in a second. Ray's TLS is set once in a process.
 DRIVER = """
@@ -115,7 +125,7 @@ def priority(model: Path, seconds: float, rounds: int) -> Iterator[float]:
 
 
 def recovery(model: Path, seconds: float, rounds: int) -> Iterator[float]:
-    """seconds from a killed head's port opening again to the next result"""
+    """seconds from a killed head's port opening again to 200 more results"""
     with local_cluster(BOARDS) as (address, _), shoal.Runtime(address) as runtime:
         host, port = address.split(":")
         stream = results(runtime.prepare(model, ["CpuAcc"]))
