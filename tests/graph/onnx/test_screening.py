@@ -57,6 +57,8 @@ def test_a_later_version_of_the_microsoft_domain():
 
 def test_an_operator_that_a_later_onnx_has_changed(monkeypatch):
     monkeypatch.setattr(screening, "NEWEST_OPSET", 21)
+    # Its cache holds answers for the real limit.
+    monkeypatch.setattr(screening, "_known_signature", screening._known_signature.__wrapped__)
     assert_refused(parse("y = Mish (x) z = Sin (x)", X, "z", opset=22), "version 22")
 
 
