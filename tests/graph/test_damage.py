@@ -1,7 +1,6 @@
 """Damaged and oversized models give a ShoalError, and nothing else."""
 
 import random
-import tracemalloc
 from contextlib import suppress
 from dataclasses import replace
 
@@ -19,6 +18,7 @@ from shoal.graph.serialization import dumps, loads
 from shoal.graph.shapes.binding import bind
 from shoal.graph.validation import validate
 
+from support.memory import peak_bytes
 from support.onnx_models import floats, graph_of, integers, parse
 
 X = {"x": floats(1, 2, 4, 4)}
@@ -177,15 +177,12 @@ def test_nested_loops_that_multiply_the_work_of_importing_are_refused():
     assert "SHOAL_MAX_NODES" in refusal(f"y = {inner}", trips=2)
 
 
-def peak_bytes(refused):
-    """The most that is allocated on the way to a refusal."""
-    tracemalloc.start()
-    try:
+def peak_before_refusal(refused):
+    def refuse():
         with pytest.raises(ShoalError, match="SHOAL_MAX_TENSOR_BYTES"):
             refused()
-        return tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
+
+    return peak_bytes(refuse)
 
 
 def test_constants_that_double_are_not_folded_far(monkeypatch):
@@ -193,14 +190,14 @@ def test_constants_that_double_are_not_folded_far(monkeypatch):
     monkeypatch.setenv("SHOAL_MAX_TENSOR_BYTES", str(16 << 20))
     doubling = " ".join(f"t{n + 1} = Concat <axis = 0> (t{n}, t{n})" for n in range(24))
     model = parse(f"{doubling} y = Neg (t24)", X, t0=floats(1))
-    assert peak_bytes(lambda: graph_of(model)) < 16 << 20
+    assert peak_before_refusal(lambda: graph_of(model)) < 16 << 20
 
 
 def test_a_dynamic_tensor_is_refused_before_it_is_made(monkeypatch):
     monkeypatch.setenv("SHOAL_MAX_TENSOR_BYTES", str(16 << 20))
     model = parse("t = Transpose (x) y = Add (x, t)", {"x": floats(2, 1)}, dynamic=(0,))
     run = Interpreter(graph_of(model))
-    assert peak_bytes(lambda: run(floats(4096, 1))) < 16 << 20
+    assert peak_before_refusal(lambda: run(floats(4096, 1))) < 16 << 20
 
 
 @pytest.mark.parametrize(
@@ -218,7 +215,7 @@ def test_a_small_result_of_a_huge_array_is_refused_before_it_is_made(body, monke
     monkeypatch.setenv("SHOAL_MAX_TENSOR_BYTES", str(16 << 20))
     x, pads = floats(1, 1, 1), np.array([0, 0, 30000000, 0, 0, -30000000])
     run = Interpreter(graph_of(parse(body, {"x": x}, w=floats(1, 1, 2), p=pads)))
-    assert peak_bytes(lambda: run(x)) < 16 << 20
+    assert peak_before_refusal(lambda: run(x)) < 16 << 20
 
 
 def test_binding_refuses_shapes_that_do_not_fit_or_are_too_large():

@@ -1,6 +1,5 @@
 """Arrays in, and arrays out."""
 
-import tracemalloc
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +9,7 @@ from shoal import InputError
 from shoal.graph.quantization import Quantization
 
 from support.jobs import echo, fed, ids, job, write
+from support.memory import peak_bytes
 
 X = np.arange(30, dtype=np.float32).reshape(5, 2, 3)
 MODEL = echo((1, 2, 3))
@@ -112,12 +112,7 @@ def test_outputs_of_varying_shape_are_stored_flat_beside_their_shapes():
 def test_memory_does_not_grow_with_the_arrays():
     count, shape = 1200, (128, 256)  # 157 MB in, and as much out
     np.lib.format.open_memmap("x.npy", "w+", np.float32, (count, *shape))[:, 0, 0] = range(count)
-    tracemalloc.start()
-    try:
-        job(echo((1, *shape)), "x.npy", "out.npz")
-        _, peak = tracemalloc.get_traced_memory()
-    finally:
-        tracemalloc.stop()
+    peak = peak_bytes(lambda: job(echo((1, *shape)), "x.npy", "out.npz"))
     assert peak < Path("x.npy").stat().st_size * 0.75
     with np.load("out.npz") as results:
         assert results["x_out"][:, 0, 0].tolist() == list(range(count))
