@@ -25,7 +25,7 @@ RAY_CREDENTIALS = {"RAY_AUTH_MODE", "RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH"}
 
 
 class _NoAnswer(ClusterError):
-    """The server is no head, or its use of TLS or its certificate does not fit the token."""
+    """The server is no head, or its use of TLS does not fit the token."""
 
 
 @contextmanager
@@ -84,11 +84,14 @@ def _handshake(connection: socket.socket, head: Address, token: Token | None) ->
     if not ray_has_credentials():
         raise ClusterError(f"this machine has no token for {head}: {fix}")
     uses_tls = os.environ.get("RAY_USE_TLS", "").lower() in ("1", "true")
-    if not _speaks_grpc(connection, uses_tls):
-        raise _NoAnswer(f"{head} does not answer as a head to {mine}: check the port, or {fix}")
     try:
+        if not _speaks_grpc(connection, uses_tls):
+            word = "with" if uses_tls else "without"
+            raise _NoAnswer(
+                f"{head} does not answer as a head {word} TLS for {mine}: check the port, or {fix}"
+            )
         return head_versions(head)
-    except AuthenticationError:
+    except (AuthenticationError, ssl.SSLCertVerificationError):
         raise ClusterError(f"the head at {head} refuses {mine}: {fix}") from None
     except RayError as error:
         raise ClusterError(f"{head} does not answer as a head: check the port") from error
@@ -100,6 +103,8 @@ def _speaks_grpc(connection: socket.socket, uses_tls: bool) -> bool:
         with _secured(connection) if uses_tls else connection as stream:
             stream.sendall(PREFACE)
             return stream.recv(len(PREFACE))[3:4] == SETTINGS_FRAME
+    except ssl.SSLCertVerificationError:  # its certificate is from another token
+        raise
     except OSError:
         return False
 

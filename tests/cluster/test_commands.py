@@ -178,7 +178,7 @@ def test_each_refusal_is_quick_and_gives_the_fix(head):
     assert "no cluster answers" in said["dead"]
     assert "check the port" in said["mute"]
     assert "copy the head's file `token`" in said["none"]
-    assert "copy the head's file `token`" in said["plain"]
+    assert "without TLS" in said["plain"]
     assert re.search(r"token \(\w{8}\).*copy the head's file", said["wrong"])
     for name, theirs in {"Shoal": "0.0.1", "Ray": "2.1.0", "Python": "3.1.4"}.items():
         assert f"{name} {theirs}, and this machine has {name} {said['own'][name]}" in said[name]

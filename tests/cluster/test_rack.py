@@ -162,7 +162,7 @@ def test_idle_boards_are_small_and_show_their_status(rack):
 def test_a_wrong_token_is_refused(rack):
     joining = "cluster", "join", ADDRESS, "--token-file", "-"
     (line,) = rack.machines["desk"].shoal(*joining, input="0" * 64, status=1).splitlines()
-    assert re.search(rf"{ADDRESS} .* this machine's token .* copy the head's file `token`", line)
+    assert f"the head at {ADDRESS} refuses this machine's token" in line
 
 
 HEAVY_JOB = """
