@@ -102,11 +102,13 @@ class Soak:
         self.runtime.unplug("Soaked")
         return results
 
-    def command(self, *options: str) -> list[object]:
-        """A second driver, which comes and goes. It needs the head to start."""
-        with self.calm:
-            if not options:
-                self._forget_results()
+    def command(self) -> list[object]:
+        """A second driver, which comes and goes."""
+        self._delete_results()
+        return self._run_to_end()
+
+    def _run_to_end(self, *options: str) -> list[object]:
+        with self.calm:  # a driver needs the head to start
             saved = len(self._rows())
             driver = subprocess.Popen(self._command(*options), stdout=subprocess.DEVNULL)
             while driver.poll() is None and len(self._rows()) <= saved:
@@ -119,19 +121,19 @@ class Soak:
         """A detached job is cancelled after its first rows, and then resumed."""
         hook = "--preprocess", f"{self.folder / 'hook.py'}:slowly"
         with self.calm:
-            self._forget_results()
+            self._delete_results()
             id = subprocess.check_output(self._command(*hook, "--detach"), text=True).split()[0]
             while not self._rows():
                 time.sleep(0.1)
             subprocess.check_output([*SHOAL, "jobs", "cancel", id])
             self.counts["faults: cancellation"] += len(self._rows()) < ITEMS
-        return self.command(*hook)
+        return self._run_to_end(*hook)
 
     def _command(self, *options: str) -> list[str | Path]:
         files = demo.MODEL, self.folder / "items.npy", "-o", self.results
         return [*SHOAL, "run", *files, "--task", "raw", "--address", self.address, *options]
 
-    def _forget_results(self) -> None:
+    def _delete_results(self) -> None:
         for path in self.folder.glob(f"{self.results.name}*"):
             path.unlink()
 
