@@ -1,7 +1,6 @@
 """Starts a Ray node that contacts no outside address, and attaches a driver to it."""
 
 import os
-import re
 import socket
 import subprocess
 import threading
@@ -11,7 +10,6 @@ from concurrent.futures import Future, wait
 from contextlib import ExitStack, contextmanager, suppress
 from enum import Enum, auto
 from functools import partial
-from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -290,11 +288,3 @@ def ray_has_credentials() -> bool:
 def ended_jobs() -> set[str]:
     """The ids of the drivers that have left the cluster, or died."""
     return {job["JobID"] for job in state.jobs() if job["IsDead"]}
-
-
-def fatal_signal(pid: int) -> str | None:
-    """The signal that a worker of this node logged as it died. A SIGKILL leaves no such line."""
-    for log in Path(worker.global_worker.node.get_logs_dir_path()).glob(f"worker-*-{pid}.err"):
-        if found := re.findall(r"\*\*\* (SIG[A-Z]+) received", log.read_text(errors="replace")):
-            return str(found[0])
-    return None

@@ -23,8 +23,8 @@ from shoal.backends.host.resources import usable_cores
 from shoal.cluster.protocol.payloads import SerializedGraph
 from shoal.cluster.protocol.state import ActorSpec
 from shoal.cluster.ray_runtime import object_store
+from shoal.cluster.ray_runtime.crash_log import fatal_signal, record_crashes
 from shoal.cluster.ray_runtime.errors import StageLost
-from shoal.cluster.ray_runtime.node import fatal_signal
 from shoal.cluster.worker.loaded_hooks import LoadedHooks
 from shoal.cluster.worker.priorities import DriverPriorities
 from shoal.cluster.worker.watchdog import Heartbeat, Watchdog
@@ -45,6 +45,7 @@ class StartResult(NamedTuple):
 
 class BackendActor:
     def __init__(self) -> None:
+        record_crashes()
         self._id = ray.get_runtime_context().get_actor_id()
         self._programs: dict[str, Executable | None] = {}  # None while it compiles
         self._hooks: dict[str, LoadedHooks] = {}

@@ -146,10 +146,17 @@ def __init__(self):
     eventually(lambda: not any(Path("/proc", pid).exists() for pid in pids))
 
 
-def test_the_signal_that_ends_one_is_named(runtime, tmp_path):
-    runtime.plug(plugin(tmp_path, "Wild", compiling="import ctypes; ctypes.string_at(0)"))
-    with pytest.raises(shoal.PlacementError, match="its process died of SIGSEGV"):
-        runtime.prepare(chain(), ["Wild"])
+@pytest.mark.parametrize(
+    ("name", "code", "signal"),
+    [
+        ("Wild", SEGFAULT, "SIGSEGV"),
+        ("Mute", "import os; os.dup2(os.open(os.devnull, os.O_WRONLY), 2); os.abort()", "SIGABRT"),
+    ],
+)
+def test_the_signal_that_ends_one_is_named(runtime, tmp_path, name, code, signal):
+    runtime.plug(plugin(tmp_path, name, compiling=code))
+    with pytest.raises(shoal.PlacementError, match=f"its process died of {signal}"):
+        runtime.prepare(chain(), [name])
 
 
 def test_compiling_does_not_hold_up_inference(runtime, tmp_path):

@@ -1,0 +1,33 @@
+"""Records the signal that ends a worker, for the next worker on its board to report.
+
+Ray's own log will not do: it passes through a thread of the dying process, and may lose its end.
+"""
+
+import faulthandler
+import os
+import signal
+from contextlib import suppress
+from pathlib import Path
+
+from ray._private import worker
+
+FATAL_SIGNALS = signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE, signal.SIGABRT
+
+
+def record_crashes() -> None:
+    faulthandler.enable(_log_of(os.getpid()).open("w"), all_threads=False)
+
+
+def fatal_signal(pid: int) -> str | None:
+    """The signal that ended a worker of this node. A SIGKILL leaves no record."""
+    with suppress(FileNotFoundError):
+        # Python words a signal as the C library does, but for a hyphen.
+        log = _log_of(pid).read_text(errors="replace").replace("-", " ")
+        for fatal in FATAL_SIGNALS:
+            if f"Fatal Python error: {signal.strsignal(fatal)}" in log:
+                return fatal.name
+    return None
+
+
+def _log_of(pid: int) -> Path:
+    return Path(worker.global_worker.node.get_logs_dir_path(), f"crash-{pid}.log")
