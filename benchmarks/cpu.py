@@ -14,19 +14,17 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from cpu_peak import operations_a_second
-from cpu_suite import SUITE, model_path, peers, random_inputs
+from cpu_suite import SUITE, check, model_path, peers, random_inputs
 
 import shoal
-from shoal.backends import CpuRef
 from shoal.backends.cpu_acc import CpuAcc
 from shoal.backends.cpu_acc.kernels import multiply_add
-from shoal.graph.ir import Array, Graph
+from shoal.graph.ir import Graph
 from shoal.graph.ops import DynamicDense, Product
 from shoal.graph.shapes.binding import bind
 from shoal.graph.work import operations
@@ -50,14 +48,6 @@ def interleaved(calls: Mapping[str, Callable[[], object]], seconds: float) -> di
                 now = time.perf_counter()
                 times[name].append(now - start)
     return {name: statistics.median(values) for name, values in times.items()}
-
-
-def check(graph: Graph, arrays: Sequence[Array], outputs: Sequence[Array]) -> None:
-    """Against CpuRef, which tests hold to the peers. Dynamic quantisers spread any rounding."""
-    is_dynamic = any(isinstance(node.op, DynamicDense) for node in graph.nodes)
-    for ours, exact in zip(outputs, CpuRef().compile(graph)(*arrays), strict=True):
-        tolerance = (0.1 if is_dynamic else 1e-3) * np.abs(exact).max() * (exact.dtype.kind == "f")
-        np.testing.assert_allclose(ours, exact, rtol=0, atol=tolerance)
 
 
 def seconds_at_peak(graph: Graph, peaks: Mapping[bool, float]) -> float:

@@ -8,9 +8,11 @@ from pathlib import Path
 
 import numpy as np
 
+from shoal.backends import CpuRef
 from shoal.backends.cache import cache_folder
-from shoal.graph.ir import Array
+from shoal.graph.ir import Array, Graph
 from shoal.graph.model import Model
+from shoal.graph.ops import DynamicDense, RoundToInt8
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # before ONNX Runtime is imported
 
@@ -30,6 +32,9 @@ SUITE = {
     "DeepLab float": "tfs_deeplabv3_257_f32.tflite",
     "MoveNet int8": "coral_movenet_single_pose_lightning_ptq.tflite",
     "Selfie segmentation": "mp_selfie_segmentation_fp16.tflite",
+    "Anomaly detector int8": "tiny_ad01_int8.tflite",
+    "YOLOv8n dynamic range": "../recent/ultralytics_yolov8n_dynrange.tflite",
+    "YOLO26n dynamic range": "../recent/ultralytics_yolo26n_dynrange.tflite",
     "UltraFace": "ultraface_rfb320.onnx",
     "YOLOX-nano": "opencv_yolox_nano.onnx",
     "ShuffleNet QLinear": "onnxzoo_shufflenet_v2_qlinear.onnx",
@@ -69,6 +74,14 @@ def random_inputs(model: Model, tokens: int = 128, seed: int = 0) -> list[Array]
             values = random.integers(1000, 20000, shape) if is_text else np.ones(shape)
         arrays.append(values.astype(tensor.dtype))
     return arrays
+
+
+def check(graph: Graph, arrays: Sequence[Array], outputs: Sequence[Array]) -> None:
+    """Against CpuRef, which tests hold to the peers. Dynamic quantisers spread any rounding."""
+    is_dynamic = any(isinstance(node.op, DynamicDense | RoundToInt8) for node in graph.nodes)
+    for ours, exact in zip(outputs, CpuRef().compile(graph)(*arrays), strict=True):
+        tolerance = (0.1 if is_dynamic else 1e-3) * np.abs(exact).max() * (exact.dtype.kind == "f")
+        np.testing.assert_allclose(ours, exact, rtol=0, atol=tolerance)
 
 
 def litert(path: Path, arrays: Sequence[Array], reference: bool = False) -> Runner:

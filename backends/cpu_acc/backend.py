@@ -5,6 +5,7 @@ from functools import partial
 from pathlib import Path
 
 import shoal.graph
+from shoal.backends import compiler
 from shoal.backends.backend import Backend, Program, Unavailable, Unsupported
 from shoal.backends.cache import source_hash
 from shoal.backends.cpu_acc.codegen.compiler import LLVM_VERSION
@@ -12,6 +13,7 @@ from shoal.backends.cpu_acc.codegen.steps import Steps
 from shoal.backends.cpu_acc.cpu_features import host_targets
 from shoal.backends.cpu_acc.lowering.lower import lower
 from shoal.backends.cpu_acc.lowering.support import refusal
+from shoal.backends.cpu_acc.runtime import task_runner
 from shoal.backends.cpu_acc.runtime.code_cache import CodeCache
 from shoal.backends.cpu_acc.runtime.linker import LinkedSchedule
 from shoal.backends.cpu_acc.runtime.program import NativeProgram
@@ -20,6 +22,8 @@ from shoal.backends.cpu_acc.scheduling.schedule import Schedule, make_schedule
 from shoal.backends.host.resources import usable_cores
 from shoal.graph.ir import Graph, Node
 from shoal.graph.serialization import fingerprint
+
+_GRAPH_CODE = Path(shoal.graph.__file__).parent
 
 
 class CpuAcc(Backend):
@@ -57,24 +61,32 @@ class CpuAcc(Backend):
             self._pool.close()
         self._pool = None
 
+    def build(self, graph: Graph, winograd: bool) -> Schedule:
+        """Compiles into the cache, and loads nothing, so the target may be another CPU's."""
+        lowered = lower(graph, Steps(self.target, self.fp16, winograd))
+        schedule, constants = make_schedule(lowered, len(graph.inputs), self.target)
+        sources = [step.source for step in lowered.steps] + task_runner.sources(self.target)
+        self._cache.add_functions(sources, self.threads)
+        for key, constant in zip(schedule.constants, constants, strict=True):
+            self._cache.add_constant(key, constant)
+        self._cache.disk.put(self._key(graph, winograd), schedule.pack())
+        return schedule
+
     def _compile(self, graph: Graph, winograd: bool) -> NativeProgram:
         try:
-            self._pool = self._pool or ThreadPool(self.threads, self.target, self._cache)
+            linked = self._link(graph, winograd)
+            self._pool = self._pool or ThreadPool(self.threads, self._cache)
             direct = partial(self._compile, graph, winograd=False)
-            return NativeProgram(self._link(graph, winograd), self._pool, direct)
+            return NativeProgram(linked, self._pool, direct)
         finally:
             self._cache.release()
 
     def _link(self, graph: Graph, winograd: bool) -> LinkedSchedule:
-        code = source_hash(Path(__file__).parents[1], Path(shoal.graph.__file__).parent)
-        key = f"{code} {LLVM_VERSION} {self.target} {self.fp16} {winograd} {fingerprint(graph)}"
-        if (packed := self._cache.disk.get(key)) is not None:
+        if (packed := self._cache.disk.get(self._key(graph, winograd))) is not None:
             with suppress(KeyError):  # a part has left the cache
                 return LinkedSchedule(Schedule.unpack(packed), self._cache)
-        lowered = lower(graph, Steps(self.target, self.fp16, winograd))
-        schedule, constants = make_schedule(lowered, len(graph.inputs), self.target)
-        self._cache.add_functions(step.source for step in lowered.steps)
-        for name, constant in zip(schedule.constants, constants, strict=True):
-            self._cache.add_constant(name, constant)
-        self._cache.disk.put(key, schedule.pack())
-        return LinkedSchedule(schedule, self._cache)
+        return LinkedSchedule(self.build(graph, winograd), self._cache)
+
+    def _key(self, graph: Graph, winograd: bool) -> str:
+        code = source_hash(Path(__file__).parent, Path(compiler.__file__).parent, _GRAPH_CODE)
+        return f"{code} {LLVM_VERSION} {self.target} {self.fp16} {winograd} {fingerprint(graph)}"

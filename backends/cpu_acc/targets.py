@@ -1,9 +1,34 @@
-"""The instruction sets that code is generated for, as data."""
+"""The instruction sets and the kinds of core that code is generated for, as data."""
 
 from dataclasses import dataclass
 from typing import Literal
 
 Dot = Literal["widen", "pairs", "vnni", "sdot", "i8mm"]
+
+
+@dataclass(frozen=True)
+class Core:
+    """What a kernel's speed depends on, beyond the instruction set."""
+
+    name: str
+    # An in-order core cannot start a 128-bit load beside a multiply, but can two 64-bit loads.
+    in_order: bool = False
+    # Whether even a 64-bit load into a vector register takes a cycle from the multiplies.
+    loads_stall: bool = False
+    cache_bytes: int = 1 << 20  # of the last cache that is near, on the usual boards
+
+
+ANY_CORE = Core("generic")
+# By Arm's part number.
+ARM_CORES = {
+    0xD03: Core("cortex-a53", in_order=True, loads_stall=True, cache_bytes=512 << 10),
+    0xD04: Core("cortex-a35", in_order=True, loads_stall=True, cache_bytes=512 << 10),
+    0xD05: Core("cortex-a55", in_order=True, cache_bytes=512 << 10),
+    0xD07: Core("cortex-a57"),
+    0xD08: Core("cortex-a72"),
+    0xD09: Core("cortex-a73"),
+    0xD0B: Core("cortex-a76"),
+}
 
 
 @dataclass(frozen=True)
@@ -14,6 +39,7 @@ class Target:
     vector_bytes: int
     registers: int
     dot: Dot  # how 8-bit products are summed
+    core: Core = ANY_CORE
 
     @property
     def lanes(self) -> int:

@@ -75,8 +75,8 @@ def _by_planes(
 def convolve(steps: Steps, x: TensorView, axes: Axes, layer: Layer, epilogue: Epilogue) -> None:
     """`x [N, H, W, C]` and `weights [O, *taps, C / groups]`."""
     if axes[0].outputs == 1 < axes[1].outputs:  # as `as_plane` has it, a long axis runs down
-        turn = methodcaller("swapaxes", 1, 2)
-        x, axes, layer, epilogue = x.map(turn), axes[::-1], layer.map(turn), epilogue.map(turn)
+        swap = methodcaller("swapaxes", 1, 2)
+        x, axes, layer, epilogue = x.map(swap), axes[::-1], layer.map(swap), epilogue.map(swap)
     depth = layer.weights.shape[-1]
     groups, taps = x.shape[-1] // depth, math.prod(axis.taps for axis in axes)
     if depth == 1 and groups > 1 and taps <= MOST_TAPS:

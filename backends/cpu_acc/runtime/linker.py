@@ -29,12 +29,17 @@ class LinkedSchedule:
         self.schedule = schedule
         calls = [call for chain, _ in schedule.chains for call in chain]
         keys = {call.function for call in calls}
-        (self._move,) = cache.add_functions([task_runner.move(cache.target)])
+        self._move = cache.function_for(task_runner.move(cache.target))
         self._functions = {key: cache.function(key) for key in keys}
         self._constants = [cache.constant(key) for key in schedule.constants]
         self._starts = [constant.ctypes.data for constant in self._constants]
         self._arguments = {id(call): self._pairs(call) for call in calls}
         self._addresses = {key: pairs.ctypes.data for key, pairs in self._arguments.items()}
+
+    def kernels(self) -> list[tuple[int, Sequence[str]]]:
+        """Each function's address, with the nodes of a call to it."""
+        calls = (call for chain, _ in self.schedule.chains for call in chain)
+        return [(self._functions[call.function].address, call.nodes) for call in calls]
 
     def tables(self, phases: Sequence[Sequence[Task]]) -> Tables:
         arrays: list[Array] = []

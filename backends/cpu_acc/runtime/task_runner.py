@@ -8,6 +8,7 @@ arrive, so a slow core only helps. Everything here is a table of 64-bit words.
 from collections.abc import Iterator
 from contextlib import contextmanager
 from enum import IntEnum
+from functools import cache
 
 from shoal.backends.cpu_acc.codegen.code import Code, Variable
 from shoal.backends.cpu_acc.codegen.memory import Pointer, pointer_at
@@ -58,6 +59,11 @@ CALL_WORDS = 9
 ABSOLUTE, ARENA, WINDOW_READ, WINDOW_WRITTEN = -1, -2, -3, -4
 
 
+def sources(target: Target) -> list[str]:
+    return [generate(target) for generate in (move, dispatch, work, worker_loop)]
+
+
+@cache
 def move(target: Target) -> str:
     """A kernel whose ranges are a source, a destination and a size in scratch memory."""
     code = Code(target, 6)
@@ -66,6 +72,7 @@ def move(target: Target) -> str:
     return code.text()
 
 
+@cache
 def dispatch(target: Target) -> str:
     """`run(pool, task_list, tuple of arrays, items)`, which is not 0 if a kernel failed."""
     code = Code(target, 4)
@@ -93,6 +100,7 @@ def dispatch(target: Target) -> str:
     return code.text()
 
 
+@cache
 def worker_loop(target: Target) -> str:
     """`run(pool, thread)`: a worker's main loop. Thread 0 instead stops the workers."""
     code = Code(target, 2)
@@ -124,6 +132,7 @@ def worker_loop(target: Target) -> str:
     return code.text()
 
 
+@cache
 def work(target: Target) -> str:
     """`run(pool, thread)`: one thread's part in one call."""
     code = Code(target, 2)

@@ -12,7 +12,6 @@ from shoal.backends.cpu_acc.codegen.views import aligned_bytes
 from shoal.backends.cpu_acc.runtime import task_runner
 from shoal.backends.cpu_acc.runtime.code_cache import CodeCache
 from shoal.backends.cpu_acc.scheduling.tasks import MOST_TASKS
-from shoal.backends.cpu_acc.targets import Target
 from shoal.graph.errors import InputError
 from shoal.graph.ir import Array
 
@@ -22,10 +21,10 @@ _WORD = ctypes.c_void_p
 class ThreadPool:
     """Workers start when they are first needed, and then live in native code, without the GIL."""
 
-    def __init__(self, threads: int, target: Target, cache: CodeCache) -> None:
+    def __init__(self, threads: int, cache: CodeCache) -> None:
         self.threads = threads
         generators = task_runner.dispatch, task_runner.work, task_runner.worker_loop
-        self._code = cache.add_functions(make(target) for make in generators)
+        self._code = [cache.function_for(generate(cache.target)) for generate in generators]
         dispatch, work, worker_loop = (function.address for function in self._code)
         self._dispatch = ctypes.CFUNCTYPE(ctypes.c_int, _WORD, _WORD, ctypes.py_object, _WORD)(
             dispatch

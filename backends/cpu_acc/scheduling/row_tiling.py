@@ -36,14 +36,12 @@ Task = list[Piece | Move]
 def in_strips(calls: Sequence[KernelCall], rows: Range, strip: int, start: int) -> tuple[Task, int]:
     """The work for some of the last call's rows, and the end of windows that begin at `start`."""
     count = -(-((rows[1] - rows[0]) // calls[-1].grain) // max(strip // calls[-1].grain, 1))
-    strips_rows = list(_rows_by_strip(calls, ranges(rows, count, calls[-1].grain)))
-    windows = [
-        list(_windows(calls, strips_rows, intermediate)) for intermediate in range(len(calls) - 1)
-    ]
+    work = list(_rows_by_strip(calls, ranges(rows, count, calls[-1].grain)))
+    windows = [list(_windows(calls, work, intermediate)) for intermediate in range(len(calls) - 1)]
     sizes = [aligned(max(high - low for low, high in window)) for window in windows]
     places = list(accumulate(sizes, initial=start))
     task: Task = []
-    for number, turn in enumerate(strips_rows):
+    for number, spans in enumerate(work):
         for window, place in zip(windows, places, strict=False):
             (old, filled), (new, _) = window[max(number - 1, 0)], window[number]
             if old < new < filled:
@@ -51,7 +49,7 @@ def in_strips(calls: Sequence[KernelCall], rows: Range, strip: int, start: int) 
         origins = [0, *(p - w[number][0] for w, p in zip(windows, places, strict=False)), 0]
         task += [
             Piece(call, span, (0, call.parts), intermediates)
-            for call, span, intermediates in zip(calls, turn, pairwise(origins), strict=True)
+            for call, span, intermediates in zip(calls, spans, pairwise(origins), strict=True)
             if span
         ]
     return task, places[-1]
@@ -70,10 +68,10 @@ def _rows_by_strip(
     """For each strip, the rows that each call must do: those that are needed and not yet there."""
     done = [(0, 0)] * len(calls)
     for strip in strips:
-        turn: list[Range | None] = [None] * len(calls)
-        turn[-1] = strip
+        spans: list[Range | None] = [None] * len(calls)
+        spans[-1] = strip
         for at in reversed(range(len(calls) - 1)):
-            call, reads, wanted = calls[at], calls[at + 1].reads, turn[at + 1]
+            call, reads, wanted = calls[at], calls[at + 1].reads, spans[at + 1]
             if not (wanted and reads and call.writes):
                 break
             low, high = reads.touched(wanted)
@@ -81,23 +79,23 @@ def _rows_by_strip(
             oldest, first = done[at] if done[at][0] <= first <= done[at][1] else (first, first)
             if first < end:
                 end = min(end + (first - end) % call.grain, call.rows)
-                turn[at] = min(first, end - call.grain), end
+                spans[at] = min(first, end - call.grain), end
                 done[at] = oldest, end
-        yield turn
+        yield spans
 
 
 def _windows(
-    calls: Sequence[KernelCall], strips_rows: Sequence[Sequence[Range | None]], intermediate: int
+    calls: Sequence[KernelCall], work: Sequence[Sequence[Range | None]], intermediate: int
 ) -> Iterator[Range]:
-    """For each strip, the bytes of a intermediate that are in use, or that a later strip needs."""
+    """For each strip, the bytes of an intermediate that are in use, or that a later strip needs."""
     accesses = calls[intermediate].writes, calls[intermediate + 1].reads
     uses = [
         [
             s.touched(rows)
-            for s, rows in zip(accesses, turn[intermediate:], strict=False)
+            for s, rows in zip(accesses, spans[intermediate:], strict=False)
             if s and rows
         ]
-        for turn in strips_rows
+        for spans in work
     ]
     highs = list(accumulate((max((high for _, high in use), default=0) for use in uses), max))
     lows = (min((low for low, _ in use), default=highs[-1]) for use in reversed(uses))

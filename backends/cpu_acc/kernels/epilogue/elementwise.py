@@ -79,7 +79,7 @@ def append(steps: Steps, epilogue: Epilogue, node: Node, carried: Tensor) -> Non
 
 
 def only_flips(node: Node) -> bool:
-    """Whether the node just strips_rows int8 into uint8, or back, with the top bit inverted."""
+    """Whether the node just turns int8 into uint8, or back, with the top bit inverted."""
     if method(node) is not _by_small_table or {t.dtype for t in (*node.inputs, node.output)} != {
         *BYTES
     }:
