@@ -5,7 +5,7 @@ INSTALL ?= $(BIN)/pip install
 # The tests start many Pythons, and each would compile the whole package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint package aarch64
+.PHONY: demo test lint package aarch64 aarch64-peers
 
 demo: $(VENV)/.shoal
 	$(BIN)/shoal demo
@@ -25,7 +25,11 @@ package: $(BIN)/uv
 # AArch64 Python, for the tests that run under qemu. It needs Debian's apt and dpkg, but not root.
 aarch64: $(VENV)/.test
 	rm -rf build/aarch64
-	tools/aarch64_sysroot.sh build/aarch64 $(BIN)/pip
+	tools/aarch64_sysroot.sh build/aarch64 $(BIN)/pip $(AARCH64_WHEELS)
+
+# For benchmarks/arm/estimate.py.
+aarch64-peers: AARCH64_WHEELS = $(shell $(BIN)/pip freeze | grep -E '^(ai.edge.litert|onnx|onnxruntime)==')
+aarch64-peers: aarch64
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)

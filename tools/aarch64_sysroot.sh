@@ -1,9 +1,10 @@
 #!/usr/bin/env bash
 # Unpacks Debian's AArch64 Python, and the wheels that CpuAcc needs, for the tests to run under qemu.
-# It changes nothing outside the folder that it makes: usage `aarch64_sysroot.sh FOLDER PIP`.
+# It changes nothing outside the folder that it makes: usage `aarch64_sysroot.sh FOLDER PIP [WHEEL...]`.
 set -euo pipefail
 root=$(realpath --canonicalize-missing "$1")
 pip=$2
+shift 2
 state=$(mktemp -d)
 trap 'rm -rf "$state"' EXIT
 
@@ -25,5 +26,5 @@ version=$(readlink "$root/usr/bin/python3")
 mapfile -t wheels < <("$pip" freeze | grep -iE '^(llvmlite|ml.dtypes|msgpack|flatbuffers|tflite)==')
 "$pip" install --quiet --target "$root/wheels" --python-version "${version#python}" --only-binary :all: \
     --platform manylinux_2_28_aarch64 --platform manylinux_2_27_aarch64 --platform manylinux2014_aarch64 \
-    "${wheels[@]}" numpy # its version here may need a newer Python than Debian's
+    "${wheels[@]}" "$@" numpy # its version here may need a newer Python than Debian's
 python3 -m compileall -q "$root/usr/lib/$version" >/dev/null || true
