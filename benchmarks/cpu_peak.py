@@ -24,7 +24,7 @@ def operations_a_second(target: Target, multiplier: MultiplyAdd) -> float:
         for at, row in enumerate(sums):
             data = (memory.to(multiplier.data) + (turn & 1) * vector + at * 2 * vector).load(vector)
             for total, factor in zip(row, weights, strict=True):
-                total.value = multiplier.step(total.value, data, factor)
+                total.value = multiplier.add(total.value, data, factor)
     for at, total in enumerate(total for row in sums for total in row):
         (memory + at * lanes).store(total.value)
     function = Function(compile_object(code.text(), target))

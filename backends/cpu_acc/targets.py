@@ -16,17 +16,22 @@ class Core:
     # Whether even a 64-bit load into a vector register takes a cycle from the multiplies.
     loads_stall: bool = False
     cache_bytes: int = 1 << 20  # of the last cache that is near, on the usual boards
+    multiplies: int = 2  # of whole registers, in a cycle
+
+    @property
+    def has_free_loads(self) -> bool:
+        return self.in_order and not self.loads_stall
 
 
 ANY_CORE = Core("generic")
 # By Arm's part number.
 ARM_CORES = {
-    0xD03: Core("cortex-a53", in_order=True, loads_stall=True, cache_bytes=512 << 10),
-    0xD04: Core("cortex-a35", in_order=True, loads_stall=True, cache_bytes=512 << 10),
-    0xD05: Core("cortex-a55", in_order=True, cache_bytes=512 << 10),
-    0xD07: Core("cortex-a57"),
-    0xD08: Core("cortex-a72"),
-    0xD09: Core("cortex-a73"),
+    0xD03: Core("cortex-a53", in_order=True, loads_stall=True, cache_bytes=512 << 10, multiplies=1),
+    0xD04: Core("cortex-a35", in_order=True, loads_stall=True, cache_bytes=512 << 10, multiplies=1),
+    0xD05: Core("cortex-a55", in_order=True, cache_bytes=512 << 10, multiplies=1),
+    0xD07: Core("cortex-a57", multiplies=1),
+    0xD08: Core("cortex-a72", multiplies=1),
+    0xD09: Core("cortex-a73", multiplies=1),
     0xD0B: Core("cortex-a76"),
 }
 

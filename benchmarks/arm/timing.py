@@ -100,7 +100,7 @@ def _timing(instruction: str, core: str) -> _Timing:
         return _Timing(registers[:results], registers[results:], latency)
     if re.match(r"mov v\d+\.d\[\d\], x", instruction):
         # It pairs with a 64-bit load on the A53, and with anything on the A55.
-        return _Timing(registers[:1], registers[1:], 2, 0.5 if core == "A53" else 0)
+        return _Timing(registers[:1], registers, 2, 0.5 if core == "A53" else 0)
     reads = registers if re.match("fml[as]", name) else registers[1:]
     if name in ("fdiv", "fsqrt"):
         return _Timing(registers[:1], reads, 13, 10)

@@ -1,4 +1,4 @@
-"""What AArch64 Python runs under qemu: `on_arm.py TARGET MODEL...`. It prints a report."""
+"""What AArch64 Python runs under qemu: `on_arm.py TARGET CORE MODEL...`. It prints a report."""
 
 import sys
 
@@ -8,6 +8,9 @@ import shoal
 from shoal.backends import CpuRef
 from shoal.backends.conformance.check import assert_same
 from shoal.backends.cpu_acc import CpuAcc
+from shoal.graph.builder import Builder
+from shoal.graph.ops import Conv
+from shoal.graph.quantization import Quantization
 from shoal.testing import cases, check_backend
 
 from support.accelerated import cases_for
@@ -15,13 +18,32 @@ from support.odd_cases import odd_cases
 
 
 def arm_cases(target):
-    """Each target has its own integer products. Everything else is the same on all three."""
+    """Each target has its own products. All else is the same on all, so they share the cases."""
     products = cases(*(f"{kind}/*int8*" for kind in ("conv", "depthwise", "dense", "matmul")))
-    share = ["neon", "neon-dot", "neon-i8mm"].index(target)
+    share = ["neon", "neon-dot", "neon-i8mm"].index(target.name)
+    if target.core.in_order:
+        return [
+            *products,
+            *cases("conv/*/float32", "dense/*/float32"),
+            *odd_cases(26, first=91 + 26 * share),
+        ]
     # Suppression needs numba, which the AArch64 Python lacks.
     left_out = {case.name for case in (*products, *cases("detection_post_process/*"))}
     others = [case for case in cases_for("CpuAcc") if case.name not in left_out]
     return [*products, *others[share::3], *odd_cases(26, first=13 + 26 * share)]
+
+
+def extreme_graphs():
+    """Weights of -127, with none, one or all of them -128: two such products overflow 16 bits."""
+    for lowest in slice(0), slice(1), slice(None):
+        for op, shape in (Conv(), (8, 1, 1, 32)), (Conv(groups=32), (32, 3, 3, 1)):
+            b, units = Builder(), Quantization.per_tensor(1)
+            weights = np.full(shape, -127)
+            weights.reshape(shape[0], -1)[:, lowest] = -128
+            bias = 128 * weights.sum((1, 2, 3)) + 9
+            x = b.input("x", (1, 6, 6, 32), np.int8, units)
+            numbers = b.constant(weights, np.int8, units), b.constant(bias, np.int32, units)
+            yield b.finish({"y": b.apply(op, x, *numbers, quantization=units)})
 
 
 def check_model(path):
@@ -34,12 +56,15 @@ def check_model(path):
 
 if __name__ == "__main__":
     backend = CpuAcc(threads=2)
-    assert backend.target.name == sys.argv[1], backend.describe()
-    for path in sys.argv[2:]:
+    assert [backend.target.name, backend.target.core.name] == sys.argv[1:3], backend.target
+    for graph in extreme_graphs():
+        (y,) = backend.compile(graph)(np.full((1, 6, 6, 32), -128, np.int8))
+        assert (y == 9).all(), y
+    for path in sys.argv[3:]:
         check_model(path)
     if "fullfp16" in backend.target.features:
         halves = check_backend(CpuAcc(fp16=True), cases("conv/3x3/float32"), tolerance=2e-2)
         assert halves, halves
-    report = check_backend(backend, arm_cases(sys.argv[1]))
+    report = check_backend(backend, arm_cases(backend.target))
     print(report)
     sys.exit(not report)

@@ -2,17 +2,20 @@
 
 import hashlib
 import threading
+from ctypes import string_at
 from functools import cache
 from itertools import count
 from typing import Any
 
 from llvmlite import binding as llvm
+from llvmlite.binding import ffi
 
 from shoal.backends.cpu_acc.targets import Target
 
 LLVM_VERSION = ".".join(map(str, llvm.llvm_version_info))
 
 _lock = threading.RLock()
+_local = threading.local()
 _libraries = count()
 
 
@@ -21,13 +24,25 @@ def function_key(source: str, target: Target) -> str:
 
 
 def compile_object(source: str, target: Target) -> bytes:
-    with _lock:
-        return bytes(_machine(target).emit_object(_optimised(source, target)))
+    """Threads may call it at once.
+
+    llvmlite holds one lock for every call to LLVM. The longest call needs none, since it has a
+    context and a machine of its own.
+    """
+    machine = _machine(target)
+    module = _optimised(source, machine)
+    with ffi.OutputString() as error:
+        if not (code := ffi.lib.LLVMPY_TargetMachineEmitToMemory._cfn(machine, module, 1, error)):
+            raise RuntimeError(str(error))
+    try:
+        return string_at(ffi.lib.LLVMPY_GetBufferStart(code), ffi.lib.LLVMPY_GetBufferSize(code))
+    finally:
+        ffi.lib.LLVMPY_DisposeMemoryBuffer(code)
 
 
 def assembly(source: str, target: Target) -> str:
-    with _lock:
-        return str(_machine(target).emit_assembly(_optimised(source, target)))
+    machine = _machine(target)
+    return str(machine.emit_assembly(_optimised(source, machine)))
 
 
 class Function:
@@ -40,9 +55,8 @@ class Function:
         self.address: int = self._library["run"]
 
 
-def _optimised(source: str, target: Target) -> Any:
+def _optimised(source: str, machine: Any) -> Any:
     """Generators unroll and vectorise for themselves, so only clean-up passes are needed."""
-    machine = _machine(target)
     module = llvm.parse_assembly(source, llvm.create_context())
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
     passes = llvm.create_new_module_pass_manager()
@@ -55,14 +69,19 @@ def _optimised(source: str, target: Target) -> Any:
     return module
 
 
-@cache
 def _machine(target: Target) -> Any:
+    """Each thread keeps its own."""
+    machines = vars(_local)
+    return machines.get(str(target)) or machines.setdefault(str(target), _new_machine(target))
+
+
+def _new_machine(target: Target) -> Any:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     return llvm.Target.from_triple(
         f"{target.architecture}-unknown-linux-gnu"
     ).create_target_machine(
-        cpu="generic" if target.is_arm else "x86-64",
+        cpu=target.core.name if target.is_arm else "x86-64",
         features=",".join(f"+{feature}" for feature in target.features),
         reloc="pic",
         codemodel="small",

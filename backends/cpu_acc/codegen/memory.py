@@ -43,8 +43,11 @@ class Pointer:
     def unless(self, condition: Value, other: Pointer) -> Pointer:
         return replace(self, name=self.code.pure(f"select {condition}, {other}, {self}"))
 
-    def load(self, count: int = 0, lanes: int = 0) -> Value:
-        """A scalar, or `count` elements followed by zeros up to `lanes`."""
+    def load(self, count: int = 0, lanes: int = 0, in_place: bool = False) -> Value:
+        """A scalar, or `count` elements followed by zeros up to `lanes`.
+
+        `in_place` keeps LLVM from moving the load, or merging it with another.
+        """
         code, lanes = self.code, lanes or count
         if code.target.is_avx512 and count & (count - 1):
             zeros = code.number(0, self.dtype, lanes)
@@ -53,8 +56,10 @@ class Pointer:
             return code.call(
                 name, zeros, f"ptr align 1 {self.name}", mask, zeros, pure=self.constant
             )
-        instruction = f"load {type_name(self.dtype, count)}, {self}, align 1"
-        if self.constant:
+        instruction = (
+            f"load {'volatile ' * in_place}{type_name(self.dtype, count)}, {self}, align 1"
+        )
+        if self.constant and not in_place:
             name = code.pure(instruction + ", !invariant.load !{}")
         else:
             name = code.assign(instruction)

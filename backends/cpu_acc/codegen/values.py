@@ -204,6 +204,17 @@ class Value:
         register = "w" if self.code.target.is_arm else "v"
         return self._emit(f'call {self.type} asm "", "={register},0"({self}) memory(none) nounwind')
 
+    def pinned(self, after: Value | None = None) -> Value:
+        """The same Arm register. LLVM moves neither what made it and `after` past this point, nor
+        what uses the result before it."""
+        kind = "w" if self.lanes else "r"
+        operands = f'"={kind},0"({self})' if after is None else f'"=w,0,w"({self}, {after})'
+        name = self.code.assign(f'call {self.type} asm sideeffect "", {operands} nounwind')
+        return Value(self.code, name, self.dtype, self.lanes)
+
+    def with_lane(self, lane: int, scalar: Value) -> Value:
+        return self._emit(f"insertelement {self}, {scalar}, i32 {lane}")
+
     def splat(self, lanes: int) -> Value:
         vector = type_name(self.dtype, 1)
         return self._emit(f"insertelement {vector} poison, {self}, i32 0", lanes=1).pick(

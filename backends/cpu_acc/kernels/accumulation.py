@@ -1,6 +1,7 @@
 """One tile of a matrix product: the loop in which nearly all of a network's time is spent."""
 
 from collections.abc import Iterator, Sequence
+from functools import cache
 from itertools import product
 from typing import NamedTuple
 
@@ -8,6 +9,7 @@ import numpy as np
 
 from shoal.backends.cpu_acc.codegen.blocks import Block, Cell, Position
 from shoal.backends.cpu_acc.codegen.code import Variable
+from shoal.backends.cpu_acc.codegen.in_order import Load, place_loads
 from shoal.backends.cpu_acc.codegen.kernel import Kernel
 from shoal.backends.cpu_acc.codegen.memory import Pointer
 from shoal.backends.cpu_acc.codegen.values import F16, F32, Index, Value, power_of_two
@@ -15,6 +17,7 @@ from shoal.backends.cpu_acc.kernels.tiling import RegisterTile
 from shoal.graph.ir import Array
 
 _UNROLLED = 64  # multiply-adds that need no loop around them
+_IN_ORDER_PASS = 256  # multiplies in a pass of the loop, at most
 _LINE = 64
 _STEPS_A_RUN = 1024
 
@@ -35,10 +38,10 @@ class Walk(NamedTuple):
 
 
 class Prefetch(NamedTuple):
-    """Weights to fetch for later, so many cache lines at each step."""
+    """Weights to fetch for later, so many bytes at each step."""
 
     start: Pointer
-    lines: int
+    step_bytes: int
 
 
 def pack(weights: Array, tile: RegisterTile) -> Array:
@@ -46,8 +49,12 @@ def pack(weights: Array, tile: RegisterTile) -> Array:
     *outer, columns, runs, run = weights.shape
     pads = [(0, 0)] * len(outer) + [(0, -columns % tile.columns), (0, 0), (0, -run % tile.unit)]
     padded = np.pad(weights.astype(tile.madd.weights, copy=False), pads)
-    units = padded.reshape(*outer, -1, tile.columns, runs * -(-run // tile.unit), tile.unit)
-    return np.ascontiguousarray(units.swapaxes(-2, -3)).reshape(*units.shape[:-3], -1)
+    steps, pieces = runs * -(-run // tile.unit), tile.madd.pieces
+    units = padded.reshape(
+        -1, tile.vectors, tile.vector_columns, steps, pieces, tile.unit // pieces
+    )
+    panels = np.ascontiguousarray(units.transpose(0, 3, 1, 4, 2, 5))
+    return panels.reshape(*outer, -1, steps * tile.unit * tile.columns)
 
 
 def pack_bias(bias: Array, tile: RegisterTile) -> Array:
@@ -75,52 +82,67 @@ class Sums:
     def add(
         self, walk: Walk, data: Pointer, weights: Pointer, prefetch: Prefetch | None = None
     ) -> None:
-        for step in _steps(self._kernel, self._tile, walk, len(self._sums)):
-            self._add_step(step, walk, data, weights, prefetch)
+        for steps in _steps(self._kernel, self._tile, walk, len(self._sums)):
+            self._add_steps(steps, walk, data, weights, prefetch)
 
     def add_in_runs(
         self, walk: Walk, data: Pointer, weights: Pointer, prefetch: Prefetch | None = None
     ) -> None:
         """`add` for float sums so long that they would drift. Each run starts from zero."""
         totals = [Variable(run.value.like(0)) for run in self._sums]
-        steps = Variable(self._kernel.number(0))
+        passes = Variable(self._kernel.number(0))
 
         def end_run() -> None:
             for total, run in zip(totals, self._sums, strict=True):
                 total.value += run.value
                 run.value = run.value.like(0)
 
-        for step in _steps(self._kernel, self._tile, walk, len(self._sums)):
-            with self._kernel.when((steps.value % _STEPS_A_RUN).equals(0)):
+        for steps in _steps(self._kernel, self._tile, walk, len(self._sums)):
+            with self._kernel.when(passes.value >= _STEPS_A_RUN):
                 end_run()
-            steps.value += 1
-            self._add_step(step, walk, data, weights, prefetch)
+                passes.value = self._kernel.number(0)
+            passes.value += len(steps)
+            self._add_steps(steps, walk, data, weights, prefetch)
         for total, run in zip(totals, self._sums, strict=True):
             run.value += total.value
 
-    def _add_step(
-        self, where: Step, walk: Walk, data: Pointer, weights: Pointer, prefetch: Prefetch | None
+    def _add_steps(
+        self,
+        steps: Sequence[Step],
+        walk: Walk,
+        data: Pointer,
+        weights: Pointer,
+        prefetch: Prefetch | None,
     ) -> None:
-        step, offset, count = where
-        tile, vectors, madd = self._tile, self._vectors, self._tile.madd
-        vector_size, step_size = tile.vector_columns * tile.unit, tile.columns * tile.unit
-        units = -(-count // tile.unit)
-        if prefetch:
-            for line in range(units * prefetch.lines):
-                (prefetch.start + step * (prefetch.lines * _LINE) + line * _LINE).prefetch()
-        loaded: dict[tuple[int, int], Value] = {}
-        totals = [variable.value for variable in self._sums]
-        for unit in range(units):
-            panel = weights + step * step_size + unit * step_size
-            factors = [(panel + at * vector_size).load(vector_size) for at in range(vectors)]
-            for row, group in enumerate(self._groups):
-                for place in (place for place in group if place not in loaded):
-                    start = data + offset + walk.offset(*place)
-                    loaded[place] = start.load(count, power_of_two(units * tile.unit))
-                rows = [loaded[place] for place in group]
-                spread = madd.spread(rows, unit, tile.split, tile.lanes)
-                for at, factor in enumerate(factors, row * vectors):
-                    totals[at] = madd.step(totals[at], spread, factor)
+        tile, units = self._tile, list[_Unit]()
+        if prefetch and steps:
+            length = sum(-(-count // tile.unit) for _, _, count in steps) * prefetch.step_bytes
+            for start in range(0, length, _LINE):
+                (prefetch.start + steps[0][0] * prefetch.step_bytes + start).prefetch()
+        size = tile.vector_columns * tile.unit
+        span = tile.unit * tile.units_loaded
+        # Where a 64-bit load is free beside a multiply, the data comes in those.
+        piece = max(span // 2, tile.unit) if tile.target.core.has_free_loads else span
+        for step, offset, count in steps:
+            for first in range(0, count, piece):
+                values = min(piece, count - first)
+                lanes = power_of_two(-(-values // tile.unit) * tile.unit)
+                may_split = tile.units_loaded == 1
+                loads = {
+                    place: Load(
+                        data + offset + (first + walk.offset(*place)), values, lanes, may_split
+                    )
+                    for group in self._groups
+                    for place in group
+                }
+                rows = [[loads[place] for place in group] for group in self._groups]
+                for start in range(first, first + values, tile.unit):
+                    panel = weights + step * (tile.columns * tile.unit) + start * tile.columns
+                    factors = [Load(panel + at * size, size, size) for at in range(self._vectors)]
+                    units.append(_Unit(rows, (start - first) // tile.unit, factors))
+        # LLVM would start many products before it adds any, and run out of registers.
+        add = _add_in_order if tile.target.core.in_order or tile.madd.products else _add
+        totals = add(tile, units, [variable.value for variable in self._sums])
         for variable, total in zip(self._sums, totals, strict=True):
             variable.value = total
 
@@ -143,8 +165,58 @@ class Sums:
         return [Block(origin, tuple(cells)) for cells, _ in used], [value for _, value in used]
 
 
-def _steps(kernel: Kernel, tile: RegisterTile, walk: Walk, sums: int) -> Iterator[Step]:
-    """Loops over the depth."""
+class _Unit(NamedTuple):
+    """One multiply-add for each register of sums."""
+
+    rows: Sequence[Sequence[Load]]
+    number: int  # among the units that are in each load of data
+    factors: Sequence[Load]
+
+
+def _add(tile: RegisterTile, units: Sequence[_Unit], totals: list[Value]) -> list[Value]:
+    loaded = cache(lambda load: load.pointer.load(load.count, load.lanes))
+    for unit in units:
+        factors = [loaded(load) for load in unit.factors]
+        for row, loads in enumerate(unit.rows):
+            spread = tile.madd.spread(list(map(loaded, loads)), unit.number, tile.split, tile.lanes)
+            for at, factor in enumerate(factors, row * len(factors)):
+                totals[at] = tile.madd.add(totals[at], spread, factor)
+    return totals
+
+
+def _add_in_order(tile: RegisterTile, units: Sequence[_Unit], totals: list[Value]) -> list[Value]:
+    """Each instruction of a multiply-add is done for all rows, which hides its latency."""
+    madd = tile.madd
+    multiplies = [
+        (unit, vector, stage, row)
+        for unit in units
+        for vector in range(len(unit.factors))
+        for stage in range(len(madd.products) + 1)
+        for row in range(len(unit.rows))
+    ]
+    uses = [[unit.factors[vector], *unit.rows[row]] for unit, vector, _, row in multiplies]
+    carried: dict[int, Value] = {}
+    latest = None
+    for (unit, vector, stage, row), parts in zip(
+        multiplies, place_loads(tile.target.core, uses), strict=True
+    ):
+        for part in parts:
+            part()
+        factor, at = unit.factors[vector], row * len(unit.factors) + vector
+        data = madd.spread([r.value for r in unit.rows[row]], unit.number, tile.split, tile.lanes)
+        if stage:
+            operand = carried[row].pinned(latest)
+        else:
+            operand = factor.value = factor.value.pinned(latest)
+        if stage < len(madd.products):
+            latest = carried[row] = madd.products[stage](operand, data, factor.value)
+        else:
+            latest = totals[at] = madd.step(totals[at], data, operand)
+    return totals
+
+
+def _steps(kernel: Kernel, tile: RegisterTile, walk: Walk, sums: int) -> Iterator[list[Step]]:
+    """Loops over the depth. Each list of steps is generated in one piece."""
     run = -(-walk.run // tile.unit) * tile.unit
     span, steps = tile.unit * tile.units_loaded, run // tile.unit
     length = run if walk.may_overrun else walk.run
@@ -160,14 +232,24 @@ def _steps(kernel: Kernel, tile: RegisterTile, walk: Walk, sums: int) -> Iterato
 
     for number, offset in runs(walk.loops):
         whole = length // span
-        unroll = max(1, 12 // sums // tile.units_loaded)
+        unroll = _unrolling(tile, whole, sums)
         looped = 0 if steps * sums <= _UNROLLED else whole - whole % unroll
         for first in kernel.range(0, looped, unroll):
-            for index in range(unroll):
-                step = number * steps + first * tile.units_loaded + index * tile.units_loaded
-                yield step, offset + first * span + index * span, span
-        for start in range(looped * span, length, span):
-            yield number * steps + start // tile.unit, offset + start, min(span, length - start)
+            step, start = number * steps + first * tile.units_loaded, offset + first * span
+            yield [(step + n * tile.units_loaded, start + n * span, span) for n in range(unroll)]
+        yield [
+            (number * steps + start // tile.unit, offset + start, min(span, length - start))
+            for start in range(looped * span, length, span)
+        ]
+
+
+def _unrolling(tile: RegisterTile, steps: int, sums: int) -> int:
+    multiplies = sums * tile.units_loaded
+    if not tile.target.core.in_order:
+        return max(12 // multiplies, 1)
+    # The first loads of a pass have no multiplies beside them. Steps left over take more code.
+    most = min(max(_IN_ORDER_PASS // (multiplies * tile.madd.instructions), 1), 4)
+    return next((n for n in range(most, most // 2, -1) if steps % n == 0), most)
 
 
 Register = tuple[list[Cell], Value]

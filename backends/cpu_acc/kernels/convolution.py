@@ -117,13 +117,12 @@ def _multiply(
     if layer.is_float:
         madd = multiply_add.for_floats(target, steps.fp16)
     else:
-        low, high = int(weights.min()), int(weights.max())
-        madd = multiply_add.for_weights(target, axes[0].outputs * axes[1].outputs, low, high)
+        madd = multiply_add.for_weights(target, axes[0].outputs * axes[1].outputs, weights)
         if madd.data == I16:
             shift = x.flip
         else:
             shift = int(np.iinfo(madd.data).min - np.iinfo(x.dtype).min)
-            offset = max(high - 127, 0) + min(low + 128, 0)  # what keeps the weights in a byte
+            offset = multiply_add.byte_offset(weights)
     pad_value = layer.zero_point + shift
     gemm = Gemm(target, madd, x, axes, epilogue, shift, pad_value)
     outer = (groups,) if groups > 1 else ()
@@ -131,7 +130,7 @@ def _multiply(
         *outer, -1, gemm.sizes.runs, gemm.sizes.run
     )
     bias = pack_bias(layer.bias_for(pad_value).reshape(*outer, -1), gemm.tile)
-    layout = runs.shape, offset, madd.weights, gemm.tile.columns, gemm.tile.unit
+    layout = runs.shape, offset, madd, gemm.tile.columns, gemm.tile.unit
     panels = packed_once(weights, layout, partial(pack, runs, gemm.tile))
     gemm.generate(steps, constant_view(panels), constant_view(bias), offset)
 

@@ -1,4 +1,4 @@
-"""Depthwise convolution: by multiply-adds of floats, or by dot products of four lines of bytes."""
+"""Depthwise convolution: by multiply-adds of floats or integers, or by dot products of bytes."""
 
 from collections.abc import Sequence
 
@@ -8,7 +8,7 @@ from shoal.backends.cpu_acc.codegen.blocks import Block
 from shoal.backends.cpu_acc.codegen.instructions import interleave
 from shoal.backends.cpu_acc.codegen.kernel import Kernel
 from shoal.backends.cpu_acc.codegen.steps import Steps
-from shoal.backends.cpu_acc.codegen.values import F32, I8, I32, Value
+from shoal.backends.cpu_acc.codegen.values import F32, I8, I16, I32, Value
 from shoal.backends.cpu_acc.codegen.views import TensorView
 from shoal.backends.cpu_acc.kernels import multiply_add
 from shoal.backends.cpu_acc.kernels.axes import Axes
@@ -33,6 +33,8 @@ def depthwise(steps: Steps, x: TensorView, axes: Axes, layer: Layer, epilogue: E
         combiner = _Floats(layer.weights, layer.bias)
     elif steps.target.dot in ("vnni", "sdot", "i8mm") and axes[0].taps > 1:
         combiner = _Dots(steps.target, x, layer)
+    elif steps.target.is_arm:
+        combiner = _Integers(x, layer)
     else:
         bias = layer.bias_for(layer.zero_point + x.flip)
         if np.abs(bias).max() < 2**23:
@@ -71,6 +73,43 @@ class _Floats(Combiner):
         if key not in self._loaded:
             self._loaded[key] = _by_channel(kernel, block, self._weights[:, down, across], F32)
         return operand.fma(self._loaded[key], total)
+
+
+class _Integers(Combiner):
+    """Arm's multiplies of eight lanes. Where weights allow, two products are added in 16 bits."""
+
+    width = 2
+
+    def __init__(self, x: TensorView, layer: Layer) -> None:
+        self._weights = layer.weights[..., 0]
+        self._dtype = I8 if np.abs(self._weights).max() < 128 else I16
+        shift = int(np.iinfo(I8).min - np.iinfo(x.dtype).min)
+        self._flips = shift != x.flip
+        self._bias = layer.bias_for(layer.zero_point + shift)
+        self._waiting: dict[Block, Value] = {}
+        self.registers = 3 if self._dtype == I8 else 2
+
+    def start(self, kernel: Kernel, block: Block) -> Value:
+        return _by_channel(kernel, block, self._bias, I32)
+
+    def operand(self, lines: Sequence[Value]) -> Value:
+        values = lines[0].to(I8)
+        return (values ^ -128 if self._flips else values).to(I16)
+
+    def add(self, kernel: Kernel, block: Block, total: Value, operand: Value, tap: Tap) -> Value:
+        (down,), across = tap
+        weights = _by_channel(kernel, block, self._weights[:, down, across], self._dtype).to(I16)
+        if self._dtype == I16:
+            return total + operand.to(I32) * weights.to(I32)
+        if block not in self._waiting:
+            self._waiting[block] = operand * weights
+            return total
+        return total + (self._waiting.pop(block) + operand * weights).to(I32)
+
+    def end(self, block: Block, total: Value) -> Value:
+        return (
+            total + self._waiting.pop(block).opaque().to(I32) if block in self._waiting else total
+        )
 
 
 class _Dots(Combiner):

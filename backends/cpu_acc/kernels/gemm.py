@@ -230,14 +230,12 @@ class Gemm:
                 yield above + (pixel + tile.pixels - 1) // tile.pixels, line, pixel
 
     def _prefetch(self, weights: Pointer, size: int, number: Index, tiles: int) -> Prefetch:
-        """The first tiles each fetch a share of the weights that follow these."""
+        """Each tile fetches a share of the weights that follow these."""
         nbytes = size * weights.dtype.itemsize
         step_bytes = self.tile.columns * self.tile.unit * weights.dtype.itemsize
-        lines = -(-step_bytes // (64 * tiles))
-        share = nbytes // step_bytes * lines * 64
-        return Prefetch(
-            weights.to(U8) + nbytes + least(number * share, max(nbytes - share, 0)), lines
-        )
+        own = -(-step_bytes // tiles)
+        share = nbytes // step_bytes * own
+        return Prefetch(weights.to(U8) + nbytes + least(number * share, nbytes - share), own)
 
     def _data(
         self, kernel: Kernel, outer: Position, first: Index, end: Index, band: int

@@ -6,9 +6,11 @@ from dataclasses import dataclass, replace
 from shoal.backends.cpu_acc.codegen.instructions import dot4, x86
 from shoal.backends.cpu_acc.codegen.values import F16, F32, I8, I16, I32, I64, U8, Value
 from shoal.backends.cpu_acc.targets import Target
-from shoal.graph.ir import DType
+from shoal.graph.ir import Array, DType
 
 _FEW_ROWS = 64
+
+Step = Callable[[Value, Value, Value], Value]
 
 
 @dataclass(frozen=True)
@@ -16,15 +18,28 @@ class MultiplyAdd:
     """`step(sums, data, weights)` adds `depth` products to each lane of the sums.
 
     A register of sums is for `rows` rows of the result. It takes `instructions` to do.
+    With `products`, each multiplies an equal piece of the registers and adds that to the result of
+    the one before, and the step gets the last result as its weights.
     """
 
     data: DType
     weights: DType
     sums: DType
     depth: int
-    step: Callable[[Value, Value, Value], Value]
+    step: Step
     instructions: int = 1
     rows: int = 1
+    products: tuple[Step, ...] = ()
+
+    @property
+    def pieces(self) -> int:
+        return max(len(self.products), 1)
+
+    def add(self, sums: Value, data: Value, weights: Value) -> Value:
+        carried = weights
+        for product in self.products:
+            carried = product(carried, data, weights)
+        return self.step(sums, data, carried)
 
     def lanes(self, target: Target) -> int:
         return target.vector_bytes // self.sums.itemsize
@@ -39,6 +54,9 @@ class MultiplyAdd:
         if self.rows == 2:
             first, second = (row.bits_as(I64) for row in loaded)
             return first.pick([unit, first.lanes + unit], second).bits_as(self.data)
+        if self.products:
+            pairs = [(2 * unit + half) * split + n % split for half in (0, 1) for n in range(lanes)]
+            return loaded[0].bits_as(I16).pick(pairs).bits_as(self.data)
         words = loaded[0].bits_as(I32) if self.depth > 1 else loaded[0]
         return words.pick([unit * split + lane % split for lane in range(lanes)]).bits_as(self.data)
 
@@ -58,6 +76,23 @@ def _in_pairs_of_pairs(sums: Value, data: Value, weights: Value) -> Value:
 
 def _widening(sums: Value, data: Value, weights: Value) -> Value:
     return sums + sums.code.call("llvm.aarch64.neon.smull.v4i32", sums, weights.to(I16), data)
+
+
+def _byte_products(data: Value, weights: Value, first: int) -> Value:
+    like, halves = data.code.number(0, I16, 8), (weights.part(first, 8), data.part(first, 8))
+    return data.code.call("llvm.aarch64.neon.smull.v8i16", like, *halves)
+
+
+def _low_products(_: Value, data: Value, weights: Value) -> Value:
+    return _byte_products(data, weights, 0)
+
+
+def _high_products(low: Value, data: Value, weights: Value) -> Value:
+    return low + _byte_products(data, weights, 8)
+
+
+def _add_pairs(sums: Value, _: Value, products: Value) -> Value:
+    return sums + sums.code.call("llvm.aarch64.neon.saddlp.v4i32.v8i16", sums, products)
 
 
 def _dot(sums: Value, data: Value, weights: Value) -> Value:
@@ -89,8 +124,11 @@ def for_bytes(target: Target, rows: int) -> MultiplyAdd:
     return for_words(target)
 
 
-def for_weights(target: Target, rows: int, low: int, high: int) -> MultiplyAdd:
-    """The best for integer weights in this range, which so many rows use."""
+def for_weights(target: Target, rows: int, weights: Array) -> MultiplyAdd:
+    """The best for integer `weights [O, ...]`, which so many rows use."""
+    low, high = int(weights.min()), int(weights.max())
+    if target.dot == "widen" and high - low < 256 and _pairs_fit(weights):
+        return MultiplyAdd(I8, I8, I32, 4, _add_pairs, 3, products=(_low_products, _high_products))
     madd = for_bytes(target, rows) if high - low < 256 else for_words(target)
     if madd.data != I16 or low < -128 or high > 127:
         return madd
@@ -99,3 +137,14 @@ def for_weights(target: Target, rows: int, low: int, high: int) -> MultiplyAdd:
         return MultiplyAdd(U8, I8, I32, 4, _in_pairs_of_pairs, instructions=3)
     # For few rows, widening the weights costs less than fetching them wide.
     return replace(madd, weights=I8) if rows <= _FEW_ROWS else madd
+
+
+def byte_offset(weights: Array) -> int:
+    """What to subtract from weights so that they fit a byte."""
+    return max(int(weights.max()) - 127, 0) + min(int(weights.min()) + 128, 0)
+
+
+def _pairs_fit(weights: Array) -> bool:
+    """Two products overflow 16 bits only if all four factors are -128. They are 2 to 8 apart."""
+    is_lowest = weights.reshape(len(weights), -1) == byte_offset(weights) - 128
+    return not any((is_lowest[:, gap:] & is_lowest[:, :-gap]).any() for gap in (2, 4, 8))

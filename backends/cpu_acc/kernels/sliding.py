@@ -28,6 +28,8 @@ class Combiner:
     """What is done with the values in a window. It takes `depth` lines of input at once."""
 
     depth = 1
+    width = 1  # the registers of results that it makes at once
+    registers = 1  # that those need meanwhile
     pad_value: float = 0  # the element that stands in the padding
 
     def start(self, kernel: Kernel, block: Block) -> Value:
@@ -39,6 +41,9 @@ class Combiner:
 
     def add(self, kernel: Kernel, block: Block, total: Value, operand: Value, tap: Tap) -> Value:
         raise NotImplementedError
+
+    def end(self, block: Block, total: Value) -> Value:
+        return total
 
 
 class _Tile(NamedTuple):
@@ -93,8 +98,9 @@ def line_pointers(
 
 
 def _choose_tile(kernel: Kernel, axes: Axes, channels: int, combiner: Combiner) -> _Tile:
-    (down, across), lanes = axes, kernel.target.lanes
+    (down, across), lanes = axes, kernel.target.lanes * combiner.width
     registers = min(kernel.target.registers // 2, max(_MOST_TERMS // (down.taps * across.taps), 4))
+    registers = max((registers + combiner.registers - 1) // combiner.registers, 4)
     # Neighbouring lines are worth a tile only if their windows share lines of input.
     shares_lines = down.dilation == down.stride < down.taps * down.dilation
     lines = 2 if shares_lines and down.stride == 1 else 1
@@ -140,7 +146,7 @@ def _window(
     lines: dict[int, Pointer],
 ) -> dict[Block, Value]:
     """The tile's results. Each register of input is loaded once, and serves all that need it."""
-    (down, across), lanes = axes, kernel.target.lanes
+    (down, across), lanes = axes, kernel.target.lanes * combiner.width
     together = lanes // tile.channels
     blocks = [
         block
@@ -188,4 +194,10 @@ def _window(
             )
             for at, window_tap in uses:
                 totals[at] = combiner.add(kernel, blocks[at], totals[at], operand, window_tap)
-    return dict(zip(blocks, totals, strict=True))
+    size = kernel.target.lanes
+    return {
+        Block(origin, block.cells[at : at + size]): total.part(at, size)
+        for block, total in zip(blocks, map(combiner.end, blocks, totals), strict=True)
+        for at in range(0, lanes, size)
+        if any(block.cells[at : at + size])
+    }

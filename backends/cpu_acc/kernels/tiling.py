@@ -77,6 +77,8 @@ class RegisterTile:
         return each * -(-sizes.lines // self.lines) * -(-sizes.pixels // self.pixels)
 
     def _cycles(self, sizes: Sizes, vectors: int) -> float:
+        if self.target.is_arm:
+            return self._cycles_on_arm(sizes, vectors)
         steps = sizes.runs * -(-sizes.run // self.unit)
         sums = -(-self.rows // self.madd.rows) * vectors
         arithmetic = sums * self.madd.instructions
@@ -84,9 +86,7 @@ class RegisterTile:
         weight_bytes = vectors * self.vector_columns * self.unit * self.madd.weights.itemsize
         waiting = weight_bytes / _L2_BYTES_A_CYCLE if steps * weight_bytes > L1_SHARE else 0
         step = max(arithmetic / 2, loads / 1.6, (arithmetic + loads + 3) / 3.6, _LATENCY)
-        step += (
-            (0.3 if self.target.is_arm else 0.05) * loads + 0.15 * waiting + max(waiting - step, 0)
-        )
+        step += 0.05 * loads + 0.15 * waiting + max(waiting - step, 0)
         # Measured: splitting, and many rows, each cost a little more than their instructions say.
         step *= 1 + 0.03 * math.log2(self.split) + 0.003 * self.rows
         sets = _SET_PERIOD // math.gcd(sizes.pitch * self.madd.data.itemsize, _SET_PERIOD)
@@ -94,6 +94,28 @@ class RegisterTile:
             step *= 1.2
         splitting = 1.5 * sums * (1 - 1 / self.split) * (1 + self.split / 8)
         return steps * step + 3 * sizes.runs + 20 + splitting + 2 * sums / self.split
+
+    def _cycles_on_arm(self, sizes: Sizes, vectors: int) -> float:
+        core, madd = self.target.core, self.madd
+        sums = -(-self.rows // madd.rows) * vectors
+        # A multiply can take one lane of the data. Any other part must first be repeated.
+        is_repeated = self.units_loaded > 1 and max(self.split, madd.pieces, madd.rows) > 1
+        arithmetic = sums * madd.instructions + is_repeated * self.rows * madd.pieces / madd.rows
+        rows = self.rows / self.units_loaded
+        if core.loads_stall:
+            step = arithmetic + vectors + rows * (1 if self.units_loaded == 1 else 2)
+        elif core.in_order:
+            step = max(arithmetic, 3 * vectors + rows * (3 if self.units_loaded == 1 else 2))
+        else:
+            step = max(arithmetic, (vectors + rows) * 1.25) / core.multiplies
+        if core.in_order and madd.products:
+            step += 2 * vectors * max(_LATENCY - self.rows, 0)
+        step = max(step, _LATENCY) + 0.15 * (vectors + rows)
+        if sizes.pixels > 1:  # lines are too far apart to share a pointer
+            step += 0.25 * (self.lines - 1)
+        # Each register starts from the bias, and is added to its neighbours if lanes are split.
+        ends = sums * (2 - 1 / self.split) / core.multiplies + 3 * sums / self.split
+        return sizes.runs * (-(-sizes.run // self.unit) * step + 3 + 5 * core.in_order) + ends + 15
 
 
 @lru_cache(maxsize=1024)
@@ -107,14 +129,18 @@ def _candidates(target: Target, madd: MultiplyAdd, sizes: Sizes) -> Iterator[Reg
     for split in (1, 2, 4, 8, 16)[: lanes.bit_length() if can_split else 1]:
         needed = -(-sizes.columns * split * madd.rows // lanes)
         for vectors in range(1, min(needed, 8) + 1):
-            rows = _most_rows(target, madd, vectors)
+            rows = _most_rows(target, madd, vectors, split)
             for pixels in _even_cuts(sizes.pixels, rows):
                 for lines in _even_cuts(sizes.lines, rows // pixels)[-3:]:
                     yield RegisterTile(target, madd, lines, pixels, vectors, split)
 
 
-def _most_rows(target: Target, madd: MultiplyAdd, vectors: int) -> int:
+def _most_rows(target: Target, madd: MultiplyAdd, vectors: int, split: int) -> int:
     free = target.registers - vectors - madd.instructions
+    if target.core.in_order:  # weights pass through three registers, and a fourth is spare
+        free = target.registers - 3
+    if madd.products:  # each row's products wait in a register, and so may its repeated data
+        return (target.registers - 3) // (vectors + (2 if split == 4 else 4))
     if madd.rows == 2:
         return (free - 1) // (vectors + 2) * 2
     if madd.data.itemsize == 2 and target.is_arm:

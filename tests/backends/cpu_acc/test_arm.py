@@ -1,4 +1,4 @@
-"""AArch64 without an Arm machine: results under qemu, and the inner loops' assembly."""
+"""AArch64 without an Arm machine: results under qemu, on each kind of core."""
 
 import os
 import subprocess
@@ -8,44 +8,68 @@ from pathlib import Path
 import pytest
 
 import shoal
-from shoal.backends.cache import DiskCache
-from shoal.backends.cpu_acc.codegen.compiler import compile_object, function_key
 from shoal.backends.cpu_acc.codegen.steps import Steps
+from shoal.backends.cpu_acc.cpu_features import arm_target
 from shoal.backends.cpu_acc.lowering.lower import lower
 from shoal.backends.cpu_acc.lowering.support import refusal
-from shoal.backends.cpu_acc.targets import TARGETS
+from shoal.backends.cpu_acc.runtime.code_cache import CodeCache
 from shoal.graph.shapes.binding import bind
 
 from support.litert import random_inputs
 from support.needs import ROOT, corpus, require, tool
-from support.on_arm import arm_cases
+from support.on_arm import arm_cases, extreme_graphs
 
 MODELS = ["tiny_kws_dscnn_int8.tflite", "tiny_resnet8_cifar10_int8.tflite"]
 
 
 def cross_compile(graphs, target):
     """Fills the cache, as LLVM is slow under qemu. The task runner and fp16 are compiled there."""
-    cache = DiskCache("cpu")
     for graph in graphs:
         if not any(refusal(node, target) for node in graph.nodes):
-            for source in {step.source for step in lower(graph, Steps(target, False)).steps}:
-                cache.put(function_key(source, target), compile_object(source, target))
+            sources = [step.source for step in lower(graph, Steps(target, False)).steps]
+            CodeCache(target).add_functions(sources, threads=2)
+
+
+def write_cpu_info(path, *parts):
+    lines = "processor\t: {}\nCPU implementer\t: 0x41\nCPU variant\t: 0x2\nCPU part\t: {:#x}\n\n"
+    path.parent.mkdir(exist_ok=True)
+    path.write_text("".join(lines.format(*core) for core in enumerate(parts)))
+    return path
 
 
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize(
-    ("cpu", "target"), [("cortex-a72", "neon"), ("cortex-a76", "neon-dot"), ("max", "neon-i8mm")]
+    ("cpu", "name", "part"),
+    [
+        ("cortex-a53", "neon", 0xD03),
+        ("cortex-a72", "neon", 0xD08),
+        ("cortex-a76", "neon-dot", 0xD05),  # qemu has no A55, which has the same instructions
+        ("cortex-a76", "neon-dot", 0xD0B),
+        ("max", "neon-i8mm", 0xFFF),
+    ],
 )
-def test_kernels_and_models_are_exact_in_aarch64_python(cpu, target):
+def test_kernels_and_models_are_exact_in_aarch64_python(cpu, name, part, tmp_path):
     root = Path(os.environ.get("SHOAL_AARCH64_SYSROOT", ROOT / "build" / "aarch64"))
     require(root.is_dir(), "no AArch64 Python: run `make aarch64`")
     paths = [corpus("models", name) for name in MODELS]
     models = [shoal.load(path) for path in paths]
     graphs = [bind(model.graph, random_inputs(model.inputs)) for model in models]
-    cross_compile(graphs + [case.graph for case in arm_cases(target)], TARGETS[target])
+    target = arm_target(name, part)
+    cross_compile([*graphs, *extreme_graphs(), *(c.graph for c in arm_cases(target))], target)
+    # qemu shows the files of this folder in place of the machine's.
+    write_cpu_info(tmp_path / "proc" / "cpuinfo", *[part] * os.cpu_count())
+    for folder in "lib", "usr", "etc":
+        (tmp_path / folder).symlink_to(root.resolve() / folder)
     # Signing pointers, which `max` would do, is by far the slowest thing that qemu emulates.
-    qemu = [tool("qemu-aarch64-static"), "-cpu", cpu.replace("max", "max,pauth=off"), "-L", root]
-    script = [root / "usr/bin/python3", "-P", ROOT / "tests/support/on_arm.py", target, *paths]
+    qemu = [
+        tool("qemu-aarch64-static"),
+        "-cpu",
+        cpu.replace("max", "max,pauth=off"),
+        "-L",
+        tmp_path,
+    ]
+    script = [root / "usr/bin/python3", "-P", ROOT / "tests/support/on_arm.py"]
+    script += [name, target.core.name, *paths]
     places = os.pathsep.join(map(str, [root / "wheels", ROOT, ROOT / "tests"]))
     environment = os.environ | {"PYTHONPATH": places, "OPENBLAS_NUM_THREADS": "1"}
     environment["OPENBLAS_CORETYPE"] = "ARMV8"

@@ -77,20 +77,28 @@ def fixed_multiplier(
         if terms is not None:
             return _by_two_fmas(epilogue, terms, drops_negatives)
     multiplier = epilogue.constant(multipliers, I32)
-    left, right, most = (
-        epilogue.constant(shift, I32) if shift.any() else lambda r: r.kernel.splat(0, I32)
-        for shift in (np.maximum(exponents, 0), np.maximum(-exponents, 0), -exponents - 1)
-    )
+    left = epilogue.constant(np.maximum(exponents, 0), I32)
+    shift = _shift(target, epilogue, np.maximum(-exponents, 0), drops_negatives)
 
     def stage(register: Register, value: Value) -> Value:
         value = value.to(I32) << left(register) if (exponents > 0).any() else value.to(I32)
-        product = doubling_high_product(value, multiplier(register))
-        if target.is_arm and drops_negatives:
-            return neon("srshl", product, -right(register))
-        if target.is_arm or (exponents >= 0).any():
-            return rounding_shift(product, right(register))
+        return shift(register, doubling_high_product(value, multiplier(register)))
+
+    return stage
+
+
+def _shift(target: Target, epilogue: Epilogue, shifts: Array, drops_negatives: bool) -> Stage:
+    """Divides a product by `2**shifts`, with ties away from zero."""
+    if not (shifts.all() or (target.is_arm and drops_negatives)):
+        right = epilogue.constant(shifts, I32)
+        return lambda register, product: rounding_shift(product, right(register))
+    amount = epilogue.constant(-shifts if target.is_arm else shifts - 1, I32)
+
+    def stage(register: Register, product: Value) -> Value:
         nudged = product if drops_negatives else product + (product >> 31)
-        return ((nudged >> most(register)) + 1) >> 1
+        if target.is_arm:
+            return neon("srshl", nudged, amount(register))
+        return ((nudged >> amount(register)) + 1) >> 1
 
     return stage
 
