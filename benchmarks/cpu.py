@@ -72,7 +72,7 @@ def measure(name: str, peaks: Mapping[bool, float], seconds: float) -> dict[str,
     model = shoal.load(path)
     arrays = random_inputs(model)
     graph = bind(model.graph, arrays)
-    one, two = (shoal.compile(model, ["CpuAcc"], threads) for threads in (1, 2))
+    one, two = (shoal.compile(model, ["CpuAcc", "CpuRef"], threads) for threads in (1, 2))
     for net in one, two:
         check(graph, arrays, list(net.run(arrays).values()))
     others = {peer: lambda run=run: run(arrays) for peer, run in peers(path, arrays).items()}

@@ -61,6 +61,10 @@ class Target:
         return "avx512bw" in self.features
 
     @property
+    def has_dot_products(self) -> bool:
+        return self.dot in ("vnni", "sdot", "i8mm")
+
+    @property
     def converts_halves(self) -> bool:
         return self.is_arm or "f16c" in self.features
 

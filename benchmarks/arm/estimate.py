@@ -58,7 +58,7 @@ class CrossCompiler(CpuAcc):
 
 
 def trace_shoal(emulator: Emulator, path: Path, arrays: Sequence[Array]) -> Trace:
-    with shoal.compile(path, [CrossCompiler(emulator.core)], 1) as net:
+    with shoal.compile(path, [CrossCompiler(emulator.core), "CpuRef"], 1) as net:
         net.run(arrays)
         trace = emulator.trace("Shoal", path, arrays)
         check(bind(net.model.graph, arrays), arrays, emulator.outputs())

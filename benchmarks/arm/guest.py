@@ -69,7 +69,7 @@ def perform(runtime: str, model: str, caches: list[int]) -> list[tuple[int, str]
             shoal.compile(model, ["CpuAcc"], 1).run(arrays)
             command(REPORT)
     elif runtime == "Shoal":
-        with shoal.compile(model, ["CpuAcc"], 1) as net:
+        with shoal.compile(model, ["CpuAcc", "CpuRef"], 1) as net:
             np.savez("outputs.npz", *trace(lambda: net.run(arrays), caches).values())
             return libraries() + kernels(net.model.graph)
     else:

@@ -14,12 +14,14 @@ from shoal.graph.quantization import Quantization
 from shoal.testing import cases, check_backend
 
 from support.accelerated import cases_for
+from support.dynamic_range import dynamic_range_cases
 from support.odd_cases import odd_cases
 
 
 def arm_cases(target):
     """Each target has its own products. All else is the same on all, so they share the cases."""
     products = cases(*(f"{kind}/*int8*" for kind in ("conv", "depthwise", "dense", "matmul")))
+    products = [*products, *dynamic_range_cases()]
     share = ["neon", "neon-dot", "neon-i8mm"].index(target.name)
     if target.core.in_order:
         return [

@@ -31,7 +31,7 @@ def depthwise(steps: Steps, x: TensorView, axes: Axes, layer: Layer, epilogue: E
     combiner: Combiner
     if layer.is_float:
         combiner = _Floats(layer.weights, layer.bias)
-    elif steps.target.dot in ("vnni", "sdot", "i8mm") and axes[0].taps > 1:
+    elif steps.target.has_dot_products and axes[0].taps > 1:
         combiner = _Dots(steps.target, x, layer)
     elif steps.target.is_arm:
         combiner = _Integers(x, layer)

@@ -119,7 +119,7 @@ def for_words(target: Target) -> MultiplyAdd:
 def for_bytes(target: Target, rows: int) -> MultiplyAdd:
     if target.dot == "i8mm" and rows > 1:
         return MultiplyAdd(I8, I8, I32, 8, _two_by_two, rows=2)
-    if target.dot in ("vnni", "sdot", "i8mm"):
+    if target.has_dot_products:
         return MultiplyAdd(I8 if target.is_arm else U8, I8, I32, 4, _dot)
     return for_words(target)
 

@@ -9,12 +9,11 @@ from shoal.backends.cpu_acc.codegen.blocks import Block
 from shoal.backends.cpu_acc.codegen.instructions import doubling_high_product, rounding_shift
 from shoal.backends.cpu_acc.codegen.steps import Steps
 from shoal.backends.cpu_acc.codegen.values import F32, I32, U32, Value
-from shoal.backends.cpu_acc.kernels.epilogue.rescaling import round_ties_away
 from shoal.backends.cpu_acc.kernels.epilogue.stages import Epilogue
 from shoal.backends.cpu_acc.kernels.lines import Lines, lines, total
-from shoal.backends.cpu_acc.kernels.reductions import largest, smallest
+from shoal.backends.cpu_acc.kernels.reductions import largest
 from shoal.graph.ir import Node
-from shoal.graph.ops import L2Norm, LayerNorm, LogSoftmax, RoundToInt8, Softmax
+from shoal.graph.ops import L2Norm, LayerNorm, LogSoftmax, Softmax
 from shoal.graph.ops.fixed_math import constant
 
 
@@ -115,34 +114,6 @@ def l2_norm(steps: Steps, node: Node, epilogue: Epilogue) -> None:
 
     for line in lines(steps, steps.read(node.inputs[0]), [op.axis], epilogue, 3):
         normalize(line)
-
-
-def round_to_int8(steps: Steps, node: Node, epilogue: Epilogue) -> None:
-    op = node.op
-    assert isinstance(op, RoundToInt8)
-    for line in lines(steps, steps.read(node.inputs[0]), op.axes, epilogue, 8):
-        (_round_asymmetric if op.asymmetric else _round_symmetric)(line)
-
-
-def _round_symmetric(line: Lines) -> None:
-    reach = line.fold(largest(F32), lambda block: abs(line.load(block)))
-    reach = (reach > 0).select(reach, 1)
-    steps, step = 127 / reach, reach / 127
-    line.write(lambda block: round_ties_away(line.load(block) * steps).to(F32) * step)
-
-
-def _round_asymmetric(line: Lines) -> None:
-    low = line.fold(smallest(F32), line.load).at_most(0).to("f8")
-    span = line.fold(largest(F32), line.load).at_least(0).to("f8") - low
-    wide_step = (span > 0).select(span, 1) / 255
-    zero, step = round_ties_away(-128 - low / wide_step).to(F32), wide_step.to(F32)
-    steps = 1 / step
-
-    def rounded(block: Block) -> Value:
-        stored = round_ties_away(zero + line.load(block) * steps).at_least(-128).at_most(127)
-        return (stored.to(F32) - zero) * step
-
-    line.write(rounded)
 
 
 def _square(x: Value) -> Value:

@@ -12,6 +12,7 @@ from shoal.backends.cpu_acc.codegen.kernel import Step
 from shoal.backends.cpu_acc.codegen.steps import Steps
 from shoal.backends.cpu_acc.codegen.values import F16, F32
 from shoal.backends.cpu_acc.codegen.views import Allocation, constant_view
+from shoal.backends.cpu_acc.kernels.dynamic_range import integer_conv, integer_convs
 from shoal.backends.cpu_acc.kernels.epilogue import elementwise
 from shoal.backends.cpu_acc.kernels.epilogue.stages import Epilogue
 from shoal.backends.cpu_acc.kernels.mapping import apply, copy
@@ -40,9 +41,14 @@ def lower(graph: Graph, steps: Steps) -> Lowered:
         if isinstance(RULES.get(type(node.op)), Moves):
             for tensor, place in input_destinations(steps, node):
                 steps.destinations.setdefault(tensor.name, place)
+    roundings = integer_convs(graph, steps.target)
     for group in fuse(graph, _joins):
-        steps.nodes = tuple(node.name for node in group.nodes)
-        _lower_group(steps, group)
+        head, steps.nodes = group.head, tuple(node.name for node in group.nodes)
+        if rounding := roundings.get(head):
+            steps.nodes = (rounding.name, *steps.nodes)
+            integer_conv(steps, head, rounding, _epilogue(steps, group.epilogue, head.output))
+        elif head not in roundings.values():
+            _lower_group(steps, group)
     for tensor, buffer in zip(graph.outputs, outputs, strict=True):
         producer = graph.producers.get(tensor.name)
         steps.nodes = (producer.name,) if producer else ()

@@ -16,6 +16,7 @@ from shoal.backends.cpu_acc import CpuAcc
 from shoal.backends.cpu_acc.codegen.compiler import assembly
 from shoal.backends.cpu_acc.codegen.steps import Steps
 from shoal.backends.cpu_acc.cpu_features import host_targets
+from shoal.backends.cpu_acc.kernels.dynamic_range import integer_convs
 from shoal.backends.cpu_acc.lowering.lower import lower
 from shoal.backends.cpu_acc.targets import TARGETS
 from shoal.graph.builder import Builder
@@ -23,6 +24,7 @@ from shoal.graph.quantization import Quantization
 from shoal.testing import cases, check_backend
 
 from support.accelerated import cases_for
+from support.dynamic_range import dynamic_range_cases
 from support.needs import ROOT
 
 NAMES = [target.name for target in host_targets()]
@@ -148,3 +150,11 @@ def test_an_index_out_of_range_is_an_input_error(index):
     with pytest.raises(InputError, match="out of range"):
         program(np.ones((5, 3), np.float32), np.array([0, index]))
     assert program(np.ones((5, 3), np.float32), np.array([4, -5]))[0].sum() == 6
+
+
+@pytest.mark.parametrize("target", [target.name for target in host_targets()])
+def test_dynamic_range_convolutions_multiply_bytes(target):
+    backend, layers = CpuAcc(target=target), dynamic_range_cases()
+    assert integer_convs(layers[0].graph, backend.target)
+    report = check_backend(backend, layers)
+    assert str(report).startswith(f"{len(layers)} passed"), report

@@ -115,6 +115,10 @@ def round_ties_even(x: Value) -> Value:
 
 
 def round_ties_away(x: Value) -> Value:
+    if x.code.target.is_arm and x.dtype == F32:
+        like = x.code.number(0, I32, x.lanes)
+        name = f"llvm.aarch64.neon.fcvtas.{like.suffix}.{x.suffix}"
+        return x.code.call(name, like, x.intrinsic("maxnum", -_SATURATED).at_most(_SATURATED))
     below_half = x.like(float(np.nextafter(x.dtype.type(0.5), 0)))
     return (_bounded(x) + below_half.intrinsic("copysign", x)).to(I32)
 

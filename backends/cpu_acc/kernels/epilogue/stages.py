@@ -1,7 +1,8 @@
 """What happens to a kernel's results in its registers, on their way to memory."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +14,8 @@ from shoal.backends.cpu_acc.codegen.row_access import BufferAccess, row_access
 from shoal.backends.cpu_acc.codegen.values import Value
 from shoal.backends.cpu_acc.codegen.views import Rearrangement, TensorView, constant_view
 from shoal.graph.ir import DType
+
+_GROUP = 4
 
 
 class Register(NamedTuple):
@@ -77,4 +80,12 @@ class Epilogue:
                 value = stage(self.register(kernel, block), value)
             return value
 
-        store(kernel, self.output, blocks, map(finished, blocks, values))
+        def in_groups() -> Iterator[Value]:
+            """LLVM would start on all the values at once, and run out of registers."""
+            pairs = zip(blocks, values, strict=True)
+            while pinned := [(block, value.pinned()) for block, value in islice(pairs, _GROUP)]:
+                yield from [finished(block, value) for block, value in pinned]
+
+        is_grouped = kernel.target.is_arm and len(blocks) > _GROUP and len(self.stages) > 1
+        results = in_groups() if is_grouped else map(finished, blocks, values)
+        store(kernel, self.output, blocks, results)

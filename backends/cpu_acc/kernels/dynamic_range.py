@@ -1,0 +1,155 @@
+"""TFLite's dynamic-range layers: float inputs, rounded to the int8 grid that spans them."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from shoal.backends.cpu_acc.codegen.steps import Steps
+from shoal.backends.cpu_acc.codegen.values import F32, I8, I16, I32, Value
+from shoal.backends.cpu_acc.codegen.views import TensorView
+from shoal.backends.cpu_acc.kernels.axes import Axes, Axis, window_axes
+from shoal.backends.cpu_acc.kernels.convolution import convolve
+from shoal.backends.cpu_acc.kernels.epilogue.rescaling import clamp, round_ties_away
+from shoal.backends.cpu_acc.kernels.epilogue.stages import Epilogue, Register
+from shoal.backends.cpu_acc.kernels.layer import Layer
+from shoal.backends.cpu_acc.kernels.lines import Lines, lines
+from shoal.backends.cpu_acc.kernels.mapping import apply
+from shoal.backends.cpu_acc.kernels.reductions import largest, smallest
+from shoal.backends.cpu_acc.targets import Target
+from shoal.graph.ir import Graph, Node
+from shoal.graph.ops import Conv, RoundToInt8
+from shoal.graph.ops.numeric import real_values
+
+_LONGEST_SUM = 1 << 16  # of products that cannot overflow 32 bits
+
+
+class _Grid(NamedTuple):
+    step: Value
+    reciprocal: Value
+    zero: Value
+
+    @classmethod
+    def spanning(cls, line: Lines, asymmetric: bool) -> "_Grid":
+        if not asymmetric:
+            reach = line.fold(largest(F32), lambda block: abs(line.load(block)))
+            reach = (reach > 0).select(reach, 1)
+            return cls(reach / 127, 127 / reach, reach.like(0))
+        low = line.fold(smallest(F32), line.load).at_most(0).to("f8")
+        span = line.fold(largest(F32), line.load).at_least(0).to("f8") - low
+        step = (span > 0).select(span, 1) / 255
+        return cls(step.to(F32), 1 / step.to(F32), round_ties_away(-128 - low / step).to(F32))
+
+
+def round_to_int8(steps: Steps, node: Node, epilogue: Epilogue) -> None:
+    op = node.op
+    assert isinstance(op, RoundToInt8)
+
+    def write(line: Lines, grid: _Grid) -> None:
+        def rounded(x: Value) -> Value:
+            stored = round_ties_away(grid.zero + x * grid.reciprocal).at_least(-128).at_most(127)
+            return (stored.to(F32) - grid.zero) * grid.step
+
+        line.write(lambda block: rounded(line.load(block)))
+
+    for line in lines(steps, steps.read(node.inputs[0]), op.axes, epilogue, 8):
+        write(line, _Grid.spanning(line, op.asymmetric))
+
+
+def integer_convs(graph: Graph, target: Target) -> dict[Node, Node]:
+    """The convolutions that multiply bytes, each with the rounding that it does for itself."""
+    results = {tensor.name for tensor in graph.outputs}
+    return {
+        conv: node
+        for node in graph.nodes
+        if isinstance(node.op, RoundToInt8)
+        and node.op.axes == (1, 2, 3)
+        and node.output.size
+        and node.output.name not in results
+        and all(_takes_bytes(user, target) for user in graph.consumers[node.output.name])
+        for conv in graph.consumers[node.output.name]
+    }
+
+
+def _takes_bytes(node: Node, target: Target) -> bool:
+    op = node.op
+    if not isinstance(op, Conv) or op.groups > 1 or not node.output.size:
+        return False
+    x, weights, bias = node.inputs
+    if x.rank != 4 or weights.dtype != I8 or weights.value is None or bias.value is None:
+        return False
+    # Without dot products, Winograd's method in floats is as fast.
+    suits_winograd = weights.dims[1:3] == (3, 3) and set(op.window(weights.shape).strides) == {1}
+    return (
+        not weights.quantized.axis
+        and weights.size < _LONGEST_SUM * weights.dims[0]
+        and (target.has_dot_products or not suits_winograd)
+    )
+
+
+def integer_conv(steps: Steps, node: Node, rounding: Node, epilogue: Epilogue) -> None:
+    op, (x, weights, bias) = node.op, node.inputs
+    assert isinstance(op, Conv)
+    axes = window_axes(op.window(weights.shape), x.dims[1:-1], node.output.dims[1:-1])
+    down, across = axes
+    grids = _grids(steps, rounding)
+    padded = _padded_bytes(steps, steps.read(rounding.inputs[0]), (down, across), grids)
+    centred = weights.quantized.centre(weights.constant).astype(I16)
+    step, zero = epilogue.operand(grids.step), epilogue.operand(grids.zero)
+    totals = epilogue.constant(centred.sum((1, 2, 3)), I32)
+    weight_steps = epilogue.constant(weights.quantized.scales, F32)
+    offset = epilogue.constant(real_values(bias, bias.constant), F32)
+
+    def real(at: Register, sums: Value) -> Value:
+        exact = sums - zero(at).to(I32) * totals(at)
+        return exact.to(F32).fma(step(at) * weight_steps(at), offset(at))
+
+    epilogue.begin_with(clamp(node))
+    epilogue.begin_with(real)
+    down, across = (
+        Axis(size, axis.outputs, axis.taps, axis.stride, axis.dilation)
+        for axis, size in zip(axes, padded.shape[1:3], strict=True)
+    )
+    convolve(steps, padded, (down, across), Layer(centred, np.zeros(len(centred), I32)), epilogue)
+
+
+class _Grids(NamedTuple):
+    """Each is `[N, 1, 1, 1]`."""
+
+    step: TensorView
+    reciprocal: TensorView
+    zero: TensorView
+
+
+def _grids(steps: Steps, rounding: Node) -> _Grids:
+    op, x = rounding.op, steps.read(rounding.inputs[0])
+    assert isinstance(op, RoundToInt8)
+    grids = _Grids(*(steps.temporary((x.shape[0], 1, 1, 1), F32) for _ in _Grids._fields))
+    for image in (slice(n, n + 1) for n in range(x.shape[0])):
+        for line in lines(steps, x[image,], range(4), Epilogue(grids.step[image,]), 2):
+            for view, value in zip(grids, _Grid.spanning(line, op.asymmetric), strict=True):
+                line.kernel.pointer(view[image,]).store(value.lane(0))
+    return grids
+
+
+def _padded_bytes(steps: Steps, x: TensorView, axes: Axes, grids: _Grids) -> TensorView:
+    """The padding is stored too, since its value is known only as the network runs."""
+    inside = [slice(axis.before, axis.before + axis.inputs) for axis in axes]
+    sizes = [max(a.reach(a.outputs), part.stop) for a, part in zip(axes, inside, strict=True)]
+    padded = steps.temporary((x.shape[0], *sizes, x.shape[-1]), I8)
+    for border in _borders(padded, *inside):
+        filling = Epilogue(border)
+        filling.begin_with(lambda _, zero: zero.to(I32))
+        apply(steps, grids.zero, filling)
+    epilogue = Epilogue(padded[(slice(None), *inside)])
+    reciprocal, zero = epilogue.operand(grids.reciprocal), epilogue.operand(grids.zero)
+    epilogue.begin_with(lambda at, value: round_ties_away(zero(at) + value * reciprocal(at)))
+    apply(steps, x, epilogue)
+    return padded
+
+
+def _borders(padded: TensorView, lines: slice, pixels: slice) -> Iterator[TensorView]:
+    every = slice(None)
+    above, below = padded[every, : lines.start], padded[every, lines.stop :]
+    left, right = padded[every, lines, : pixels.start], padded[every, lines, pixels.stop :]
+    return (border for border in (above, below, left, right) if all(border.shape))

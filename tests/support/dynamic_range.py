@@ -1,0 +1,34 @@
+"""Convolutions with int8 weights, whose float inputs are rounded as the network runs."""
+
+from functools import partial
+
+import numpy as np
+
+from shoal.backends.conformance.case import Case
+from shoal.graph import ops
+from shoal.graph.quantization import Quantization
+
+LAYERS = {
+    "1x1": (ops.Conv(), (1, 7, 9, 24), (20, 1, 1, 24)),
+    "3x3": (ops.Conv(padding="same", clamp=(0, 6)), (2, 8, 7, 16), (9, 3, 3, 16)),
+    "strided": (ops.Conv((2, 2), padding="same"), (3, 10, 9, 3), (16, 3, 3, 3)),
+    "cut": (ops.Conv((3, 2)), (1, 9, 10, 5), (4, 2, 3, 5)),
+    "dilated": (ops.Conv(dilations=(2, 3), padding="same"), (1, 1, 12, 8), (6, 2, 4, 8)),
+}
+
+
+def dynamic_range_cases():
+    return [
+        Case(f"dynamic_range/{name}/{asymmetric}", "float32", partial(_draw, asymmetric, *layer))
+        for name, layer in LAYERS.items()
+        for asymmetric in (False, True)
+    ]
+
+
+def _draw(asymmetric, op, dims, shape, s):
+    scales = tuple(s.random.uniform(0.002, 0.01, shape[0] if asymmetric else 1).tolist())
+    quantization = Quantization(scales, (0,) * len(scales), 0 if asymmetric else None)
+    weights = s.constant(s.random.integers(-127, 128, shape), np.int8, quantization)
+    bias = s.constant(s.random.normal(size=shape[0]), np.float32)
+    x = s.apply(ops.RoundToInt8((1, 2, 3), asymmetric), s.apply(ops.Silu(), s.data(dims)))
+    return s.apply(op, x, weights, bias)
