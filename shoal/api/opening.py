@@ -14,6 +14,7 @@ from shoal.scheduler.plan import Preference
 from shoal.wording import flag
 
 CLUSTER_WAIT_SECONDS = 3600.0  # for a lane or the head: nobody may be there to start a job again
+FP16_BACKENDS = ("CpuAcc", "GpuAcc")
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,7 @@ class NetworkOptions:
     backend_options: Mapping[str, Mapping[str, Any]] | None = None
     artifacts: Mapping[str, PathLike] | None = None
     priority: Priority = "medium"
+    fp16: bool = False
 
     def __post_init__(self) -> None:
         for name in ("threads", "batch_size", "boards"):
@@ -54,7 +56,7 @@ def open_network(
     """`on_connected` is called between joining a Ray and compiling the model."""
     starting: dict[str, Any] = {
         "threads": options.threads,
-        "backend_options": options.backend_options,
+        "backend_options": _backend_options(options),
         "plugin_dirs": options.plugin_dirs,
     }
     compiling: dict[str, Any] = {"batch_size": options.batch_size, "artifacts": options.artifacts}
@@ -75,6 +77,15 @@ def open_network(
             wait_for_gpus=wait_for_gpus,
             **compiling,
         )
+
+
+def _backend_options(options: NetworkOptions) -> dict[str, Mapping[str, Any]]:
+    """A backend's own `fp16` option overrides the flag."""
+    merged = dict(options.backend_options or {})
+    for backend in FP16_BACKENDS if options.fp16 else ():
+        key = next((name for name in merged if name.casefold() == backend.casefold()), backend)
+        merged[key] = {"fp16": True, **merged.get(key, {})}
+    return merged
 
 
 def first_boards(names: Sequence[str], count: int | None) -> Sequence[str] | None:

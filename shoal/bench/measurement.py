@@ -31,7 +31,7 @@ from shoal.scheduler.stats import Stats
 from shoal.trace import tracing
 
 SWEPT = ("backends", "threads", "batch_size", "boards", "concurrency", "rate")
-SETTINGS = (*SWEPT, "max_p99", "preference", "in_process", "warmup", "seed")
+SETTINGS = (*SWEPT, "max_p99", "preference", "in_process", "fp16", "warmup", "seed")
 BACKLOG_SECONDS, BACKLOG_BYTES = 2.0, 256 << 20  # that may be queued at an overloaded server
 FEWEST_OUT = 16
 SHORTEST_PROBE = 0.2  # seconds

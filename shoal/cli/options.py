@@ -114,6 +114,10 @@ threads = click.option(
     "--threads", type=int, metavar="N", help="For each backend.  [default: one for each core]"
 )
 
+fp16 = click.option(
+    "--fp16", is_flag=True, help="Let CpuAcc and GpuAcc use half precision where the device has it."
+)
+
 preference = click.option(
     "--preference",
     type=click.Choice(["throughput", "latency", "low_power"]),

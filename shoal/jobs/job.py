@@ -88,7 +88,9 @@ def run_job(
     check_writable([trace])
     if trace and Path(trace).resolve().is_relative_to(paths.masks.resolve()):
         raise InputError(f"cannot write {trace}: its folder is for the masks")
-    where = NetworkOptions(backends, address, in_process, plugin_dirs, priority=priority)
+    where = NetworkOptions(
+        backends, address, in_process, plugin_dirs, priority=priority, fp16=chosen.fp16
+    )
     notices = Notices(notify)
     job = Job(as_model(model), inputs, paths, chosen, notices.add)
     check_inputs_survive(
@@ -177,7 +179,13 @@ class Job:
         self.feed = choose_feed(model, self.inputs, options, classifier=classifier, notify=notify)
         self.task = self._tasks.task(paths.suffix)
         self.settings = Settings(
-            model, self.inputs, self.feed, self.task, paths.results.parent, notify
+            model,
+            self.inputs,
+            self.feed,
+            self.task,
+            paths.results.parent,
+            notify,
+            fp16=options.fp16,
         )
 
     def files(self) -> Iterator[FileName | None]:

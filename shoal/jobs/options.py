@@ -27,6 +27,7 @@ class JobOptions:
     softmax: bool = False
     min_score: float | None = None
     output: str | Sequence[str] = ()
+    fp16: bool = False
 
     mean: float | Sequence[float] | None = None
     std: float | Sequence[float] | None = None

@@ -24,7 +24,15 @@ class Settings:
     """`values` are JSON, and those that are compared have the user's words as names."""
 
     def __init__(
-        self, model: Model, inputs: Inputs, feed: Feed, task: Task, folder: Path, notify: Notify
+        self,
+        model: Model,
+        inputs: Inputs,
+        feed: Feed,
+        task: Task,
+        folder: Path,
+        notify: Notify,
+        *,
+        fp16: bool,
     ) -> None:
         """Inputs are named from the results' `folder`, so that the two can move together."""
         self._notify = notify
@@ -37,6 +45,8 @@ class Settings:
         }
         self._new_prefixes: list[tuple[str, str]] = []  # each with the old one before it
         self._compared = {"INPUT": sorted(self._prefixes), **_describe(model, feed, task)}
+        if fp16:
+            self._compared["--fp16"] = True
 
     @property
     def values(self) -> dict[str, Any]:

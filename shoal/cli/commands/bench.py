@@ -53,6 +53,7 @@ def _sweep(
 @options.std
 @options.seed
 @options.backends
+@options.fp16
 @options.threads
 @click.option("--batch-size", type=int, metavar="N", help="Items in a call.  [default: it adapts]")
 @click.option("--boards", type=int, metavar="N", help="Use only the cluster's first N boards.")

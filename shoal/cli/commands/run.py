@@ -65,6 +65,7 @@ from shoal.cli.status import Status
 )
 @options.trace
 @options.backends
+@options.fp16
 @options.address
 @options.in_process
 @options.plugin_dirs
