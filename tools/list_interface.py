@@ -54,7 +54,7 @@ GIVEN = {
     "fp16 speed",
     "shoal.bench.Benchmark": "model sha256 scenario settings items_per_second items seconds spread "
     "windows latency_ms startup_seconds devices bottleneck peak_memory_bytes trials layers "
-    "driver_peak_memory_bytes hardware boards versions date point",
+    "driver_peak_memory_bytes hardware boards versions date point warnings",
     "shoal.cluster.driver.device_spec.LiveDeviceSpec": "supported_backends dynamic_backends on "
     "clear_dynamic_backends",
     "shoal.cluster.protocol.state.Seat": "board backend state reason advert",

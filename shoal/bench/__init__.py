@@ -3,7 +3,7 @@
 Measures a model's throughput and latency, and says where its time goes.
 """
 
-from shoal.bench.measurement import benchmark, sweep
 from shoal.bench.result import Benchmark
+from shoal.bench.sweeps import benchmark, sweep
 
 __all__ = ["Benchmark", "benchmark", "sweep"]

@@ -1,10 +1,13 @@
 """Facts about the devices that run a network, each read in its own process."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
 
 from shoal.api.network import Network
 from shoal.backends.host.device import Device
 from shoal.bench.machine import Machine, peak_memory, this_machine
+
+Value = TypeVar("Value")
 
 
 class DeviceFacts(NamedTuple):
@@ -16,10 +19,16 @@ class DeviceFacts(NamedTuple):
     takes_files: bool  # so that it would not see a change to the model's graph
 
 
-def device_facts(network: Network) -> dict[tuple[str, str], DeviceFacts]:
-    """By board and backend."""
+def call_with_devices(
+    network: Network, function: Callable[..., Value], *arguments: object
+) -> dict[tuple[str, str], Value]:
+    """`function(device, *arguments)` in each device's process, by board and backend."""
     stages = {(s.board, s.backend): s for lane in network.plan.lanes for s in lane.stages}
-    return {device: network.call_with_device(stage, _facts) for device, stage in stages.items()}
+    return {key: network.call_with_device(s, function, *arguments) for key, s in stages.items()}
+
+
+def device_facts(network: Network) -> dict[tuple[str, str], DeviceFacts]:
+    return call_with_devices(network, _facts)
 
 
 def _facts(device: Device) -> DeviceFacts:

@@ -33,6 +33,9 @@ def as_csv(results: Sequence[Benchmark]) -> str:
 def _row(result: Benchmark) -> dict[str, Any]:
     fields = asdict(result)
     fields["devices"] = {f"{use['board']}/{use['backend']}": use for use in fields["devices"]}
+    fields["warnings"] = "; ".join(result.warnings)
+    if "model" in result.point:  # which tells apart two files of one name
+        fields["model"] = result.point["model"]
     for name in ("windows", "trials", "layers", "point"):
         del fields[name]
     return _flat(fields)

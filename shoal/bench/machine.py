@@ -75,6 +75,14 @@ def system_file(path: str | Path) -> str:
         return ""
 
 
+def system_number(path: str | Path, base: int = 10) -> int:
+    """0 where the file is missing, or holds a word such as `<unknown>`."""
+    try:
+        return int(system_file(path), base)
+    except ValueError:
+        return 0
+
+
 def _cpu() -> str:
     """An Arm kernel names the board, but not its processor."""
     named = re.search(r"^model name\s*:\s*(.+)", system_file("proc/cpuinfo"), re.MULTILINE)

@@ -1,85 +1,38 @@
-"""A benchmark from start to end, and a sweep of them."""
+"""A benchmark from start to end."""
 
-import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack
 from dataclasses import replace
 from datetime import UTC, datetime
 from functools import cached_property, partial
 from time import perf_counter, process_time
 from typing import Any, NamedTuple
 
-import shoal
-from shoal.api.arguments import ModelSource, as_model, split_names
+from shoal.api.arguments import split_names
 from shoal.api.chunks import size_of
 from shoal.api.network import Network
-from shoal.api.opening import first_boards, open_network
+from shoal.api.opening import open_network
+from shoal.bench.conditions import Conditions, read_conditions
 from shoal.bench.devices import device_facts
 from shoal.bench.figures import Figures, Latency, figures, highest_rate
 from shoal.bench.layers import profile_layers
-from shoal.bench.machine import peak_memory, reset_peak_memory, this_machine, versions
-from shoal.bench.options import BenchOptions
+from shoal.bench.machine import peak_memory, this_machine, versions
+from shoal.bench.options import SWEPT, BenchOptions
 from shoal.bench.result import Benchmark, Startup, Trial
 from shoal.bench.split import bottleneck, device_use
 from shoal.bench.traffic import Completion, Recorder, Traffic, poisson
-from shoal.bench.workload import Workload, make_workload
-from shoal.destinations import FileName, check_inputs_survive, check_writable
-from shoal.graph.errors import InputError
-from shoal.jobs.options import flag
+from shoal.bench.workload import Workload
 from shoal.scheduler.stats import Stats
 from shoal.trace import tracing
 
-SWEPT = ("backends", "threads", "batch_size", "boards", "concurrency", "rate")
 SETTINGS = (*SWEPT, "max_p99", "preference", "in_process", "fp16", "warmup", "seed")
 BACKLOG_SECONDS, BACKLOG_BYTES = 2.0, 256 << 20  # that may be queued at an overloaded server
 FEWEST_OUT = 16
 SHORTEST_PROBE = 0.2  # seconds
 
 
-def benchmark(model: ModelSource, **options: Any) -> Benchmark:
-    """Does what `shoal bench` does, with its flags as keywords. It prints nothing."""
-    (result,) = sweep(model, {}, **options)
-    return result
-
-
-def sweep(
-    model: ModelSource, values: Mapping[str, Sequence[Any]], **options: Any
-) -> Iterator[Benchmark]:
-    """A benchmark for each combination of the options' values, as soon as it has been run."""
-    return measure(model, values, options)
-
-
-def measure(
-    model: ModelSource,
-    values: Mapping[str, Sequence[Any]],
-    options: dict[str, Any],
-    outputs: Sequence[FileName] = (),
-) -> Iterator[Benchmark]:
-    """`sweep`, for a caller that will write to `outputs`, which must not be among the inputs."""
-    runs = [(point, BenchOptions(**options | point)) for point in points(values, options)]
-    shared = runs[0][1]
-    if shared.trace and len(runs) > 1:
-        raise InputError("--trace records one run, and a sweep has several")
-    check_writable([shared.trace])
-    start = perf_counter()
-    model = as_model(model)
-    load_seconds = perf_counter() - start
-    workload = make_workload(model, shared)
-    check_inputs_survive([shared.trace, *outputs], workload.files(shared))
-    with ExitStack() as resources:
-        if len(runs) > 1:
-            _check_sweep(workload, [chosen for _, chosen in runs], resources)
-        for point, chosen in runs:
-            if point:
-                reset_peak_memory()
-            if chosen.scenario == "single-stream" and not (chosen.in_process or chosen.preference):
-                chosen = replace(chosen, preference="latency")
-            result = _measure(workload, chosen, load_seconds)
-            yield replace(result, point=point)
-
-
-def _measure(workload: Workload, options: BenchOptions, load_seconds: float) -> Benchmark:
+def measure(workload: Workload, options: BenchOptions, load_seconds: float) -> Benchmark:
+    if options.scenario == "single-stream" and not (options.in_process or options.preference):
+        options = replace(options, preference="latency")
     times = [perf_counter()]  # the start, and then when Ray was joined, if it is used
     with open_network(
         workload.model, options, on_connected=lambda: times.append(perf_counter())
@@ -88,33 +41,12 @@ def _measure(workload: Workload, options: BenchOptions, load_seconds: float) -> 
         return _Session(network, workload, options).measure(startup)
 
 
-def points(values: Mapping[str, Sequence[Any]], options: Mapping[str, Any]) -> list[dict[str, Any]]:
-    for name, choices in values.items():
-        if name not in SWEPT:
-            raise InputError(f"a sweep varies {', '.join(SWEPT)}, not {name!r}")
-        if options.get(name) is not None:
-            raise InputError(f"{flag(name)} cannot be both given and swept")
-        if not choices or isinstance(choices, str):
-            raise InputError(f"a sweep needs a list of values for {name}")
-    return [dict(zip(values, point, strict=True)) for point in itertools.product(*values.values())]
-
-
-def _check_sweep(workload: Workload, runs: Sequence[BenchOptions], resources: ExitStack) -> None:
-    """Checks every run's options before the first, and keeps one Ray up for all the runs."""
-    if not runs[0].in_process:
-        runtime = resources.enter_context(shoal.Runtime(runs[0].address))
-        first_boards(runtime.boards, max(run.boards or 0 for run in runs))
-    for run in list({repr(run.backends): run for run in reversed(runs)}.values()):
-        if run.backends != runs[0].backends:
-            with open_network(workload.model, run):
-                pass
-
-
 class _Run(NamedTuple):
     figures: Figures
     before: Stats
     after: Stats
     cpu_seconds: float
+    conditions: Conditions
 
 
 class _Session:
@@ -129,13 +61,15 @@ class _Session:
     def measure(self, startup: tuple[float, float, float]) -> Benchmark:
         network, workload, options = self._network, self._workload, self._options
         (first,) = Traffic(workload.items, count=1).one_by_one(self._network.run)
+        # An actor's first reading imports modules, which must not count in another's reading.
+        read_conditions(network, not options.in_process)
         self._warm_up()
         with tracing(self._network, options.trace):
             run = self._serve() if options.scenario == "server" else self._run()
         vitals, driver_memory, seconds = device_facts(network), peak_memory(), run.figures.seconds
         uses = device_use(run.before, run.after, seconds, vitals)
         actor_memory = 0 if options.in_process else sum(v.peak_memory for v in vitals.values())
-        is_paced = options.scenario == "server"
+        is_paced, waits = options.scenario == "server", run.conditions.core_waits()
         return Benchmark(
             **vars(run.figures),
             model=workload.model.name,
@@ -144,7 +78,10 @@ class _Session:
             settings=self._settings(),
             startup_seconds=Startup(*startup, first.latency),
             devices=tuple(uses),
-            bottleneck=bottleneck(uses, seconds, run.cpu_seconds, options, is_paced=is_paced),
+            bottleneck=bottleneck(
+                uses, seconds, run.cpu_seconds, waits, options, is_paced=is_paced
+            ),
+            warnings=tuple(run.conditions.warnings()),
             peak_memory_bytes=driver_memory + actor_memory,
             driver_peak_memory_bytes=driver_memory,
             trials=tuple(self._trials),
@@ -182,11 +119,14 @@ class _Session:
 
     def _run(self, rate: float | None = None) -> _Run:
         seconds, count = self._options.seconds, self._options.iterations
+        read = partial(read_conditions, self._network, not self._options.in_process)
+        first_reading = read()
         before, cpu_start = self._network.stats(), process_time()
         answers = self._send(seconds, count, rate)
         cpu_seconds = process_time() - cpu_start
+        conditions = Conditions(first_reading, read())
         found = figures(answers, seconds if rate and not count else 0.0)
-        return _Run(found, before, self._network.stats(), cpu_seconds)
+        return _Run(found, before, self._network.stats(), cpu_seconds, conditions)
 
     def _send(
         self, seconds: float, count: int | None, rate: float | None = None

@@ -15,6 +15,7 @@ Scenario = Literal["offline", "single-stream", "server"]
 Shapes = Sequence[int] | Mapping[str, Sequence[int]]
 
 DEFAULT_SECONDS = 5.0
+SWEPT = ("backends", "threads", "batch_size", "boards", "concurrency", "rate")
 
 
 @dataclass(frozen=True)

@@ -5,11 +5,13 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from shoal.bench.result import Benchmark
+from shoal.bench.result import Benchmark, title
 from shoal.graph.errors import InputError
-from shoal.wording import number, shown, words
+from shoal.wording import count, number, shown, words
 
 SUFFIXES = (".png", ".svg", ".pdf")
+MOST_LABELS = 12
+MOST_LEVEL_LABELS = 8  # more would overlap, so they are set upright
 # Told apart by the colour-blind too.
 COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#666666")
 STYLE = {
@@ -49,37 +51,46 @@ def plot(results: Sequence[Benchmark], path: Path) -> None:
         else:
             _draw_windows(first, rate, latency)
         for axes in rate, latency:
-            axes.set_ylim(0, 1.1 * axes.get_ylim()[1])
+            axes.set_ylim(0, 1.15 * axes.get_ylim()[1])
             axes.yaxis.set_major_formatter("{x:,g}")
-        cpus = ", ".join(dict.fromkeys(machine.cpu for machine in first.boards.values()))
-        figure.suptitle(f"{first.model}, {first.scenario}, on {cpus}", x=0.01, ha="left")
+        lines = [title(results)]
+        if warned := sum(bool(result.warnings) for result in results):
+            runs = f"{warned} of {count(len(results), 'run')}"
+            lines.append(f"warning: a machine was busy or throttled in {runs}")
+        figure.suptitle("\n".join(lines), x=0.01, ha="left")
         figure.savefig(path)
 
 
 def _draw_sweep(results: Sequence[Benchmark], rate: Any, latency: Any) -> None:
-    """The option that was swept last runs along the axis. The others make the series."""
-    *others, across = results[0].point
+    """The models run along the axis, or else the option swept last. The rest make the series."""
+    names = list(results[0].point)
+    across = "model" if "model" in names else names[-1]
+    others = [name for name in names if name != across]
     ticks = list(dict.fromkeys(shown(result.point[across]) for result in results))
     series: dict[str, list[Benchmark]] = {}
     for result in results:
         label = ", ".join(f"{words(name)} {shown(result.point[name])}" for name in others)
         series.setdefault(label.removeprefix("backends "), []).append(result)
     width = 0.8 / len(series)
+    is_narrow = len(ticks) * len(series) > MOST_LEVEL_LABELS
+    lettering = {"padding": 2, "fontsize": 8, "rotation": 90 if is_narrow else 0}
     for at, (label, runs) in enumerate(series.items()):
         shift, colour = (at + 0.5) * width - 0.4, COLOURS[at % len(COLOURS)]
         places = [ticks.index(shown(run.point[across])) + shift for run in runs]
-        style = {"width": 0.92 * width, "color": colour, "ecolor": "#333333", "capsize": 2}
+        style = {"width": 0.92 * width, "color": colour}
         rates, errors = [r.items_per_second for r in runs], [r.spread.stdev for r in runs]
         medians = [run.latency_ms.p50 for run in runs]
-        tails = [[0] * len(runs), [run.latency_ms.p99 - run.latency_ms.p50 for run in runs]]
-        for axes, heights, whiskers in (rate, rates, errors), (latency, medians, tails):
-            bars = axes.bar(places, heights, yerr=whiskers, label=label, **style)
-            if len(results) <= 12:
-                axes.bar_label(bars, list(map(number, heights)), padding=2, fontsize=8)
+        rate.bar(places, rates, yerr=errors, ecolor="#333333", capsize=2, label=label, **style)
+        latency.bar(places, [run.latency_ms.p99 for run in runs], alpha=0.25, **style)
+        latency.bar(places, medians, **style)
+        if len(results) <= MOST_LABELS:
+            for axes, heights in (rate, rates), (latency, medians):
+                axes.bar_label(axes.containers[-1], list(map(number, heights)), **lettering)
     rate.set_title("Items each second, ± the windows' deviation", loc="left", fontsize=10)
-    latency.set_title("Median latency in ms, with a line up to p99", loc="left", fontsize=10)
+    latency.set_title("Median latency in ms, with a pale bar up to p99", loc="left", fontsize=10)
+    slant = {"rotation": 20, "ha": "right", "rotation_mode": "anchor"} if across == "model" else {}
     for axes in rate, latency:
-        axes.set_xticks(range(len(ticks)), ticks)
+        axes.set_xticks(range(len(ticks)), ticks, **slant)
         axes.set_xlabel(words(across))
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from shoal.api.opening import NetworkOptions
+from shoal.bench.conditions import DRIVER
 from shoal.bench.devices import DeviceFacts
 from shoal.scheduler.stats import BackendStats, Stats
 
@@ -32,7 +33,7 @@ class DeviceUse:
 
 @dataclass(frozen=True)
 class Bottleneck:
-    kind: Literal["device", "decoding", "link", "driver", "none"]
+    kind: Literal["device", "decoding", "link", "cores", "driver", "none"]
     where: str
     load: float  # the seconds that it took in each second of the run
 
@@ -41,6 +42,7 @@ class Bottleneck:
             "device": "the device {}, which computed",
             "decoding": "decoding on {}, which went on",
             "link": "the link to {}, which batches were on",
+            "cores": "the cores of {}, which batches waited for",
             "driver": "the driver, whose {} went on",
             "none": "none at this rate: the busiest part was in use",
         }
@@ -79,19 +81,30 @@ def bottleneck(
     uses: Sequence[DeviceUse],
     seconds: float,
     cpu_seconds: float,
+    core_waits: Mapping[tuple[str, str], float],
     options: NetworkOptions,
     *,
     is_paced: bool,
 ) -> Bottleneck:
-    """Whatever took the most time. `cpu_seconds` are the driver's."""
+    """Whatever took the most time. `cpu_seconds` are the driver's.
+
+    `core_waits` are the seconds that each process waited for a core. A batch that is at no stage
+    may be waiting for one at either end, so only the rest of that time is travel.
+    """
     most = max((use.items for use in uses), default=0)
     suspects = []
     for use in (use for use in uses if 2 * use.items >= most):  # a slow board is always busy
         where, scale = f"{use.board}/{use.backend}", use.items / seconds / 1e3
-        travel = use.transfer_ms * scale
+        waits = {
+            use.board: core_waits.get((use.board, use.backend), 0.0) / seconds,
+            DRIVER[0]: core_waits.get(DRIVER, 0.0) * use.share / seconds,
+        }
+        waiting = min(sum(waits.values()), use.transfer_ms * scale)
+        travel = use.transfer_ms * scale - waiting
         suspects += [
             Bottleneck("device", where, use.busy),
             Bottleneck("decoding", where, use.decode_ms * scale),
+            Bottleneck("cores", max(waits, key=waits.__getitem__), waiting),
             Bottleneck("link", use.board, travel)
             if options.address
             else Bottleneck("driver", f"calls to {where}", travel),

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from shoal.bench import Benchmark
 from shoal.bench.baseline import RATE, Baseline
 from shoal.bench.layers import LayerTime
+from shoal.bench.result import title
 from shoal.cli.display import print_table, remark, say
 from shoal.wording import count, number, shortened, shown, size, words
 
@@ -25,6 +26,19 @@ def print_results(results: Sequence[Benchmark]) -> None:
             say("")
             say(f"{_point(result)}each layer's median time")
             _print_layers(result.layers)
+
+
+def print_warnings(results: Sequence[Benchmark], has_tables: bool) -> None:
+    """They go with the tables, so that a report saved from standard output keeps them."""
+    lines = []
+    for warning in dict.fromkeys(warning for result in results for warning in result.warnings):
+        runs = [result for result in results if warning in result.warnings]
+        points = [""] if len(runs) == len(results) else map(_point, runs)
+        lines += [f"warning: {point}{warning}" for point in points]
+    if lines and has_tables:
+        say("")
+    for line in lines:
+        (say if has_tables else remark)(line)
 
 
 def print_verdict(
@@ -78,8 +92,8 @@ def _print_run(result: Benchmark) -> None:
         + (f", of which {size(actors)} in actors" if actors else ""),
         "bottleneck": str(result.bottleneck),
     }
-    for title, text in lines.items():
-        say(f"{title:<13}{text}")
+    for name, text in lines.items():
+        say(f"{name:<13}{text}")
     say("")
     figures = ("share", "busy", "batch", "decode", "queue", "transfer", "compute")
     rows = [
@@ -111,7 +125,7 @@ def _latency_note(result: Benchmark) -> str:
 
 
 def _print_sweep(results: Sequence[Benchmark]) -> None:
-    say(f"{results[0].model}: {results[0].scenario}")
+    say(title(results))
     say("")
     figures = ("items/s", "±", *(f"{name} ms" for name in PERCENTILES), "memory")
     rows = [

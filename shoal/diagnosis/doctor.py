@@ -19,10 +19,10 @@ from shoal.bench.machine import (
     installed,
     kilobytes,
     system_file,
-    system_paths,
     this_machine,
     versions,
 )
+from shoal.bench.throttling import CPUS, SINCE_BOOT, TOO_HOT, UNDER_VOLTAGE, pi_flags
 from shoal.wording import count, size
 
 VERSION = 1
@@ -31,10 +31,6 @@ LEAST_SHARED_MEMORY = 200e6
 LEAST_DISK = 200e6
 PROBE_SECONDS = 120
 SHARED_MEMORY = Path("/dev/shm")
-CPUS = "sys/devices/system/cpu"
-# A Raspberry Pi's. The firmware's node is under `soc` on a Pi 4, and `soc@ADDRESS` on a Pi 5.
-THROTTLED = "sys/devices/platform/*/*firmware/get_throttled"
-UNDER_VOLTAGE, TOO_HOT = 0x10001, 0xE000E  # now, or since it started
 
 KERNELS = """
 from shoal.backends.cpu_acc import CpuAcc
@@ -108,7 +104,8 @@ def cores() -> Iterator[Finding]:
 
 
 def power() -> Iterator[Finding]:
-    flags = max((int(system_file(path) or "0", 16) for path in system_paths(THROTTLED)), default=0)
+    flags = pi_flags()
+    flags |= flags >> SINCE_BOOT
     if flags & UNDER_VOLTAGE:
         fix = "use a stronger power supply, and a short, thick cable"
         yield Finding("power", "problem", "the voltage has dropped, which slows the cores", fix)

@@ -9,6 +9,7 @@ import pytest
 from pytest import approx
 
 from shoal.api.opening import NetworkOptions
+from shoal.bench.conditions import DRIVER
 from shoal.bench.devices import DeviceFacts
 from shoal.bench.figures import Latency, figures, highest_rate
 from shoal.bench.split import bottleneck, device_use
@@ -202,10 +203,27 @@ CLUSTER, EMBEDDED, HERE = (
     ],
 )
 def test_the_bottleneck_is_named(boards, cpu_seconds, site, kind, where):
-    found = bottleneck(uses(*boards), 1.0, cpu_seconds, site, is_paced=False)
+    found = bottleneck(uses(*boards), 1.0, cpu_seconds, {}, site, is_paced=False)
     assert (found.kind, found.where) == (kind, where)
     assert where in str(found)
 
 
+@pytest.mark.parametrize(
+    ("waits", "kind", "where", "load"),
+    [
+        ({("pi0", "Npu"): 0.7, DRIVER: 0.1}, "cores", "pi0", 0.8),
+        ({DRIVER: 5.0}, "cores", "the driver's machine", 0.9),
+        ({("pi0", "Npu"): 0.1}, "link", "pi0", 0.8),
+        ({("pi1", "Npu"): 5.0}, "link", "pi0", 0.9),
+    ],
+)
+def test_a_wait_for_a_core_is_not_the_links(waits, kind, where, load):
+    found = bottleneck(uses((10, 0.09, 0, 0, 0.02)), 1.0, 0.1, waits, CLUSTER, is_paced=False)
+    assert (found.kind, found.where, found.load) == (kind, where, approx(load))
+    assert where in str(found)
+
+
 def test_a_server_with_time_to_spare_has_no_bottleneck():
-    assert bottleneck(uses((10, 0, 0, 0, 0.02)), 1.0, 0.1, CLUSTER, is_paced=True).kind == "none"
+    assert (
+        bottleneck(uses((10, 0, 0, 0, 0.02)), 1.0, 0.1, {}, CLUSTER, is_paced=True).kind == "none"
+    )

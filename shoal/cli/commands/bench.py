@@ -30,7 +30,7 @@ def _sweep(
 
 
 @click.command()
-@options.model
+@click.argument("models", metavar="MODEL...", nargs=-1, required=True, type=Path)
 @click.option(
     "--scenario",
     type=click.Choice(["offline", "single-stream", "server"]),
@@ -85,7 +85,7 @@ def _sweep(
     help="A slowdown that --baseline allows, however low the noise.  [default: 5]",
 )
 def command(
-    model: Path,
+    models: tuple[Path, ...],
     sweep: dict[str, list[Any]],
     json: str | None,
     csv: str | None,
@@ -94,14 +94,15 @@ def command(
     tolerance: float,
     **flags: Any,
 ) -> Status:
-    """Measure a model's throughput and latency.
+    """Measure the throughput and latency of one model, or of several in one table.
 
     Exit status: 0 done, 1 slower than --baseline or beyond --max-p99, 2 bad usage.
     """
-    from shoal.bench import files, measurement
+    from shoal.bench import files
     from shoal.bench import plot as plotting
     from shoal.bench.baseline import Baseline
     from shoal.bench.options import check_amount
+    from shoal.bench.sweeps import Sweep
     from shoal.cli import bench_report as report
     from shoal.cli.display import err, remark
     from shoal.cli.documents import check_outputs, only_files, write, write_json
@@ -113,15 +114,16 @@ def command(
     check_amount("tolerance", tolerance, may_be_zero=True)
     if plot:
         plotting.check_plot(plot)
-    points = measurement.points(sweep, flags)
+    planned = Sweep(models, sweep, flags, only_files(outputs))
+    points = [run.point for run in planned.runs]
     old = Baseline(baseline, flags["scenario"], points, tolerance / 100) if baseline else None
     if err.is_interactive:
-        remark(f"measuring {model.name}...")
+        remark(f"measuring {', '.join(model.name for model in models)}...")
     results = []
     try:
-        for result in measurement.measure(model, sweep, flags, only_files(outputs)):
+        for result in planned.results():
             results.append(result)
-            if sweep:
+            if result.point:
                 report.print_progress(result, len(results), len(points))
     finally:  # a sweep that is cut short keeps the runs that it has
         if results and json:
@@ -130,6 +132,7 @@ def command(
             write(csv, files.as_csv(results))
     if has_tables:
         report.print_results(results)
+    report.print_warnings(results, has_tables)
     if plot:
         plotting.plot(results, plot)
     return Status.DONE if report.print_verdict(results, old, has_tables) else Status.FAILED
