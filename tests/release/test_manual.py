@@ -1,6 +1,7 @@
 """The manual's examples run, and its commands and links are real."""
 
 import doctest
+import json
 import re
 import runpy
 import shlex
@@ -82,6 +83,16 @@ def test_commands_on_the_demos_files_succeed(page, folder, embedded_ray):
     for words in chosen:
         added = " ".join(flags for word, flags in HURRY.items() if word in words)
         assert cli.invoke([*words, *added.split()]) == 0, words
+
+
+def test_the_page_on_boards_compares_with_both_peers(folder):
+    shutil.copy(demo.MODEL, "net.tflite")
+    shutil.copy(ROOT / "tests/stored/samples/1/net.onnx", "net.onnx")
+    (words,) = (words for words in commands("boards.md") if "--sweep" in words)
+    assert cli.invoke([*words, *HURRY["bench"].split()]) == 0
+    runs = json.loads(Path("report.json").read_text())["sweep"]
+    backends = [run["devices"][0]["backend"] for run in runs]
+    assert backends == ["CpuAcc", "LiteRt", "CpuAcc", "OnnxRuntime"]
 
 
 def test_the_readme_names_what_is_in_a_photo(tmp_path, monkeypatch, embedded_ray):
