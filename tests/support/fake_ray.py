@@ -119,6 +119,7 @@ class FakeCluster(ExitStack):
         )
         for module in (object_store, actor):
             self.enter_context(mock.patch.object(module, "ray", fake))
+        self.enter_context(mock.patch.object(actor, "record_crashes"))  # it needs Ray's log folder
         self.calls, self.handles, self.on_send = [], {}, lambda data: None
         self.view = ClusterView(0, tuple(Board(name, self.node) for name in boards))
         self.loop = ManualLoop()
