@@ -8,7 +8,7 @@ import shoal.graph
 from shoal.backends import compiler
 from shoal.backends.backend import Backend, Program, Unavailable, Unsupported
 from shoal.backends.cache import source_hash
-from shoal.backends.cpu_acc.codegen.compiler import LLVM_VERSION
+from shoal.backends.cpu_acc.codegen.compiler import LLVM_VERSION, function_key
 from shoal.backends.cpu_acc.codegen.steps import Steps
 from shoal.backends.cpu_acc.cpu_features import host_targets
 from shoal.backends.cpu_acc.lowering.lower import lower
@@ -45,6 +45,9 @@ class CpuAcc(Backend):
         self.fp16 = fp16 and "fullfp16" in self.target.features
         self._cache = CodeCache(self.target)
         self._pool: ThreadPool | None = None
+        code = source_hash(Path(__file__).parent, Path(compiler.__file__).parent, _GRAPH_CODE)
+        self.code_kind = f"{code} {LLVM_VERSION} {self.target} {self.fp16}"
+        self.disk_cache = self._cache.disk
 
     def supports(self, node: Node) -> bool | Unsupported:
         reason = refusal(node, self.target)
@@ -72,6 +75,15 @@ class CpuAcc(Backend):
         self._cache.disk.put(self._key(graph, winograd), schedule.pack())
         return schedule
 
+    def cache_keys(self, graph: Graph) -> list[str]:
+        key = self._key(graph, winograd=True)
+        if (packed := self.disk_cache.get(key)) is None:
+            return []
+        schedule = Schedule.unpack(packed)
+        kernels = {call.function for chain, _ in schedule.chains for call in chain}
+        runner = (function_key(source, self.target) for source in task_runner.sources(self.target))
+        return [*kernels, *runner, key, *schedule.constants]
+
     def _compile(self, graph: Graph, winograd: bool) -> NativeProgram:
         try:
             linked = self._link(graph, winograd)
@@ -88,5 +100,4 @@ class CpuAcc(Backend):
         return LinkedSchedule(self.build(graph, winograd), self._cache)
 
     def _key(self, graph: Graph, winograd: bool) -> str:
-        code = source_hash(Path(__file__).parent, Path(compiler.__file__).parent, _GRAPH_CODE)
-        return f"{code} {LLVM_VERSION} {self.target} {self.fp16} {winograd} {fingerprint(graph)}"
+        return f"{self.code_kind} {winograd} {fingerprint(graph)}"

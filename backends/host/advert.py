@@ -3,6 +3,7 @@
 import os
 from dataclasses import dataclass
 
+from shoal.backends.host.code_transfer import code_kind
 from shoal.backends.host.device import Device
 from shoal.backends.host.failures import describe
 from shoal.backends.host.resources import machine_memory
@@ -30,6 +31,7 @@ class Advert:
     whole_only: bool = False
     takes_models: bool = False
     reads_files: bool = False
+    code_kind: str | None = None  # boards with the same one can use each other's compiled code
 
 
 def advertise(device: Device, board: str, speed: float | None) -> Advert:
@@ -56,6 +58,7 @@ def advertise(device: Device, board: str, speed: float | None) -> Advert:
         whole_only=not device.takes_parts,
         takes_models=device.takes_models,
         reads_files=device.reads_files,
+        code_kind=code_kind(device),
     )
 
 

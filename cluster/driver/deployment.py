@@ -12,6 +12,7 @@ from shoal.backends.host.device import Refusals
 from shoal.backends.host.failures import Failure, FailureKind, describe
 from shoal.backends.host.registry import BUILT_IN, SHIPPED
 from shoal.cluster.driver.actor_pool import ActorPool
+from shoal.cluster.driver.code_sharing import CodeSharing
 from shoal.cluster.driver.model_loader import ModelLoader, release
 from shoal.cluster.protocol.state import Seat, SeatState
 from shoal.cluster.ray_runtime.errors import cause_of, failed_actor, is_crash, is_object_lost
@@ -77,6 +78,7 @@ class Deployment:
         self.window = 1  # items that a `map` should have in flight
         self.seats: dict[str, Seat] = {}  # the ready ones that it may use, by name
         self._options, self._actors, self._dispatcher = options, actors, dispatcher
+        self._sharing = CodeSharing(loader, actors.loop, self.seats, self._load)
         self._fallbacks: dict[tuple[str, tuple[int, ...]], Deployment] = {}
         self._asking: set[str] = set()
         self._crashed: set[str] = set()  # as they loaded this network
@@ -97,6 +99,9 @@ class Deployment:
         if not self.closed_by and (self._is_dirty or self.reconciler.is_due(now)):
             with self._closing_on_error():
                 self._reconcile(now)
+        if self._sharing.is_busy:
+            with self._closing_on_error():
+                self._sharing.step(now)
         for fallback in self._fallbacks.values():
             fallback.step(now)
 
@@ -201,7 +206,7 @@ class Deployment:
         in_use = {stage for batch in batches for stage in batch.lane.planned.stages}
         for instruction in self.reconciler.step(now, in_use, expects_actors):
             if isinstance(instruction, Load):
-                self._load(instruction.stage)
+                self._sharing.load(instruction.stage)
             else:
                 self.loader.unload(self.seats[instruction.stage.actor], instruction.stage)
         self._publish(expects_actors or self._request_backends())
@@ -295,19 +300,21 @@ class Deployment:
             join([None] * len(whole.nodes))
         else:
             self._asking.add(seat.name)
-            self._when(self.loader.offer(seat), offered)
+            self._when(self.loader.offer(seat).future(), offered)
 
-    def _load(self, stage: Stage) -> None:
-        seat, asked = self.seats[stage.actor], self._actors.loop.now()
+    def _load(self, seat: Seat, stage: Stage) -> Future[Any]:
+        asked = self._actors.loop.now()
 
         def loaded(answer: Future[Any]) -> None:
             if self._succeeded(seat, stage, answer, asked):
                 self.reconciler.loaded(stage, answer.result())
 
-        self._when(self.loader.load(seat, stage), loaded)
+        answer: Future[Any] = self.loader.load(seat, stage).future()
+        self._when(answer, loaded)
+        return answer
 
-    def _when(self, reference: Any, function: Callable[[Future[Any]], None]) -> None:
-        self._actors.loop.when(reference.future(), self._closing_on_error()(function))
+    def _when(self, answer: Future[Any], function: Callable[[Future[Any]], None]) -> None:
+        self._actors.loop.when(answer, self._closing_on_error()(function))
 
     def _succeeded(self, seat: Seat, stage: Stage, answer: Future[Any], asked: float) -> bool:
         """After a failure the call is retried, unless the stage seems to be the cause."""

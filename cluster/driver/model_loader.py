@@ -78,8 +78,14 @@ class ModelLoader(GraphUploader):
             artifact, graph = self._artifact(seat.backend), self._whole if is_checked else None
             return seat.actor.load_model.remote(key, self._file(), artifact, graph)
         file = self._file() if seat.advert and seat.advert.reads_files else None
-        source = (self._whole, nodes) if self._takes_whole(seat) else (self._part(nodes), None)
+        source = self._source(seat, nodes)
         return seat.actor.load.remote(key, *source, stage.seconds, file, is_checked)
+
+    def lacks_code(self, seat: Seat, stage: Stage) -> Any:
+        return seat.actor.lacks_code.remote(*self._source(seat, stage.nodes))
+
+    def read_code(self, seat: Seat, stage: Stage) -> Any:
+        return seat.actor.read_code.remote(*self._source(seat, stage.nodes))
 
     def new_hooks_key(self) -> str:
         return f"{self._prefix}hooks {next(self._serials)}/"
@@ -87,6 +93,9 @@ class ModelLoader(GraphUploader):
     def unload(self, seat: Seat, stage: Stage | None = None) -> None:
         """With no stage, all of the network."""
         release(seat, self.key(stage) if stage else self._prefix)
+
+    def _source(self, seat: Seat, nodes: tuple[int, ...]) -> tuple[Any, tuple[int, ...] | None]:
+        return (self._whole, nodes) if self._takes_whole(seat) else (self._part(nodes), None)
 
 
 def release(seat: Seat, prefix: str) -> None:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import ray
 
 from shoal.backends.backend import Backend, DeviceLost, ModelFile, Unavailable
+from shoal.backends.host import code_transfer
 from shoal.backends.host.advert import Advert, advertise
 from shoal.backends.host.batch import BatchData, StageTask, stacked
 from shoal.backends.host.batch_runner import BatchRunner
@@ -89,6 +90,17 @@ class BackendActor:
 
     def offer(self, serialized: SerializedGraph) -> Refusals:
         return self._device.refusals(serialized.graph())
+
+    def lacks_code(self, serialized: SerializedGraph, nodes: Sequence[int] | None) -> bool:
+        return code_transfer.lacks_code(self._device, serialized.graph(nodes))
+
+    def read_code(
+        self, serialized: SerializedGraph, nodes: Sequence[int] | None
+    ) -> dict[str, bytes]:
+        return code_transfer.read_code(self._device, serialized.graph(nodes))
+
+    def write_code(self, entries: dict[str, bytes]) -> None:
+        code_transfer.write_code(self._device, entries)
 
     def load(
         self,

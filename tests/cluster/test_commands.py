@@ -2,19 +2,13 @@
 
 import json
 import re
-import socket
 import tempfile
 from pathlib import Path
 
 import pytest
 
 from support.cluster import eventually, plugin
-from support.machines import Host, read, target
-
-
-def free_address():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return f"127.0.0.1:{server.getsockname()[1]}"
+from support.machines import Host, free_address, read, target
 
 
 @pytest.fixture(scope="module")
