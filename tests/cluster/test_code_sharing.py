@@ -54,6 +54,7 @@ class Finder:
             return speed
 
         module.calibrated_speed = calibrate_then_count
+        module.rehearse = lambda *_: None  # so that no timing can leave a board out of the plan
 
 sys.meta_path.insert(0, Finder())
 """
@@ -71,9 +72,9 @@ with shoal.Runtime(address) as runtime:
     eventually(lambda: len(runtime._controller.view.boards) == 2)
     net = runtime.prepare(model, ["CpuAcc"])
     print("prepared", flush=True)
-    assert_same(list(net.map(items)), expected)
     reconciler = net._deployment.reconciler
     eventually(lambda: {lane.stages[0].board for lane in reconciler.lanes} == {*boards})
+    assert_same(list(net.map(items)), expected)
     net.close()
     for board in boards:  # alone, so that only its own cache can serve it
         with runtime.prepare(model, ["CpuAcc"], boards=[board]) as net:
