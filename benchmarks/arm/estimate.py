@@ -39,7 +39,7 @@ SUITE = [
     "Selfie segmentation",
     "DeepLab float",
     "YOLOX-nano",
-    "YOLO26n dynamic range",
+    "YOLOv8n dynamic range",
 ]
 
 
