@@ -6,7 +6,6 @@ import numpy as np
 
 from shoal.backends.conformance.case import Case
 from shoal.graph import ops
-from shoal.graph.quantization import Quantization
 
 LAYERS = {
     "1x1": (ops.Conv(), (1, 7, 9, 24), (20, 1, 1, 24)),
@@ -26,9 +25,10 @@ def dynamic_range_cases():
 
 
 def _draw(asymmetric, op, dims, shape, s):
-    scales = tuple(s.random.uniform(0.002, 0.01, shape[0] if asymmetric else 1).tolist())
-    quantization = Quantization(scales, (0,) * len(scales), 0 if asymmetric else None)
-    weights = s.constant(s.random.integers(-127, 128, shape), np.int8, quantization)
+    integers = s.random.integers(-127, 128, shape)
+    integers[: None if asymmetric else 1, 0, 0, 0] = 127
+    scales = s.random.uniform(0.002, 0.01, (shape[0] if asymmetric else 1, 1, 1, 1))
+    weights = s.constant(np.float32(integers) * np.float32(scales), np.float32)
     bias = s.constant(s.random.normal(size=shape[0]), np.float32)
     x = s.apply(ops.RoundToInt8((1, 2, 3), asymmetric), s.apply(ops.Silu(), s.data(dims)))
     return s.apply(op, x, weights, bias)

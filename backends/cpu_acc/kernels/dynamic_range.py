@@ -17,9 +17,8 @@ from shoal.backends.cpu_acc.kernels.lines import Lines, lines
 from shoal.backends.cpu_acc.kernels.mapping import apply
 from shoal.backends.cpu_acc.kernels.reductions import largest, smallest
 from shoal.backends.cpu_acc.targets import Target
-from shoal.graph.ir import Graph, Node
+from shoal.graph.ir import Array, Graph, Node
 from shoal.graph.ops import Conv, RoundToInt8
-from shoal.graph.ops.numeric import real_values
 
 _LONGEST_SUM = 1 << 16  # of products that cannot overflow 32 bits
 
@@ -76,15 +75,26 @@ def _takes_bytes(node: Node, target: Target) -> bool:
     if not isinstance(op, Conv) or op.groups > 1 or not node.output.size:
         return False
     x, weights, bias = node.inputs
-    if x.rank != 4 or weights.dtype != I8 or weights.value is None or bias.value is None:
+    if x.rank != 4 or weights.dtype != F32 or weights.value is None or bias.value is None:
         return False
     # Without dot products, Winograd's method in floats is as fast.
     suits_winograd = weights.dims[1:3] == (3, 3) and set(op.window(weights.shape).strides) == {1}
     return (
-        not weights.quantized.axis
-        and weights.size < _LONGEST_SUM * weights.dims[0]
+        weights.size < _LONGEST_SUM * weights.dims[0]
         and (target.has_dot_products or not suits_winograd)
+        and _as_bytes(weights.constant) is not None
     )
+
+
+def _as_bytes(weights: Array) -> tuple[Array, Array] | None:
+    """The integers and scales that the importer made these floats of, for each output or for all."""
+    for axes in (1, 2, 3), (0, 1, 2, 3):
+        reach = np.abs(weights).max(axes, keepdims=True)
+        scales = np.where(reach > 0, reach, 127) / np.float32(127)
+        integers = np.rint(weights / scales)
+        if np.allclose(integers * scales, weights, rtol=1e-6, atol=0):
+            return integers.astype(I16), scales.ravel()
+    return None
 
 
 def integer_conv(steps: Steps, node: Node, rounding: Node, epilogue: Epilogue) -> None:
@@ -94,11 +104,13 @@ def integer_conv(steps: Steps, node: Node, rounding: Node, epilogue: Epilogue) -
     down, across = axes
     grids = _grids(steps, rounding)
     padded = _padded_bytes(steps, steps.read(rounding.inputs[0]), (down, across), grids)
-    centred = weights.quantized.centre(weights.constant).astype(I16)
+    found = _as_bytes(weights.constant)
+    assert found
+    integers, scales = found
     step, zero = epilogue.operand(grids.step), epilogue.operand(grids.zero)
-    totals = epilogue.constant(centred.sum((1, 2, 3)), I32)
-    weight_steps = epilogue.constant(weights.quantized.scales, F32)
-    offset = epilogue.constant(real_values(bias, bias.constant), F32)
+    totals = epilogue.constant(integers.sum((1, 2, 3)), I32)
+    weight_steps = epilogue.constant(scales, F32)
+    offset = epilogue.constant(bias.constant, F32)
 
     def real(at: Register, sums: Value) -> Value:
         exact = sums - zero(at).to(I32) * totals(at)
@@ -110,7 +122,7 @@ def integer_conv(steps: Steps, node: Node, rounding: Node, epilogue: Epilogue) -
         Axis(size, axis.outputs, axis.taps, axis.stride, axis.dilation)
         for axis, size in zip(axes, padded.shape[1:3], strict=True)
     )
-    convolve(steps, padded, (down, across), Layer(centred, np.zeros(len(centred), I32)), epilogue)
+    convolve(steps, padded, (down, across), Layer(integers, np.zeros(len(integers), I32)), epilogue)
 
 
 class _Grids(NamedTuple):

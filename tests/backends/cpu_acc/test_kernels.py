@@ -8,6 +8,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+import shoal
 from shoal import InputError, ops
 from shoal.backends import CpuRef, Unavailable
 from shoal.backends.conformance.case import FORMATS, Case, CaseBuilder
@@ -25,7 +26,7 @@ from shoal.testing import cases, check_backend
 
 from support.accelerated import cases_for
 from support.dynamic_range import dynamic_range_cases
-from support.needs import ROOT
+from support.needs import ROOT, corpus
 
 NAMES = [target.name for target in host_targets()]
 # VNNI is spelled out where the CPU lacks it, so that its layouts are tested all the same.
@@ -158,3 +159,16 @@ def test_dynamic_range_convolutions_multiply_bytes(target):
     assert integer_convs(layers[0].graph, backend.target)
     report = check_backend(backend, layers)
     assert str(report).startswith(f"{len(layers)} passed"), report
+
+
+@pytest.mark.parametrize("name", ["yolov8n", "yolo26n"])
+def test_a_dynamic_range_file_gets_integer_convolutions(name):
+    graph = shoal.load(corpus("recent", f"ultralytics_{name}_dynrange.tflite")).graph
+    rounded = [
+        user
+        for node in graph.nodes
+        if isinstance(node.op, ops.RoundToInt8)
+        for user in graph.consumers[node.output.name]
+        if user.op.groups == 1
+    ]
+    assert len(integer_convs(graph, TARGETS["neon-dot"])) >= 0.9 * len(rounded) > 50
