@@ -87,7 +87,7 @@ def _takes_bytes(node: Node, target: Target) -> bool:
 
 
 def _as_bytes(weights: Array) -> tuple[Array, Array] | None:
-    """The integers and scales that the importer made these floats of, for each output or for all."""
+    """The integers that the importer made these floats of, and their one or many scales."""
     for axes in (1, 2, 3), (0, 1, 2, 3):
         reach = np.abs(weights).max(axes, keepdims=True)
         scales = np.where(reach > 0, reach, 127) / np.float32(127)
