@@ -182,7 +182,9 @@ class CompiledNetwork(Network):
         # The pool closes first, so that no batch is left waiting for a hook.
         with ThreadPoolExecutor(min(2, threads)) as batches, closing(pool):
             start = partial(self._start, task, pool)
-            mapping = LocalMap(self._deployment, start, threads, self._batch_size)
+            used = (self._backends.devices[stage.backend] for stage in self._deployment.stages)
+            width = max([threads, *(device.backend.batch_width for device in used)])
+            mapping = LocalMap(self._deployment, start, width, self._batch_size)
             for result in mapping.results(items, take, batches):
                 if type(result[0]) is Failure:
                     self._stats.failed += 1

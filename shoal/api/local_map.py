@@ -20,11 +20,11 @@ class LocalMap:
         self,
         deployment: LocalDeployment,
         start: Callable[[Sequence[Any]], Attempt],
-        threads: int,
+        width: int,
         fixed_size: int | None,
     ) -> None:
         self._deployment, self._start = deployment, start
-        self._threads, self._fixed_size = threads, fixed_size
+        self._width, self._fixed_size = width, fixed_size
         self._attempts: deque[Attempt] = deque()  # whose results have not been yielded
 
     def results(
@@ -38,7 +38,7 @@ class LocalMap:
                 pending.append(batches.submit(self._timed, chunk.items))
             while pending and (chunk.is_last or len(pending) > 1 or pending[0].done()):
                 attempt, seconds = pending.popleft().result()
-                fitting = batch_size(BATCH_SECONDS, seconds / attempt.batch.count, self._threads)
+                fitting = batch_size(BATCH_SECONDS, seconds / attempt.batch.count, self._width)
                 size = self._fixed_size or min(fitting, 4 * size)
                 self._attempts.append(attempt)
                 yield from self._confirmed(is_last=False)
