@@ -78,7 +78,7 @@ class StatsCollector:
     """Adds up a network's batches, and reports each to the observers."""
 
     def __init__(self) -> None:
-        self.items: Counter[Route] = Counter()
+        self.items: dict[Route, int] = defaultdict(int)
         self.nodes: dict[tuple[str, str], set[int]] = defaultdict(set)  # by board and backend
         self.failed = 0
         self.reissued = 0
@@ -108,7 +108,7 @@ class StatsCollector:
                 log.exception("an observer of the network's batches failed")
 
     def snapshot(self) -> Stats:
-        routes = dict(+self.items)
+        routes = {route: items for route, items in self.items.copy().items() if items > 0}
         by_device = _count(routes, lambda route: route)
         backends = (
             replace(self.of(*at), items=by_device.get(at, 0), nodes=tuple(sorted(self.nodes[at])))

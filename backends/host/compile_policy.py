@@ -72,6 +72,11 @@ class CompileOnDemand:
         results = {program: iter(run_batch(program, group)) for program, group in groups.items()}
         return [call.finish(next(results[call.program])) for call in calls]
 
+    def for_shapes_of(self, arrays: Sequence[Array]) -> Program:
+        """The quickest way to run items like this one, until this is closed."""
+        first = self._first_for(arrays)
+        return first.innermost(len(arrays)) if first else self
+
     def close(self) -> None:
         self._first = None
         self._exact.kept.clear()

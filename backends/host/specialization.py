@@ -89,6 +89,11 @@ class Bound:
         computed = () if self._program is None else self._program(*read)
         return self._with_constants(computed) if self._constants else computed
 
+    def innermost(self, inputs: int) -> Program:
+        """The backend's own program, where there is nothing to drop or to add."""
+        is_plain = len(self._read) == inputs and not self._constants
+        return self._program if self._program and is_plain else self
+
     def batch(self, items: Sequence[Sequence[Array]]) -> list[Sequence[Array]]:
         if self._program is None or len(items) == 1:
             return [self(*arrays) for arrays in items]

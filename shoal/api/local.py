@@ -5,10 +5,12 @@ import socket
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack, closing
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from time import perf_counter
-from typing import Any, NamedTuple
+from typing import Any
+
+import numpy as np
 
 from shoal.api.chunks import take_copy, take_inputs
 from shoal.api.items import ItemChecker, Outputs, check_map_arguments, delivered, error_for
@@ -19,24 +21,36 @@ from shoal.backends.backend import Program
 from shoal.backends.host.advert import Advert, advertise
 from shoal.backends.host.batch import BatchData, StageTask
 from shoal.backends.host.batch_runner import BatchRunner
+from shoal.backends.host.compile_policy import CompileOnDemand
 from shoal.backends.host.device import Artifact, Device, Executable
 from shoal.backends.host.failures import Failure, FailureKind, describe
 from shoal.backends.host.hook_pool import HOOK_TIMEOUT, NO_HOOKS, HookPool
 from shoal.backends.host.hooks import Hooks
 from shoal.graph.errors import InputError
+from shoal.graph.ir import Array, DType
 from shoal.graph.model import Model
 from shoal.scheduler.plan import Plan, Route, Stage
 from shoal.scheduler.planning.offers import Constraints
 from shoal.scheduler.stats import BackendStats
 
 
-class _Direct(NamedTuple):
+@dataclass(slots=True)
+class _Direct:
     """Lets `run` call the program itself: a batch's bookkeeping outlasts a small model."""
 
     program: Program
     run_lock: AbstractContextManager[object]
     stats: BackendStats
     route: Route
+    # The type and the shape of an array that was a whole item as it came, and what runs its like.
+    last: tuple[DType | None, tuple[int, ...], Program | None] = None, (), None
+
+    def remember(self, array: Array) -> None:
+        program = self.program
+        if isinstance(program, CompileOnDemand):
+            program = program.for_shapes_of([array])
+        # A method is quicker to call than its object.
+        self.last = array.dtype, array.shape, program.__call__  # type: ignore[operator]
 
 
 class CompiledNetwork(Network):
@@ -87,19 +101,27 @@ class CompiledNetwork(Network):
         return [self._backends.executables[stage] for stage in self._deployment.stages]
 
     def run(self, item: Any) -> Outputs:
-        arrays = self._check(item)
         if self._direct_stages is not self._deployment.stages:
             self._find_direct()
-        if (direct := self._direct) and not self._stats.observers:
-            program, run_lock, stats, route = direct
+        only = item[0] if type(item) is list and len(item) == 1 else item
+        dtype, shape, again = direct.last if (direct := self._direct) else (None, (), None)
+        arrays: Sequence[Array] = (only,)
+        if type(only) is not np.ndarray or only.dtype is not dtype or only.shape != shape:
+            arrays, again = self._check(item), None
+        if direct and not self._stats.observers:
+            stats, names = direct.stats, self._task.outputs
             try:
-                with run_lock:
+                with direct.run_lock:
                     start = perf_counter()
-                    outputs = program(*arrays)
+                    outputs = again(only) if again else direct.program(*arrays)
                     stats.compute += perf_counter() - start
                     stats.batches += 1
-                    self._stats.items[route] += 1
-                return dict(zip(self._task.outputs, outputs, strict=False))
+                    self._stats.items[direct.route] += 1
+                if not again and arrays and arrays[0] is only:
+                    direct.remember(only)
+                if len(names) == 1:
+                    return {names[0]: outputs[0]}
+                return dict(zip(names, outputs, strict=False))
             except InputError as error:
                 self._stats.failed += 1
                 raise error_for(Failure(FailureKind.INPUT, describe(error))) from None
