@@ -1,5 +1,6 @@
 """Loads a schedule's code and constants, and writes its task lists as the task runner's tables."""
 
+import math
 from collections.abc import Sequence
 from itertools import accumulate
 from typing import NamedTuple
@@ -27,7 +28,7 @@ class Tables(NamedTuple):
 class LinkedSchedule:
     def __init__(self, schedule: Schedule, cache: CodeCache) -> None:
         self.schedule = schedule
-        calls = [call for chain, _ in schedule.chains for call in chain]
+        calls = [call for chain, *_ in schedule.chains for call in chain]
         keys = {call.function for call in calls}
         self._move = cache.function_for(task_runner.move(cache.target))
         self._functions = {key: cache.function(key) for key in keys}
@@ -38,7 +39,7 @@ class LinkedSchedule:
 
     def kernels(self) -> list[tuple[int, Sequence[str]]]:
         """Each function's address, with the nodes of a call to it."""
-        calls = (call for chain, _ in self.schedule.chains for call in chain)
+        calls = (call for chain, *_ in self.schedule.chains for call in chain)
         return [(self._functions[call.function].address, call.nodes) for call in calls]
 
     def tables(self, phases: Sequence[Sequence[Task]]) -> Tables:
@@ -49,6 +50,8 @@ class LinkedSchedule:
             return arrays[-1].ctypes.data
 
         schedule, tasks = self.schedule, [task for phase in phases for task in phase]
+        outputs = (math.prod(shape) * np.dtype(name).itemsize for shape, name in schedule.outputs)
+        sizes = [*schedule.input_bytes, *outputs]
         words = {
             task_runner.TaskListField.PHASES: len(phases),
             task_runner.TaskListField.FIRST_TASKS: keep([*accumulate(map(len, phases), initial=0)]),
@@ -56,12 +59,13 @@ class LinkedSchedule:
             task_runner.TaskListField.CALLS: keep(
                 [self._words(piece) for task in tasks for piece in task]
             ),
-            task_runner.TaskListField.ARRAYS: len(schedule.input_bytes) + len(schedule.outputs),
+            task_runner.TaskListField.ARRAYS: len(sizes),
             task_runner.TaskListField.ARENA_BYTES: schedule.arena_bytes,
             task_runner.TaskListField.FRAME_WORDS: max(
                 map(len, self._arguments.values()), default=0
             ),
             task_runner.TaskListField.FLUSHES: schedule.flushes,
+            task_runner.TaskListField.SIZES: keep(sizes),
         }
         return Tables(keep([words[word] for word in task_runner.TaskListField]), arrays)
 

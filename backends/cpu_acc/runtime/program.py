@@ -10,7 +10,6 @@ from shoal.backends.cpu_acc.runtime.linker import LinkedSchedule
 from shoal.backends.cpu_acc.runtime.thread_pool import ThreadPool
 from shoal.backends.cpu_acc.scheduling.row_tiling import Piece
 from shoal.backends.cpu_acc.scheduling.tasks import MOST_TASKS, make_task_list
-from shoal.graph.errors import InputError
 from shoal.graph.ir import Array
 
 _WORTH_SHARING = 1_000_000  # cycles: below this, waking a worker costs more than it saves
@@ -23,9 +22,11 @@ class NativeProgram:
         self, linked: LinkedSchedule, pool: ThreadPool, direct: Callable[[], "NativeProgram"]
     ) -> None:
         schedule = linked.schedule
-        self._direct = cache(direct) if schedule.has_winograd else None  # it keeps the graph alive
-        cycles = sum(call.cycles for calls, _ in schedule.chains for call in calls)
+        if schedule.has_winograd:  # it keeps the graph alive
+            self._direct = cache(direct)
+        cycles = sum(call.cycles for calls, *_ in schedule.chains for call in calls)
         self._shares = pool.threads > 1 and cycles > _WORTH_SHARING
+        self._items = 0 if self._shares else 1
         self._task_list = make_task_list(schedule, 1)
         shared = make_task_list(schedule, pool.threads) if self._shares else self._task_list
         # For each thread that has an item of its own.
@@ -34,32 +35,30 @@ class NativeProgram:
         )
         pool.reserve(self.working_bytes)
         self._linked, self._pool = linked, pool
-        self._input_bytes = list(schedule.input_bytes)
         self._outputs = [(tuple(shape), np.dtype(dtype)) for shape, dtype in schedule.outputs]
         self._alone = linked.tables(self._task_list.phases)
         self._one = linked.tables(shared.phases) if self._shares else self._alone
 
     def __call__(self, *arrays: Array) -> list[Array]:
-        outputs = [np.empty(shape, dtype) for shape, dtype in self._outputs]
-        self.into(outputs, arrays)
-        return outputs
+        outputs = []  # here, each call and comprehension would cost a small model 2%
+        for shape, dtype in self._outputs:
+            outputs.append(np.empty(shape, dtype))
+        if self._pool.run(self._one.address, (*arrays, *outputs), self._items):
+            return outputs
+        return self._direct()(*arrays)
 
     def into(self, outputs: Sequence[Array], arrays: Sequence[Array]) -> None:
         """Writes into the caller's arrays, which must be dense and of the right sizes."""
-        arguments = (*self._dense(arrays), *outputs)
-        if not self._pool.run(self._one.address, arguments, 1 - self._shares):
-            assert self._direct
+        if not self._pool.run(self._one.address, (*arrays, *outputs), self._items):
             self._direct().into(outputs, arrays)
 
     def batch(self, items: Sequence[Sequence[Array]]) -> list[list[Array]]:
         """Each thread takes whole items. Those that are left over are shared."""
         spread = len(items) - len(items) % self._pool.threads * self._shares
-        results = [
-            [np.empty(shape, dtype) for shape, dtype in self._outputs] for _ in range(spread)
-        ]
+        results = [self._new_outputs() for _ in range(spread)]
         for first in range(0, spread, MOST_TASKS):
             chunk = range(first, min(first + MOST_TASKS, spread))
-            arrays = tuple(a for at in chunk for a in (*self._dense(items[at]), *results[at]))
+            arrays = tuple(a for at in chunk for a in (*items[at], *results[at]))
             if not self._pool.run(self._alone.address, arrays, len(chunk)):
                 for at in chunk:  # one by one, so that no result depends on its batch
                     self.into(results[at], items[at])
@@ -67,8 +66,8 @@ class NativeProgram:
 
     def profile(self, *arrays: Array) -> list[tuple[Sequence[str], float]]:
         """The seconds that each kernel takes on one thread, with the nodes that it computes."""
-        outputs = [np.empty(shape, dtype) for shape, dtype in self._outputs]
-        arguments, (task,) = (*self._dense(arrays), *outputs), self._task_list.phases[0]
+        outputs = self._new_outputs()
+        arguments, (task,) = (*arrays, *outputs), self._task_list.phases[0]
         times: dict[int, tuple[Sequence[str], float]] = {}
         for piece, tables in [(piece, self._linked.tables([[[piece]]])) for piece in task]:
             start = perf_counter()
@@ -79,8 +78,5 @@ class NativeProgram:
                 times[id(piece.call)] = nodes, before + seconds
         return list(times.values())
 
-    def _dense(self, arrays: Sequence[Array]) -> list[Array]:
-        dense = list(map(np.ascontiguousarray, arrays))
-        if [array.nbytes for array in dense] != self._input_bytes:
-            raise InputError("the inputs do not have the shapes and types of the subgraph's")
-        return dense
+    def _new_outputs(self) -> list[Array]:
+        return [np.empty(shape, dtype) for shape, dtype in self._outputs]

@@ -13,6 +13,7 @@ from functools import cache
 from shoal.backends.cpu_acc.codegen.code import Code, Variable
 from shoal.backends.cpu_acc.codegen.memory import Pointer, pointer_at
 from shoal.backends.cpu_acc.codegen.values import I32, I64, Index, Value
+from shoal.backends.cpu_acc.runtime import python_objects
 from shoal.backends.cpu_acc.targets import Target
 
 LINE = 16  # words apart, so that two threads' counters never share a cache line
@@ -20,6 +21,7 @@ _SPINS = 3000  # before a waiting thread yields its core
 _FLUSH_TO_ZERO = 0x8000  # in x86's MXCSR: subnormal results would slow everything after them
 _FUTEX = {"x86_64": 202, "aarch64": 98}
 _WAIT, _WAKE = 128, 129
+NOT_DENSE, WRONG_SIZE = -1, -2  # why `dispatch` ran nothing
 
 
 class PoolField(IntEnum):
@@ -33,6 +35,7 @@ class PoolField(IntEnum):
     ITEMS = 5  # or 0, when threads share one item
     FIRST_EPOCH = 6  # counts phases over all calls
     FAILED = 7
+    ARRAY_TYPE = 8
     CALLS = LINE  # counts calls; workers sleep on it
     IS_OPEN = LINE + 1
     IS_STOPPED = LINE + 2
@@ -51,6 +54,7 @@ class TaskListField(IntEnum):
     ARENA_BYTES = 5  # scratch memory follows the arena
     FRAME_WORDS = 6
     FLUSHES = 7  # 1 if subnormal results become zero on x86
+    SIZES = 8  # the address of the bytes of each array of an item
 
 
 # A call is a function, its four range limits, a count of arguments, the address of their
@@ -74,12 +78,15 @@ def move(target: Target) -> str:
 
 @cache
 def dispatch(target: Target) -> str:
-    """`run(pool, task_list, tuple of arrays, items)`, which is not 0 if a kernel failed."""
-    code = Code(target, 4)
-    pool, task_list = (pointer_at(address, I64) for address in code.parameters[:2])
-    items = code.parameters[3]
+    """A built-in `run(pool, task_list, tuple of arrays, items)`: not 0 if a kernel failed."""
+    code = Code(target, 3)
+    objects = [(pointer_at(code.parameters[1], I64) + at).load() for at in range(4)]
+    *addresses, items = (_python("PyLong_AsLong", objects[at]) for at in (0, 1, 3))
+    pool, task_list = (pointer_at(address, I64) for address in addresses)
+    _check(code, pool, task_list, objects[2], items)
+    interpreter = code.call("PyEval_SaveThread", items, pure=False)  # lets go of the GIL
     (pool + PoolField.TASK_LIST).store(task_list.address)
-    (pool + PoolField.ARRAYS).store(code.parameters[2] + tuple.__basicsize__)
+    (pool + PoolField.ARRAYS).store(python_objects.elements(objects[2]).address)
     (pool + PoolField.ITEMS).store(items)
     for word in PoolField.FAILED, PoolField.DONE:
         (pool + word).store(code.number(0))
@@ -96,8 +103,29 @@ def dispatch(target: Target) -> str:
             goes_on.value = _read(pool + PoolField.INSIDE) > 0
     epoch = pool + PoolField.FIRST_EPOCH
     epoch.store(epoch.load() + (task_list + TaskListField.PHASES).load())
-    code.leave((pool + PoolField.FAILED).load())
+    code.perform("PyEval_RestoreThread", interpreter)
+    code.leave(_python("PyLong_FromLong", (pool + PoolField.FAILED).load()))
     return code.text()
+
+
+def _check(code: Code, pool: Pointer, task_list: Pointer, arrays: Value, items: Value) -> None:
+    """Leaves unless the arrays are what the kernels expect."""
+    each = (task_list + TaskListField.ARRAYS).load()
+
+    def refuse(is_wrong: Value, reason: int) -> None:
+        with code.when(is_wrong):
+            code.leave(_python("PyLong_FromLong", code.number(reason)))
+
+    count = (items > 0).select(items, 1)
+    refuse(python_objects.length(arrays).equals(count * each) ^ 1, WRONG_SIZE)
+    for item in code.range(0, count):
+        for at in code.range(0, each):
+            array = (python_objects.elements(arrays) + (item * each + at)).load()
+            size = (_table(task_list + TaskListField.SIZES) + at).load()
+            is_array = python_objects.type_of(array).equals((pool + PoolField.ARRAY_TYPE).load())
+            refuse(is_array ^ 1, NOT_DENSE)
+            refuse(python_objects.is_strided(array), NOT_DENSE)
+            refuse(python_objects.nbytes(code, array).equals(size) ^ 1, WRONG_SIZE)
 
 
 @cache
@@ -200,8 +228,7 @@ def _run(
         window = scratch + (call + kind.equals(WINDOW_READ).select(kind.like(7), 8)).load()
         base = Variable(kind.equals(ARENA).select(arena, (kind < ARENA).select(window, 0)))
         with code.when(kind >= 0):
-            # An array's data pointer comes right after its object header.
-            base.value = pointer_at((arrays + kind).load() + object.__basicsize__, I64).load()
+            base.value = python_objects.data((arrays + kind).load())
         (frame + at).store(base.value + offset)
     return _call(call, frame.address, scratch, *((call + word).load() for word in range(1, 5)))
 
@@ -212,6 +239,10 @@ def _table(word: Pointer) -> Pointer:
 
 def _call(word: Pointer, *arguments: Value) -> Value:
     return word.code.call(_table(word).name, arguments[0], *arguments, pure=False)
+
+
+def _python(function: str, argument: Value) -> Value:
+    return argument.code.call(function, argument, argument, pure=False)
 
 
 def _read(word: Pointer) -> Value:

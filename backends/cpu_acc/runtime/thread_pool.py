@@ -10,6 +10,7 @@ import numpy as np
 from shoal.backends.cpu_acc.codegen.kernel import BAD_INDEX
 from shoal.backends.cpu_acc.codegen.views import aligned_bytes
 from shoal.backends.cpu_acc.runtime import task_runner
+from shoal.backends.cpu_acc.runtime.builtin import builtin
 from shoal.backends.cpu_acc.runtime.code_cache import CodeCache
 from shoal.backends.cpu_acc.scheduling.tasks import MOST_TASKS
 from shoal.graph.errors import InputError
@@ -25,16 +26,15 @@ class ThreadPool:
         self.threads = threads
         generators = task_runner.dispatch, task_runner.work, task_runner.worker_loop
         self._code = [cache.function_for(generate(cache.target)) for generate in generators]
-        dispatch, work, worker_loop = (function.address for function in self._code)
-        self._dispatch = ctypes.CFUNCTYPE(ctypes.c_int, _WORD, _WORD, ctypes.py_object, _WORD)(
-            dispatch
-        )
-        self._worker_loop = ctypes.CFUNCTYPE(None, _WORD, _WORD)(worker_loop)
+        dispatch, work, worker_loop = self._code
+        self._dispatch = builtin(dispatch)
+        self._worker_loop = ctypes.CFUNCTYPE(None, _WORD, _WORD)(worker_loop.address)
         words = task_runner.PoolField.CLAIMS + MOST_TASKS * task_runner.LINE
         self._state = aligned_bytes(8 * words).view(np.int64)
         self._starts = np.zeros(threads, np.int64)
         self._state[:] = 0
-        self._state[:3] = work, threads, self._starts.ctypes.data
+        self._state[:3] = work.address, threads, self._starts.ctypes.data
+        self._state[task_runner.PoolField.ARRAY_TYPE] = id(np.ndarray)
         self._address = self._state.ctypes.data
         self._workspaces: Sequence[Array] = [aligned_bytes(0)]
         self._workers: list[threading.Thread] = []
@@ -60,9 +60,15 @@ class ThreadPool:
             if items != 1 and not self._workers:
                 self._start_workers()
             failure = self._dispatch(self._address, task_list, arrays, items)
+        if not failure:
+            return True
+        if failure == task_runner.NOT_DENSE:
+            return self.run(task_list, tuple(map(np.ascontiguousarray, arrays)), items)
+        if failure == task_runner.WRONG_SIZE:
+            raise InputError("the inputs do not have the shapes and types of the subgraph's")
         if failure == BAD_INDEX:
             raise InputError("an index is out of range")
-        return not failure
+        return False
 
     def _start_workers(self) -> None:
         for number in range(1, self.threads):

@@ -132,9 +132,22 @@ def test_a_profile_names_every_node(block):
     assert [name for names, _ in times for name in names] == [node.name for node in graph.nodes]
 
 
-def test_arrays_of_another_size_never_reach_native_code(block):
-    with pytest.raises(shoal.InputError):
-        CpuAcc(1).compile(block[0])(np.zeros(3, np.int8))
+def test_arrays_of_another_size_or_number_never_reach_a_kernel(block):
+    graph, ((x,), *_), _ = block
+    program = CpuAcc(2).compile(graph)
+    for arrays in [x[:, 1:]], [x.astype(np.int16)], [x, x], []:
+        with pytest.raises(shoal.InputError, match="shapes and types"):
+            program(*arrays)
+        with pytest.raises(shoal.InputError, match="shapes and types"):
+            program.batch([[x], arrays])
+
+
+def test_inputs_need_not_be_dense_arrays(block):
+    graph, ((x,), *_), (expected, *_) = block
+    program = CpuAcc(2).compile(graph)
+    for given in np.asfortranarray(x), np.ma.array(x), memoryview(x):
+        assert_same(program(given), expected)
+        assert_same(program.batch([[x], [given]])[1], expected)
 
 
 @pytest.fixture
