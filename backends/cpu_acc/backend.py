@@ -1,6 +1,9 @@
 """CpuAcc: vector code that is generated for each layer's shapes and for this CPU."""
 
+from collections.abc import Sequence
 from contextlib import suppress
+from copy import copy
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -10,10 +13,12 @@ from shoal.backends.backend import Backend, Program, Unavailable, Unsupported
 from shoal.backends.cache import source_hash
 from shoal.backends.cpu_acc.codegen.compiler import LLVM_VERSION, function_key
 from shoal.backends.cpu_acc.codegen.steps import Steps
+from shoal.backends.cpu_acc.cores import Team, choose_teams
 from shoal.backends.cpu_acc.cpu_features import host_targets
 from shoal.backends.cpu_acc.lowering.lower import lower
 from shoal.backends.cpu_acc.lowering.support import refusal
 from shoal.backends.cpu_acc.runtime import task_runner
+from shoal.backends.cpu_acc.runtime.big_little import SLOWNESS, BigLittleProgram, has_room_for_two
 from shoal.backends.cpu_acc.runtime.code_cache import CodeCache
 from shoal.backends.cpu_acc.runtime.linker import LinkedSchedule
 from shoal.backends.cpu_acc.runtime.program import NativeProgram
@@ -31,6 +36,7 @@ class CpuAcc(Backend):
 
     id = "CpuAcc"
     device_type = "cpu"
+    code_kind: str
 
     def __init__(
         self, threads: int | None = None, target: str | None = None, fp16: bool = False
@@ -45,16 +51,30 @@ class CpuAcc(Backend):
         self.fp16 = fp16 and "fullfp16" in self.target.features
         self._cache = CodeCache(self.target)
         self._pool: ThreadPool | None = None
-        code = source_hash(Path(__file__).parent, Path(compiler.__file__).parent, _GRAPH_CODE)
-        self.code_kind = f"{code} {LLVM_VERSION} {self.target} {self.fp16}"
         self.disk_cache = self._cache.disk
+        # Copies of this backend for little cores: with their own code, and with the big cores'.
+        self._littles: Sequence[CpuAcc] = ()
+        big, *others = choose_teams(self.threads)
+        self._work_as(big)
+        for little in others:
+            own, borrowing = copy(self), copy(self)
+            own._work_as(little)
+            self.code_kind = borrowing.code_kind = f"{self.code_kind} {own.code_kind}"
+            borrowing._team = little
+            self._littles = own, borrowing
+            self.batch_width = SLOWNESS * big.threads + little.threads
 
     def supports(self, node: Node) -> bool | Unsupported:
         reason = refusal(node, self.target)
         return Unsupported(reason) if reason else True
 
     def compile(self, graph: Graph) -> Program:
-        return self._compile(graph, winograd=True)
+        program = self._compile(graph, winograd=True)
+        if not self._littles:
+            return program
+        own, borrowing = self._littles
+        little = own if has_room_for_two(graph) else borrowing
+        return BigLittleProgram((program, little.compile(graph)), (self._team, little._team))
 
     def describe(self) -> str:
         return f"{self.target.name} kernels, {self.threads} thread{'s' * (self.threads > 1)}"
@@ -63,6 +83,8 @@ class CpuAcc(Backend):
         if self._pool:
             self._pool.close()
         self._pool = None
+        for little in self._littles:
+            little.close()
 
     def build(self, graph: Graph, winograd: bool) -> Schedule:
         """Compiles into the cache, and loads nothing, so the target may be another CPU's."""
@@ -80,14 +102,21 @@ class CpuAcc(Backend):
         if (packed := self.disk_cache.get(key)) is None:
             return []
         schedule = Schedule.unpack(packed)
-        kernels = {call.function for chain, _ in schedule.chains for call in chain}
+        kernels = {call.function for chain, *_ in schedule.chains for call in chain}
         runner = (function_key(source, self.target) for source in task_runner.sources(self.target))
-        return [*kernels, *runner, key, *schedule.constants]
+        littles = self._littles[0].cache_keys(graph) if self._littles else []
+        return [*kernels, *runner, key, *littles, *schedule.constants]
+
+    def _work_as(self, team: Team) -> None:
+        self._team, self.target = team, replace(self.target, core=team.core)
+        self._cache = self._cache.for_target(self.target)
+        code = source_hash(Path(__file__).parent, Path(compiler.__file__).parent, _GRAPH_CODE)
+        self.code_kind = f"{code} {LLVM_VERSION} {self.target} {team.core.cache_bytes} {self.fp16}"
 
     def _compile(self, graph: Graph, winograd: bool) -> NativeProgram:
         try:
             linked = self._link(graph, winograd)
-            self._pool = self._pool or ThreadPool(self.threads, self._cache)
+            self._pool = self._pool or ThreadPool(self._team, self._cache)
             direct = partial(self._compile, graph, winograd=False)
             return NativeProgram(linked, self._pool, direct)
         finally:

@@ -1,9 +1,10 @@
 """The instruction sets and the kinds of core that code is generated for, as data."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 Dot = Literal["widen", "pairs", "vnni", "sdot", "i8mm"]
+AMPLE_CACHE = 1 << 20  # bytes for each thread: more would change nothing in the code
 
 
 @dataclass(frozen=True)
@@ -15,7 +16,9 @@ class Core:
     in_order: bool = False
     # Whether even a 64-bit load into a vector register takes a cycle from the multiplies.
     loads_stall: bool = False
-    cache_bytes: int = 1 << 20  # of the last cache that is near, on the usual boards
+    # In the table, the last cache of the usual boards. In a backend's target, one thread's part.
+    # It is no part of a function's key, as most functions are the same for every size.
+    cache_bytes: int = field(default=AMPLE_CACHE, repr=False)
     multiplies: int = 2  # of whole registers, in a cycle
 
     @property
@@ -32,7 +35,7 @@ ARM_CORES = {
     0xD07: Core("cortex-a57", multiplies=1),
     0xD08: Core("cortex-a72", multiplies=1),
     0xD09: Core("cortex-a73", multiplies=1),
-    0xD0B: Core("cortex-a76"),
+    0xD0B: Core("cortex-a76", cache_bytes=2 << 20),
 }
 
 

@@ -84,9 +84,9 @@ def warm(boards, name):
 
 def test_each_kind_of_board_compiles_once(boards, monkeypatch):
     boards.add("a", "b")
-    target = backend.host_targets()[-1]
-    other = replace(target, core=replace(target.core, cache_bytes=123 << 10))
-    monkeypatch.setattr(backend, "host_targets", lambda: [other])
+    (team,) = backend.choose_teams(1)
+    other = team._replace(core=replace(team.core, cache_bytes=123 << 10))
+    monkeypatch.setattr(backend, "choose_teams", lambda _: [other])
     boards.add("c", "d")
     net = boards.open()
     boards.run()

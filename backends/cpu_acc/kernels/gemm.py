@@ -30,10 +30,9 @@ from shoal.backends.cpu_acc.kernels.tiling import (
     Sizes,
     choose_tile,
 )
-from shoal.backends.cpu_acc.targets import Target
+from shoal.backends.cpu_acc.targets import AMPLE_CACHE, Target
 
 _LARGEST_PANEL = 160 << 10  # bytes: the second cache holds it, the next one, and a band's data
-_SLICE_BYTES = 96 << 10
 _LONGEST_SUM = 1 << 15  # of floats in one register, before it drifts by about 1e-4
 
 
@@ -103,17 +102,24 @@ class Gemm:
         return choose_tile(self.target, self.madd, self.sizes)
 
     @cached_property
+    def is_long(self) -> bool:
+        return self.madd.sums == F32 and self.sizes.runs * self.sizes.run > _LONGEST_SUM
+
+    @cached_property
     def slices(self) -> tuple[list[tuple[int, int]], Walk]:
         """Loops that cut the depth so that a panel's part stays in cache, and one part's walk."""
         walk, tile = self.walk, self.tile
         units = -(-walk.run // tile.unit)
         run_bytes = units * tile.unit * tile.columns * self.madd.weights.itemsize
+        # Slices of a long sum change how it rounds, which must not depend on the threads' number.
+        cache_bytes = AMPLE_CACHE if self.is_long else self.target.core.cache_bytes
+        largest = min(_LARGEST_PANEL, cache_bytes // 3)
         if (
-            self.sizes.runs * run_bytes <= _LARGEST_PANEL
+            self.sizes.runs * run_bytes <= largest
             or self.sizes.lines * self.sizes.pixels == tile.rows
         ):
             return [], walk
-        wanted = -(-run_bytes // _SLICE_BYTES)
+        wanted = -(-run_bytes // (3 * largest // 5))
         even = (n for n in range(wanted, 4 * wanted) if walk.run % (n * tile.unit) == 0)
         pieces = next(even, 1)
         run = walk.run // pieces
@@ -167,7 +173,6 @@ class Gemm:
         is_cold = weights.buffer.array.nbytes > L1_SHARE and weights.buffer.place == "constant"
         # A single row has too little arithmetic to hide the extra loads behind.
         prefetches = is_cold and self.sizes.lines * self.sizes.pixels > 1
-        is_long = self.madd.sums == F32 and self.sizes.runs * self.sizes.run > _LONGEST_SUM
         for part in kernel.range(0, slices):
             factors = address(kernel, weights, panel) + part * slice_size
             data = band.data + offset_of(unravel(part, counts), strides)
@@ -177,7 +182,7 @@ class Gemm:
                     with kernel.when(kernel.index(part) > 0):
                         sums.restore(waiting + number * tile_size)
                 ahead = self._prefetch(factors, slice_size, number, tiles) if prefetches else None
-                add = sums.add_in_runs if is_long else sums.add
+                add = sums.add_in_runs if self.is_long else sums.add
                 add(walk, data + walk.offset(line, pixel), factors, ahead)
                 if slices == 1:
                     self._finish(kernel, band, sums, line, pixel, column)
@@ -203,12 +208,14 @@ class Gemm:
 
     def _band_lines(self, weight_bytes: int) -> int:
         """Weights that stay in the second cache may be read often, by short bands."""
-        budget = L1_SHARE if weight_bytes <= L2_SHARE else 3 * L2_SHARE // 2
+        cache_bytes = self.target.core.cache_bytes
+        share, longest = (min(most, cache_bytes // 2) for most in (L2_SHARE, 3 * L2_SHARE // 2))
+        budget = L1_SHARE if weight_bytes <= share else longest
         down, tile = self.axes[0], self.tile
         line_bytes = down.stride * math.prod(self.x.shape[-2:]) * self.madd.data.itemsize
         # A staged band repeats the lines that it shares with the next.
         fewest = 3 * (down.reach(1) - 1) if self.is_staged else 0
-        lines = max(budget // line_bytes, min(fewest, L2_SHARE // line_bytes), 1)
+        lines = max(budget // line_bytes, min(fewest, share // line_bytes), 1)
         if budget > L1_SHARE:  # each band reads all the weights, so none should be short
             lines = -(-down.outputs // max(round(down.outputs / lines), 1))
         return -(-min(lines, down.outputs) // tile.lines) * tile.lines

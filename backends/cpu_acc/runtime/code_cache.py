@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
+from copy import copy
 from itertools import repeat
 from weakref import WeakValueDictionary
 
@@ -28,6 +29,12 @@ class CodeCache:
         self._constants: WeakValueDictionary[str, Array] = WeakValueDictionary()
         self._objects: dict[str, bytes] = {}  # added, and not yet loaded
         self._held: list[object] = []
+
+    def for_target(self, target: Target) -> "CodeCache":
+        """Shares this one's contents, so that weights which both pack alike exist once."""
+        other = copy(self)
+        other.target = target
+        return other
 
     def add_functions(self, sources: Iterable[str], threads: int = 1) -> None:
         missing = {}

@@ -10,9 +10,11 @@ from shoal.backends.cpu_acc.runtime.linker import LinkedSchedule
 from shoal.backends.cpu_acc.runtime.thread_pool import ThreadPool
 from shoal.backends.cpu_acc.scheduling.row_tiling import Piece
 from shoal.backends.cpu_acc.scheduling.tasks import MOST_TASKS, make_task_list
+from shoal.backends.cpu_acc.targets import AMPLE_CACHE
 from shoal.graph.ir import Array
 
 _WORTH_SHARING = 1_000_000  # cycles: below this, waking a worker costs more than it saves
+_MOST_LOST = 1.15  # how much longer threads may compute, to have one working set between them
 
 
 class NativeProgram:
@@ -25,13 +27,18 @@ class NativeProgram:
         if schedule.has_winograd:  # it keeps the graph alive
             self._direct = cache(direct)
         cycles = sum(call.cycles for calls, *_ in schedule.chains for call in calls)
-        self._shares = pool.threads > 1 and cycles > _WORTH_SHARING
+        self._shares = pool.team.shares_items and pool.threads > 1 and cycles > _WORTH_SHARING
         self._items = 0 if self._shares else 1
         self._task_list = make_task_list(schedule, 1)
         shared = make_task_list(schedule, pool.threads) if self._shares else self._task_list
         # For each thread that has an item of its own.
         self.working_bytes = schedule.arena_bytes + max(
             self._task_list.scratch_bytes, shared.scratch_bytes
+        )
+        self._shares_batches = (
+            self._shares
+            and pool.team.core.cache_bytes < min(self.working_bytes, AMPLE_CACHE)
+            and shared.cycles(pool.threads) * pool.threads < _MOST_LOST * cycles
         )
         pool.reserve(self.working_bytes)
         self._linked, self._pool = linked, pool
@@ -53,7 +60,9 @@ class NativeProgram:
             self._direct().into(outputs, arrays)
 
     def batch(self, items: Sequence[Sequence[Array]]) -> list[list[Array]]:
-        """Each thread takes whole items. Those that are left over are shared."""
+        """Each thread takes whole items, if its cache can hold one. Any left over are shared."""
+        if self._shares_batches:
+            return [self(*arrays) for arrays in items]
         spread = len(items) - len(items) % self._pool.threads * self._shares
         results = [self._new_outputs() for _ in range(spread)]
         for first in range(0, spread, MOST_TASKS):

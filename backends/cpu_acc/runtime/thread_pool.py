@@ -1,4 +1,4 @@
-"""A backend's threads and their working memory, which all of its programs share."""
+"""A team's threads and their working memory, which all of its programs share."""
 
 import ctypes
 import threading
@@ -9,6 +9,7 @@ import numpy as np
 
 from shoal.backends.cpu_acc.codegen.kernel import BAD_INDEX
 from shoal.backends.cpu_acc.codegen.views import aligned_bytes
+from shoal.backends.cpu_acc.cores import Team, stay_on
 from shoal.backends.cpu_acc.runtime import task_runner
 from shoal.backends.cpu_acc.runtime.builtin import builtin
 from shoal.backends.cpu_acc.runtime.code_cache import CodeCache
@@ -22,8 +23,8 @@ _WORD = ctypes.c_void_p
 class ThreadPool:
     """Workers start when they are first needed, and then live in native code, without the GIL."""
 
-    def __init__(self, threads: int, cache: CodeCache) -> None:
-        self.threads = threads
+    def __init__(self, team: Team, cache: CodeCache) -> None:
+        self.team, self.threads = team, team.threads
         generators = task_runner.dispatch, task_runner.work, task_runner.worker_loop
         self._code = [cache.function_for(generate(cache.target)) for generate in generators]
         dispatch, work, worker_loop = self._code
@@ -31,9 +32,9 @@ class ThreadPool:
         self._worker_loop = ctypes.CFUNCTYPE(None, _WORD, _WORD)(worker_loop.address)
         words = task_runner.PoolField.CLAIMS + MOST_TASKS * task_runner.LINE
         self._state = aligned_bytes(8 * words).view(np.int64)
-        self._starts = np.zeros(threads, np.int64)
+        self._starts = np.zeros(team.threads, np.int64)
         self._state[:] = 0
-        self._state[:3] = work.address, threads, self._starts.ctypes.data
+        self._state[:3] = work.address, team.threads, self._starts.ctypes.data
         self._state[task_runner.PoolField.ARRAY_TYPE] = id(np.ndarray)
         self._address = self._state.ctypes.data
         self._workspaces: Sequence[Array] = [aligned_bytes(0)]
@@ -72,12 +73,17 @@ class ThreadPool:
 
     def _start_workers(self) -> None:
         for number in range(1, self.threads):
-            arguments = self._address, number
-            worker = threading.Thread(
-                target=self._worker_loop, args=arguments, name="CpuAcc", daemon=True
-            )
+            arguments = self._worker_loop, self._address, number, self.team.cpus
+            worker = threading.Thread(target=_work, args=arguments, name="CpuAcc", daemon=True)
             worker.start()
             self._workers.append(worker)
+
+
+def _work(
+    worker_loop: Callable[[int, int], None], pool: int, number: int, cpus: frozenset[int]
+) -> None:
+    stay_on(cpus)
+    worker_loop(pool, number)
 
 
 def _stop_workers(

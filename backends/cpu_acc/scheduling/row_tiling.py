@@ -23,7 +23,7 @@ class Piece(NamedTuple):
 
 
 class Move(NamedTuple):
-    """Takes what the next strip still needs to the start of its window."""
+    """Takes what the next strip still needs to the start of a window that is full."""
 
     source: int
     destination: int
@@ -33,26 +33,45 @@ class Move(NamedTuple):
 Task = list[Piece | Move]
 
 
-def in_strips(calls: Sequence[KernelCall], rows: Range, strip: int, start: int) -> tuple[Task, int]:
-    """The work for some of the last call's rows, and the end of windows that begin at `start`."""
+def in_strips(
+    calls: Sequence[KernelCall], rows: Range, strip: int, start: int, room: int
+) -> tuple[Task, int]:
+    """The work for some of the last call's rows, and the end of windows that begin at `start`.
+
+    Windows take `room` bytes between them, or more if a strip needs that.
+    """
     count = -(-((rows[1] - rows[0]) // calls[-1].grain) // max(strip // calls[-1].grain, 1))
     work = list(_rows_by_strip(calls, ranges(rows, count, calls[-1].grain)))
     windows = [list(_windows(calls, work, intermediate)) for intermediate in range(len(calls) - 1)]
-    sizes = [aligned(max(high - low for low, high in window)) for window in windows]
-    places = list(accumulate(sizes, initial=start))
+    places = list(accumulate(_sizes(windows, room), initial=start))
+    firsts = [window[0][0] for window in windows]  # the byte that lies at each one's start
     task: Task = []
     for number, spans in enumerate(work):
-        for window, place in zip(windows, places, strict=False):
-            (old, filled), (new, _) = window[max(number - 1, 0)], window[number]
-            if old < new < filled:
-                task.append(Move(place + new - old, place, filled - new))
-        origins = [0, *(p - w[number][0] for w, p in zip(windows, places, strict=False)), 0]
+        for at, (window, (place, end)) in enumerate(zip(windows, pairwise(places), strict=True)):
+            (_, filled), (low, high) = window[max(number - 1, 0)], window[number]
+            if low >= filled:
+                firsts[at] = low
+            elif high - firsts[at] > end - place:
+                task.append(Move(place + low - firsts[at], place, filled - low))
+                firsts[at] = low
+        origins = [0, *(place - first for place, first in zip(places, firsts, strict=False)), 0]
         task += [
             Piece(call, span, (0, call.parts), intermediates)
             for call, span, intermediates in zip(calls, spans, pairwise(origins), strict=True)
             if span
         ]
     return task, places[-1]
+
+
+def _sizes(windows: Sequence[Sequence[Range]], room: int) -> list[int]:
+    """Spare room goes to the windows that keep most from strip to strip, so that they fill late."""
+    least = [aligned(max(high - low for low, high in window)) for window in windows]
+    kept = [sum(max(filled - low, 0) for (_, filled), (low, _) in pairwise(w)) for w in windows]
+    spare = max(room - sum(least), 0)
+    return [
+        aligned(min(size + spare * own // max(sum(kept), 1), window[-1][1] - window[0][0]))
+        for size, own, window in zip(least, kept, windows, strict=True)
+    ]
 
 
 def ranges(whole: Range, count: int, grain: int) -> Iterator[Range]:

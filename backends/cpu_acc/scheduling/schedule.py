@@ -37,7 +37,7 @@ class KernelCall(NamedTuple):
 class Schedule(NamedTuple):
     """Functions and constants are keys in the code cache."""
 
-    chains: Sequence[tuple[Sequence[KernelCall], int]]  # each with the rows of its strips
+    chains: Sequence[tuple[Sequence[KernelCall], int, int]]  # each with its strip and its room
     constants: Sequence[str]
     arena_bytes: int
     scratch_bytes: int
@@ -52,7 +52,7 @@ class Schedule(NamedTuple):
     @staticmethod
     def unpack(packed: bytes) -> "Schedule":
         chains, *rest = msgpack.unpackb(packed)
-        for calls, _ in chains:
+        for calls, *_ in chains:
             calls[:] = (KernelCall(*c[:-2], *(s and RowAccess(*s) for s in c[-2:])) for c in calls)
         return Schedule(chains, *rest)
 
@@ -60,7 +60,7 @@ class Schedule(NamedTuple):
 def make_schedule(lowered: Lowered, inputs: int, target: Target) -> tuple[Schedule, list[Array]]:
     """Also the constants, in the order of the schedule's keys."""
     steps, arguments, flushes, has_winograd = lowered
-    chains = list(find_chains(steps))
+    chains = find_chains(steps, target.core.cache_bytes)
     offsets, arena_bytes = plan_arena(_lifetimes(steps, chains), ALIGNMENT)
     constants, addresses = _place_constants(steps)
     addresses |= {buffer: ("argument", at, 0) for at, buffer in enumerate(arguments)}
@@ -86,7 +86,7 @@ def make_schedule(lowered: Lowered, inputs: int, target: Target) -> tuple[Schedu
         )
 
     result = Schedule(
-        [([call(at, chain) for at in chain.steps], chain.strip) for chain in chains],
+        [([call(at, chain) for at in chain.steps], chain.strip, chain.room) for chain in chains],
         [fingerprint(constant) for constant in constants],
         arena_bytes,
         max((step.scratch_bytes for step in steps), default=0),

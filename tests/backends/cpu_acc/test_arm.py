@@ -15,6 +15,7 @@ from shoal.backends.cpu_acc.lowering.support import refusal
 from shoal.backends.cpu_acc.runtime.code_cache import CodeCache
 from shoal.graph.shapes.binding import bind
 
+from support.chips import write_cpu_info
 from support.litert import random_inputs
 from support.needs import ROOT, corpus, require, tool
 from support.on_arm import arm_cases, extreme_graphs
@@ -28,13 +29,6 @@ def cross_compile(graphs, target):
         if not any(refusal(node, target) for node in graph.nodes):
             sources = [step.source for step in lower(graph, Steps(target, False)).steps]
             CodeCache(target).add_functions(sources, threads=2)
-
-
-def write_cpu_info(path, *parts):
-    lines = "processor\t: {}\nCPU implementer\t: 0x41\nCPU variant\t: 0x2\nCPU part\t: {:#x}\n\n"
-    path.parent.mkdir(exist_ok=True)
-    path.write_text("".join(lines.format(*core) for core in enumerate(parts)))
-    return path
 
 
 @pytest.mark.timeout(900)
@@ -54,10 +48,11 @@ def test_kernels_and_models_are_exact_in_aarch64_python(cpu, name, part, tmp_pat
     paths = [corpus("models", name) for name in MODELS]
     models = [shoal.load(path) for path in paths]
     graphs = [bind(model.graph, random_inputs(model.inputs)) for model in models]
-    target = arm_target(name, part)
+    target = arm_target(name, part, threads=2)
     cross_compile([*graphs, *extreme_graphs(), *(c.graph for c in arm_cases(target))], target)
     # qemu shows the files of this folder in place of the machine's.
-    write_cpu_info(tmp_path / "proc" / "cpuinfo", *[part] * os.cpu_count())
+    write_cpu_info(tmp_path / "proc" / "cpuinfo", dict.fromkeys(os.sched_getaffinity(0), part))
+    (tmp_path / "sys/devices/system/cpu").mkdir(parents=True)
     for folder in "lib", "usr", "etc":
         (tmp_path / folder).symlink_to(root.resolve() / folder)
     # Signing pointers, which `max` would do, is by far the slowest thing that qemu emulates.

@@ -66,7 +66,7 @@ def test_strips_give_the_same_results(seed, monkeypatch, tmp_path):
     steps = lower(case.graph, Steps(backend.target, fp16=False)).steps
     assert any(
         len(c.steps) > 1 and c.strip < steps[c.steps[-1]].extent.rows
-        for c in layer_fusion.find_chains(steps)
+        for c in layer_fusion.find_chains(steps, backend.target.core.cache_bytes)
     )
     assert check_backend(backend, [case])
 
