@@ -1,8 +1,10 @@
 """CpuAcc: vector code that is generated for each layer's shapes and for this CPU."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from typing import NoReturn
 
 import shoal.graph
 from shoal.backends import compiler
@@ -11,10 +13,12 @@ from shoal.backends.cache import source_hash
 from shoal.backends.cpu_acc.codegen.compiler import LLVM_VERSION, function_key
 from shoal.backends.cpu_acc.codegen.steps import Steps
 from shoal.backends.cpu_acc.cpu_features import host_targets
+from shoal.backends.cpu_acc.lowering.halves import candidates
 from shoal.backends.cpu_acc.lowering.lower import lower
 from shoal.backends.cpu_acc.lowering.support import refusal
 from shoal.backends.cpu_acc.runtime import task_runner
 from shoal.backends.cpu_acc.runtime.code_cache import CodeCache
+from shoal.backends.cpu_acc.runtime.half_program import HalfProgram
 from shoal.backends.cpu_acc.runtime.linker import LinkedSchedule
 from shoal.backends.cpu_acc.runtime.program import NativeProgram
 from shoal.backends.cpu_acc.runtime.thread_pool import ThreadPool
@@ -27,7 +31,7 @@ _GRAPH_CODE = Path(shoal.graph.__file__).parent
 
 
 class CpuAcc(Backend):
-    """`target` forces a lower instruction set. `fp16` multiplies in halves where the CPU can."""
+    """`target` forces a lower instruction set. `fp16` works in halves where that is safe."""
 
     id = "CpuAcc"
     device_type = "cpu"
@@ -54,7 +58,10 @@ class CpuAcc(Backend):
         return Unsupported(reason) if reason else True
 
     def compile(self, graph: Graph) -> Program:
-        return self._compile(graph, winograd=True)
+        exact = self._compile(graph, winograd=True)
+        if halves := self._halves(graph):
+            return HalfProgram(graph, halves, exact, partial(self._compile, graph, True))
+        return exact
 
     def describe(self) -> str:
         return f"{self.target.name} kernels, {self.threads} thread{'s' * (self.threads > 1)}"
@@ -64,19 +71,25 @@ class CpuAcc(Backend):
             self._pool.close()
         self._pool = None
 
-    def build(self, graph: Graph, winograd: bool) -> Schedule:
+    def build(self, graph: Graph, winograd: bool, halves: Sequence[Node] = ()) -> Schedule:
         """Compiles into the cache, and loads nothing, so the target may be another CPU's."""
-        lowered = lower(graph, Steps(self.target, self.fp16, winograd))
+        lowered = lower(graph, Steps(self.target, winograd), set(halves))
         schedule, constants = make_schedule(lowered, len(graph.inputs), self.target)
         sources = [step.source for step in lowered.steps] + task_runner.sources(self.target)
         self._cache.add_functions(sources, self.threads)
         for key, constant in zip(schedule.constants, constants, strict=True):
             self._cache.add_constant(key, constant)
-        self._cache.disk.put(self._key(graph, winograd), schedule.pack())
+        self._cache.disk.put(self._key(graph, winograd, halves), schedule.pack())
         return schedule
 
     def cache_keys(self, graph: Graph) -> list[str]:
-        key = self._key(graph, winograd=True)
+        keys = {self._key(graph, True, halves) for halves in ((), self._halves(graph))}
+        return list(dict.fromkeys(part for key in sorted(keys) for part in self._parts(key)))
+
+    def _halves(self, graph: Graph) -> list[Node]:
+        return candidates(graph) if self.fp16 else []
+
+    def _parts(self, key: str) -> list[str]:
         if (packed := self.disk_cache.get(key)) is None:
             return []
         schedule = Schedule.unpack(packed)
@@ -84,20 +97,26 @@ class CpuAcc(Backend):
         runner = (function_key(source, self.target) for source in task_runner.sources(self.target))
         return [*kernels, *runner, key, *schedule.constants]
 
-    def _compile(self, graph: Graph, winograd: bool) -> NativeProgram:
+    def _compile(self, graph: Graph, winograd: bool, halves: Sequence[Node] = ()) -> NativeProgram:
         try:
-            linked = self._link(graph, winograd)
+            linked = self._link(graph, winograd, halves)
             self._pool = self._pool or ThreadPool(self.threads, self._cache)
-            direct = partial(self._compile, graph, winograd=False)
+            direct = _overflowed if halves else partial(self._compile, graph, winograd=False)
             return NativeProgram(linked, self._pool, direct)
         finally:
             self._cache.release()
 
-    def _link(self, graph: Graph, winograd: bool) -> LinkedSchedule:
-        if (packed := self._cache.disk.get(self._key(graph, winograd))) is not None:
+    def _link(self, graph: Graph, winograd: bool, halves: Sequence[Node]) -> LinkedSchedule:
+        if (packed := self._cache.disk.get(self._key(graph, winograd, halves))) is not None:
             with suppress(KeyError):  # a part has left the cache
                 return LinkedSchedule(Schedule.unpack(packed), self._cache)
-        return LinkedSchedule(self.build(graph, winograd), self._cache)
+        return LinkedSchedule(self.build(graph, winograd, halves), self._cache)
 
-    def _key(self, graph: Graph, winograd: bool) -> str:
-        return f"{self.code_kind} {winograd} {fingerprint(graph)}"
+    def _key(self, graph: Graph, winograd: bool, halves: Sequence[Node]) -> str:
+        positions = {node: at for at, node in enumerate(graph.nodes)}
+        mask = sum(1 << positions[node] for node in halves)
+        return f"{self.code_kind} {winograd} {mask:x} {fingerprint(graph)}"
+
+
+def _overflowed() -> NoReturn:
+    raise OverflowError("a value is beyond the range of half precision")

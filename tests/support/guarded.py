@@ -72,7 +72,7 @@ class Guarded(Backend):
         return Unsupported(reason) if reason else True
 
     def compile(self, graph):
-        steps, arguments, *_ = lower(graph, Steps(self.target, fp16=False))
+        steps, arguments, *_ = lower(graph, Steps(self.target))
         adapt = str if self.machine is self.target else without_vnni
         functions = {
             s.source: Function(compile_object(adapt(s.source), self.machine)) for s in steps

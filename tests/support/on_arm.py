@@ -8,13 +8,15 @@ import shoal
 from shoal.backends import CpuRef
 from shoal.backends.conformance.check import assert_same
 from shoal.backends.cpu_acc import CpuAcc
+from shoal.backends.cpu_acc.runtime.half_program import FIRST_CHECKS
 from shoal.graph.builder import Builder
-from shoal.graph.ops import Conv
+from shoal.graph.ops import Clip, Conv
 from shoal.graph.quantization import Quantization
 from shoal.testing import cases, check_backend
 
 from support.accelerated import cases_for
 from support.dynamic_range import dynamic_range_cases
+from support.halves import hidden_overflow
 from support.odd_cases import odd_cases
 
 
@@ -56,6 +58,16 @@ def check_model(path):
         assert_same(list(net.run(x).values()), CpuRef().compile(model.graph)(x))
 
 
+def check_overflow():
+    """Between checks, only the CPU's flag tells of it."""
+    graph, item = hidden_overflow(Clip(0, 6))
+    program = CpuAcc(threads=2, fp16=True).compile(graph)
+    for _ in range(FIRST_CHECKS + 1):
+        program(item / 2**12)
+    assert program.halves == list(graph.nodes)
+    assert not program(item)[0].any()
+
+
 if __name__ == "__main__":
     backend = CpuAcc(threads=2)
     assert [backend.target.name, backend.target.core.name] == sys.argv[1:3], backend.target
@@ -67,6 +79,7 @@ if __name__ == "__main__":
     if "fullfp16" in backend.target.features:
         halves = check_backend(CpuAcc(fp16=True), cases("conv/3x3/float32"), tolerance=2e-2)
         assert halves, halves
+        check_overflow()
     report = check_backend(backend, arm_cases(backend.target))
     print(report)
     sys.exit(not report)

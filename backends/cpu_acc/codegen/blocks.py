@@ -91,7 +91,8 @@ def store_moved(
     kernel: Kernel, source: TensorView, value: Value, view: TensorView, block: Block
 ) -> None:
     """Stores what was stored in another view."""
-    store_stored(kernel, view, block, value ^ 128 if source.flipped != view.flipped else value)
+    value = value ^ 128 if source.flipped != view.flipped else value
+    store_stored(kernel, view, block, value.to(view.stored))
 
 
 def load(kernel: Kernel, view: TensorView, block: Block) -> Value:

@@ -1,4 +1,7 @@
-"""Transcendental functions of float32 vectors, good to a few units in the last place."""
+"""Transcendental functions of float32 vectors, good to a few units in the last place.
+
+The sigmoid also takes halves.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -7,7 +10,7 @@ from functools import cache
 import numpy as np
 from numpy.polynomial import Chebyshev, Polynomial
 
-from shoal.backends.cpu_acc.codegen.values import F32, I32, Value
+from shoal.backends.cpu_acc.codegen.values import F16, F32, I16, I32, Value
 
 ROUNDER = 1.5 * 2**23  # adding it rounds a small float, and leaves the integer in the low bits
 _LN2_HIGH = 0.693359375  # so few bits that its product with an exponent is exact
@@ -67,8 +70,19 @@ def expm1(x: Value) -> Value:
 
 
 def sigmoid(x: Value, times: Value | float = 1) -> Value:
+    if x.dtype == F16:
+        return x.like(times) / _one_plus_exp_of_halves(-x)
     scale, rest, slope = _exp_parts((-x).at_most(89))
     return x.like(times) / scale.fma(rest.fma(slope, 1), 1)
+
+
+def _one_plus_exp_of_halves(x: Value) -> Value:
+    """As in `_exp_parts`, the scale ends at 0 and inf, and no arithmetic overflows."""
+    x, rounder = x.at_least(-10.5).at_most(11), 1.5 * 2**10 + 15
+    biased = x.fma(math.log2(math.e), rounder)
+    rest = (biased - rounder).fma(-math.log(2), x)
+    scale = (biased.bits_as(I16) << 10).bits_as(F16)
+    return scale.fma(rest.fma(_horner(rest, _fit(_expm1_over_x, -0.35, 0.35, 2)), 1), 1)
 
 
 def tanh(x: Value) -> Value:

@@ -16,7 +16,7 @@ from shoal.backends.cpu_acc.targets import Target
 from shoal.graph.ir import DType
 
 # What a kernel returns if it fails. The task runner reports the largest.
-BAD_INDEX, BEYOND_WINOGRAD = 1, 2
+BAD_INDEX, OUT_OF_RANGE = 1, 2
 
 
 class Extent(NamedTuple):
@@ -75,9 +75,9 @@ class Kernel(Code):
             self._pool += data.ljust(aligned(len(data)), b"\0")
         return (self._pool_pointer + self._pooled[data]).to(dtype)
 
-    def splat(self, number: float, dtype: DType) -> Value:
+    def splat(self, number: float, dtype: DType, lanes: int = 0) -> Value:
         """A register full of a number that is kept out of the code."""
-        return self.constant(number, dtype).load().splat(self.target.lanes)
+        return self.constant(number, dtype).load().splat(lanes or self.target.lanes)
 
     def scratch(self, count: int, dtype: DType) -> Pointer:
         """Memory of the calling thread, for this call alone."""

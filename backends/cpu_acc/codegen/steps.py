@@ -5,8 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from shoal.backends.cpu_acc.codegen.kernel import Extent, Kernel, Step
+from shoal.backends.cpu_acc.codegen.overflow import clear_overflow, fail_on_overflow
 from shoal.backends.cpu_acc.codegen.row_access import BufferAccess
-from shoal.backends.cpu_acc.codegen.values import I8, U8
+from shoal.backends.cpu_acc.codegen.values import F16, F32, I8, U8
 from shoal.backends.cpu_acc.codegen.views import Allocation, TensorView, constant_view
 from shoal.backends.cpu_acc.targets import Target
 from shoal.graph.ir import DType, Tensor
@@ -15,10 +16,11 @@ from shoal.graph.ir import DType, Tensor
 class Steps:
     """What kernel generators add their work to, in running order."""
 
-    def __init__(self, target: Target, fp16: bool, winograd: bool = True) -> None:
+    def __init__(self, target: Target, winograd: bool = True) -> None:
         self.target = target
-        self.fp16 = fp16
-        self.may_use_winograd = winograd and not fp16
+        self.floats = F32  # the type in which new steps may compute on floats
+        self.halved: set[str] = set()  # the float32 tensors that are stored as halves
+        self.may_use_winograd = winograd
         self.has_winograd = False
         self.in_order: list[Step] = []
         self.nodes: tuple[str, ...] = ()  # those that new steps are for
@@ -26,8 +28,15 @@ class Steps:
         # Where a tensor is wanted later, as in a concatenation. Writing it there saves a copy.
         self.destinations: dict[str, TensorView] = {}
 
+    @property
+    def float_lanes(self) -> int:
+        return self.target.vector_bytes // self.floats.itemsize
+
     def kernel(self) -> Kernel:
-        return Kernel(self.target)
+        kernel = Kernel(self.target)
+        if self.floats == F16:
+            clear_overflow(kernel)
+        return kernel
 
     def add(
         self,
@@ -37,6 +46,8 @@ class Steps:
         writes: BufferAccess | None = None,
     ) -> None:
         """With its row accesses known, the step may be chained to its neighbours."""
+        if self.floats == F16:
+            fail_on_overflow(kernel)
         self.in_order.append(kernel.step(self.nodes, extent)._replace(reads=reads, writes=writes))
 
     def read(self, tensor: Tensor) -> TensorView:
@@ -44,9 +55,12 @@ class Steps:
             self.views[tensor.name] = constant_view(tensor.constant)
         return self.views[tensor.name]
 
+    def dtype(self, tensor: Tensor) -> DType:
+        return F16 if tensor.name in self.halved else tensor.dtype
+
     def destination(self, tensor: Tensor) -> TensorView:
         if tensor.name not in self.destinations:
-            self.destinations[tensor.name] = self.temporary(tensor.dims, tensor.dtype)
+            self.destinations[tensor.name] = self.temporary(tensor.dims, self.dtype(tensor))
         return self.destinations[tensor.name]
 
     def write(self, tensor: Tensor) -> TensorView:

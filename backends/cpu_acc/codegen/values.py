@@ -158,6 +158,8 @@ class Value:
 
     def fma(self, factor: Value | float, addend: Value | float) -> Value:
         """`self * factor + addend`, rounded once where the CPU can."""
+        if self.dtype == F16 and not self.code.target.is_arm:  # LLVM would round the product
+            return self.to(F32).fma(self.like(factor).to(F32), self.like(addend).to(F32)).to(F16)
         return self.intrinsic("fmuladd", factor, addend)
 
     def at_least(self, bound: Value | float) -> Value:

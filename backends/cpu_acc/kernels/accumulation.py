@@ -1,6 +1,6 @@
 """One tile of a matrix product: the loop in which nearly all of a network's time is spent."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from itertools import product
 from typing import NamedTuple
@@ -12,14 +12,14 @@ from shoal.backends.cpu_acc.codegen.code import Variable
 from shoal.backends.cpu_acc.codegen.in_order import Load, place_loads
 from shoal.backends.cpu_acc.codegen.kernel import Kernel
 from shoal.backends.cpu_acc.codegen.memory import Pointer
-from shoal.backends.cpu_acc.codegen.values import F16, F32, Index, Value, power_of_two
+from shoal.backends.cpu_acc.codegen.values import F16, F32, Index, Value, least, power_of_two
 from shoal.backends.cpu_acc.kernels.tiling import RegisterTile
 from shoal.graph.ir import Array
 
 _UNROLLED = 64  # multiply-adds that need no loop around them
 _IN_ORDER_PASS = 256  # multiplies in a pass of the loop, at most
 _LINE = 64
-_STEPS_A_RUN = 1024
+_TERMS_A_RUN = {F32: 1024, F16: 256}
 
 Step = tuple[Index, Index, int]  # its number, its data's offset, and how many values it loads
 
@@ -88,23 +88,26 @@ class Sums:
     def add_in_runs(
         self, walk: Walk, data: Pointer, weights: Pointer, prefetch: Prefetch | None = None
     ) -> None:
-        """`add` for float sums so long that they would drift. Each run starts from zero."""
-        totals = [Variable(run.value.like(0)) for run in self._sums]
-        passes = Variable(self._kernel.number(0))
+        """`add` for float sums so long that they would drift. Runs are added up in float32."""
+        lanes = self._tile.lanes
+        memory = self._kernel.scratch(len(self._sums) * lanes, F32)  # the runs need the registers
+        totals = [memory + at * lanes for at in range(len(self._sums))]
+        for total in totals:
+            total.store(self._kernel.number(0, F32, lanes))
+        length = Variable(self._kernel.number(0))
 
-        def end_run() -> None:
-            for total, run in zip(totals, self._sums, strict=True):
-                total.value += run.value
-                run.value = run.value.like(0)
+        def make_room(terms: int) -> None:
+            with self._kernel.when(length.value + terms > _TERMS_A_RUN[self._tile.madd.sums]):
+                for total, run in zip(totals, self._sums, strict=True):
+                    total.store(total.load(lanes) + run.value.to(F32))
+                    run.value = run.value.like(0)
+                length.value = self._kernel.number(0)
+            length.value += terms
 
-        for steps in _steps(self._kernel, self._tile, walk, len(self._sums)):
-            with self._kernel.when(passes.value >= _STEPS_A_RUN):
-                end_run()
-                passes.value = self._kernel.number(0)
-            passes.value += len(steps)
+        for steps in _steps(self._kernel, self._tile, walk, len(self._sums), make_room):
             self._add_steps(steps, walk, data, weights, prefetch)
         for total, run in zip(totals, self._sums, strict=True):
-            run.value += total.value
+            run.value = (run.value.to(F32) + total.load(lanes)).to(run.value.dtype)
 
     def _add_steps(
         self,
@@ -215,8 +218,17 @@ def _add_in_order(tile: RegisterTile, units: Sequence[_Unit], totals: list[Value
     return totals
 
 
-def _steps(kernel: Kernel, tile: RegisterTile, walk: Walk, sums: int) -> Iterator[list[Step]]:
-    """Loops over the depth. Each list of steps is generated in one piece."""
+def _steps(
+    kernel: Kernel,
+    tile: RegisterTile,
+    walk: Walk,
+    sums: int,
+    make_room: Callable[[int], None] | None = None,
+) -> Iterator[list[Step]]:
+    """Loops over the depth. Each list of steps is generated in one piece.
+
+    `make_room` is told, outside the innermost loop, how many terms each lane is about to get.
+    """
     run = -(-walk.run // tile.unit) * tile.unit
     span, steps = tile.unit * tile.units_loaded, run // tile.unit
     length = run if walk.may_overrun else walk.run
@@ -230,11 +242,21 @@ def _steps(kernel: Kernel, tile: RegisterTile, walk: Walk, sums: int) -> Iterato
             for index in kernel.range(0, count):
                 yield number * count + index, offset + index * stride
 
+    def passes(count: int, unroll: int) -> Iterator[Index]:
+        if not make_room:
+            yield from kernel.range(0, count, unroll)
+            return
+        most = _TERMS_A_RUN[tile.madd.sums]
+        stretch = most // tile.units_loaded // unroll * unroll
+        for start in kernel.range(0, max(count, 1), stretch):
+            make_room(min(steps, most))
+            yield from kernel.range(start, least(start + stretch, count), unroll)
+
     for number, offset in runs(walk.loops):
         whole = length // span
         unroll = _unrolling(tile, whole, sums)
         looped = 0 if steps * sums <= _UNROLLED else whole - whole % unroll
-        for first in kernel.range(0, looped, unroll):
+        for first in passes(looped, unroll):
             step, start = number * steps + first * tile.units_loaded, offset + first * span
             yield [(step + n * tile.units_loaded, start + n * span, span) for n in range(unroll)]
         yield [
@@ -268,14 +290,8 @@ def _cells(
 
 
 def _reduced(tile: RegisterTile, registers: list[Register], vectors: int) -> list[Register]:
-    """Brings sums to one 32-bit lane for each result, with the columns of a row side by side."""
-    lanes = tile.target.lanes
-    if tile.madd.sums == F16:
-        return [
-            (cells[at : at + lanes], value.part(at, lanes).to(F32))
-            for cells, value in registers
-            for at in (0, lanes)
-        ]
+    """Brings sums to one lane for each result, with the columns of a row side by side."""
+    lanes = tile.lanes
     if tile.madd.rows == 2:
         return [
             _picked(first, second, half)

@@ -86,8 +86,8 @@ def convolve(steps: Steps, x: TensorView, axes: Axes, layer: Layer, epilogue: Ep
         return pointwise(steps, x[(slice(None), *met)], layer, epilogue)
 
     if layer.is_float and groups == 1 and steps.may_use_winograd:
-        side = best_side(steps.target.lanes, axes, depth, epilogue.shape[-1])
-        if side and np.abs(layer.weights).max() < LARGEST_VALUE:
+        side = best_side(steps.float_lanes, axes, depth, epilogue.shape[-1], steps.floats)
+        if side and np.abs(layer.weights).max() < LARGEST_VALUE[steps.floats]:
             return winograd(steps, x, axes, layer, epilogue, side, partial(_by_groups, steps))
 
     def by_group(array: Array) -> Array:
@@ -115,7 +115,7 @@ def _multiply(
 ) -> None:
     target, weights, shift, offset = steps.target, layer.weights, 0, 0
     if layer.is_float:
-        madd = multiply_add.for_floats(target, steps.fp16)
+        madd = multiply_add.for_floats(target, steps.floats)
     else:
         madd = multiply_add.for_weights(target, axes[0].outputs * axes[1].outputs, weights)
         if madd.data == I16:

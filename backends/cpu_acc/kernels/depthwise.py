@@ -30,7 +30,7 @@ def depthwise(steps: Steps, x: TensorView, axes: Axes, layer: Layer, epilogue: E
     x = forward(steps, x)
     combiner: Combiner
     if layer.is_float:
-        combiner = _Floats(layer.weights, layer.bias)
+        combiner = _Floats(layer.weights, layer.bias, steps.floats)
     elif steps.target.has_dot_products and axes[0].taps > 1:
         combiner = _Dots(steps.target, x, layer)
     elif steps.target.is_arm:
@@ -55,23 +55,26 @@ def _by_channel(kernel: Kernel, block: Block, numbers: Array, dtype: DType) -> V
 
 
 class _Floats(Combiner):
-    def __init__(self, weights: Array, bias: Array) -> None:
-        self._weights, self._bias = weights[..., 0], bias
+    def __init__(self, weights: Array, bias: Array, dtype: DType = F32) -> None:
+        self._weights, self._bias, self._dtype = weights[..., 0], bias, dtype
+        self.width = 4 // dtype.itemsize
         self._loaded: dict[object, Value] = {}
 
     def start(self, kernel: Kernel, block: Block) -> Value:
         self._loaded.clear()
-        return _by_channel(kernel, block, self._bias, F32)
+        return _by_channel(kernel, block, self._bias, self._dtype)
 
     def operand(self, lines: Sequence[Value]) -> Value:
         (values,) = lines
-        return values.to(F32) if values.dtype.kind == "f" else values.to(I32).to(F32)
+        return values.to(self._dtype) if values.dtype.kind == "f" else values.to(I32).to(F32)
 
     def add(self, kernel: Kernel, block: Block, total: Value, operand: Value, tap: Tap) -> Value:
         (down,), across = tap
         key = tap, block.cells.count(None)
         if key not in self._loaded:
-            self._loaded[key] = _by_channel(kernel, block, self._weights[:, down, across], F32)
+            self._loaded[key] = _by_channel(
+                kernel, block, self._weights[:, down, across], self._dtype
+            )
         return operand.fma(self._loaded[key], total)
 
 

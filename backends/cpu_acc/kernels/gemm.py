@@ -16,7 +16,16 @@ from shoal.backends.cpu_acc.codegen.blocks import Position, address
 from shoal.backends.cpu_acc.codegen.kernel import Extent, Kernel
 from shoal.backends.cpu_acc.codegen.memory import Pointer
 from shoal.backends.cpu_acc.codegen.steps import Steps
-from shoal.backends.cpu_acc.codegen.values import F32, I32, U8, Index, least, offset_of, unravel
+from shoal.backends.cpu_acc.codegen.values import (
+    F16,
+    F32,
+    I32,
+    U8,
+    Index,
+    least,
+    offset_of,
+    unravel,
+)
 from shoal.backends.cpu_acc.codegen.views import TensorView
 from shoal.backends.cpu_acc.kernels.accumulation import Prefetch, Sums, Walk, pack
 from shoal.backends.cpu_acc.kernels.axes import Axes
@@ -34,7 +43,8 @@ from shoal.backends.cpu_acc.targets import Target
 
 _LARGEST_PANEL = 160 << 10  # bytes: the second cache holds it, the next one, and a band's data
 _SLICE_BYTES = 96 << 10
-_LONGEST_SUM = 1 << 15  # of floats in one register, before it drifts by about 1e-4
+# Of floats in one register, before it drifts by about 1e-4, or in halves by about 3e-3.
+_LONGEST_SUM = {F32: 1 << 15, F16: 1 << 9}
 
 
 class _Band(NamedTuple):
@@ -167,7 +177,7 @@ class Gemm:
         is_cold = weights.buffer.array.nbytes > L1_SHARE and weights.buffer.place == "constant"
         # A single row has too little arithmetic to hide the extra loads behind.
         prefetches = is_cold and self.sizes.lines * self.sizes.pixels > 1
-        is_long = self.madd.sums == F32 and self.sizes.runs * self.sizes.run > _LONGEST_SUM
+        is_long = self.sizes.runs * self.sizes.run > _LONGEST_SUM.get(self.madd.sums, math.inf)
         for part in kernel.range(0, slices):
             factors = address(kernel, weights, panel) + part * slice_size
             data = band.data + offset_of(unravel(part, counts), strides)

@@ -14,6 +14,7 @@ from shoal.backends.cpu_acc.codegen.blocks import (
 from shoal.backends.cpu_acc.codegen.kernel import Extent, Kernel
 from shoal.backends.cpu_acc.codegen.row_access import row_access
 from shoal.backends.cpu_acc.codegen.steps import Steps
+from shoal.backends.cpu_acc.codegen.values import F16
 from shoal.backends.cpu_acc.codegen.views import TensorView, constant_view, merged, reshaping
 from shoal.backends.cpu_acc.kernels.epilogue.stages import Epilogue
 
@@ -24,8 +25,10 @@ def apply(steps: Steps, source: TensorView, epilogue: Epilogue) -> None:
     shape = _matrices([source, *epilogue.views])
     source, epilogue = source.reshape(shape), epilogue.map(reshaping(shape))
     work = 1 + 2 * len(epilogue.stages)
-    for kernel, blocks in _visit(steps, source, epilogue, steps.target.lanes, work):
-        epilogue.finish(kernel, blocks, [load(kernel, source, block) for block in blocks])
+    in_halves = steps.floats == source.dtype == epilogue.output.dtype == F16
+    lanes, read = (steps.float_lanes, load_stored) if in_halves else (steps.target.lanes, load)
+    for kernel, blocks in _visit(steps, source, epilogue, lanes, work):
+        epilogue.finish(kernel, blocks, [read(kernel, source, block) for block in blocks])
 
 
 def copy(steps: Steps, source: TensorView, destination: TensorView) -> None:

@@ -3,7 +3,6 @@
 import numpy as np
 
 from shoal.backends.cpu_acc.codegen.steps import Steps
-from shoal.backends.cpu_acc.codegen.values import F32
 from shoal.backends.cpu_acc.codegen.views import TensorView, constant_view
 from shoal.backends.cpu_acc.kernels import multiply_add
 from shoal.backends.cpu_acc.kernels.axes import Axis
@@ -31,7 +30,7 @@ def matmul(steps: Steps, node: Node, epilogue: Epilogue) -> None:
     if node.output.quantization:
         madd, zeros = multiply_add.for_words(target), [t.quantized.zero_point for t in (a, b)]
     else:
-        madd, zeros = multiply_add.for_floats(target, fp16=False), [0, 0]
+        madd, zeros = multiply_add.for_floats(target, steps.floats), [0, 0]
     x = steps.read(a).broadcast((*outer, *a.dims[-2:])).map(lambda array: array[..., None, :])
     epilogue = epilogue.map(lambda array: array[..., None, :])
     axes = Axis(rows, rows), Axis(1, 1)
@@ -59,7 +58,7 @@ def _packed(steps: Steps, b: TensorView, zero_point: int, tile: RegisterTile) ->
             starts = across.start // tile.columns, rows.start // tile.unit, 0, 0
             place = (slice(at, at + n) for at, n in zip(starts, source.shape[-4:], strict=True))
             centring = Epilogue(packed[(*[slice(None)] * len(outer), *place)])
-            if dtype != F32:
+            if dtype.kind != "f":
                 centring.stages.append(lambda _, value: value - zero_point)
             apply(steps, source, centring)
     return packed.reshape((*outer, panels, -1))

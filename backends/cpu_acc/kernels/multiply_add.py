@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from shoal.backends.cpu_acc.codegen.instructions import dot4, x86
-from shoal.backends.cpu_acc.codegen.values import F16, F32, I8, I16, I32, I64, U8, Value
+from shoal.backends.cpu_acc.codegen.values import I8, I16, I32, I64, U8, Value
 from shoal.backends.cpu_acc.targets import Target
 from shoal.graph.ir import Array, DType
 
@@ -47,7 +47,7 @@ class MultiplyAdd:
     @property
     def splits(self) -> bool:
         """Whether a lane's share of the data is a whole lane wide, so that lanes can differ."""
-        return self.depth * self.data.itemsize == 4
+        return self.depth * self.data.itemsize == self.sums.itemsize
 
     def spread(self, loaded: Sequence[Value], unit: int, split: int, lanes: int) -> Value:
         """The data for a step, from what was loaded of its rows: one unit, repeated."""
@@ -104,8 +104,7 @@ def _two_by_two(sums: Value, data: Value, weights: Value) -> Value:
     return sums.code.call("llvm.aarch64.neon.smmla.v4i32.v16i8", sums, sums, data, weights)
 
 
-def for_floats(target: Target, fp16: bool) -> MultiplyAdd:
-    dtype = F16 if fp16 and "fullfp16" in target.features else F32
+def for_floats(target: Target, dtype: DType) -> MultiplyAdd:
     return MultiplyAdd(dtype, dtype, dtype, 1, _fused, 2 if target.name == "sse2" else 1)
 
 

@@ -17,7 +17,7 @@ from shoal.backends.cpu_acc.codegen.blocks import (
 from shoal.backends.cpu_acc.codegen.kernel import Extent, Kernel
 from shoal.backends.cpu_acc.codegen.memory import Offsets, Pointer
 from shoal.backends.cpu_acc.codegen.steps import Steps
-from shoal.backends.cpu_acc.codegen.values import F32, I32, I64, U8, Index, Value, offset_of
+from shoal.backends.cpu_acc.codegen.values import F16, F32, I32, I64, U8, Index, Value, offset_of
 from shoal.backends.cpu_acc.codegen.views import TensorView, merged, reshaping
 from shoal.backends.cpu_acc.kernels.epilogue.stages import Epilogue
 from shoal.backends.cpu_acc.kernels.mapping import apply, reshaped
@@ -56,13 +56,16 @@ def resize(steps: Steps, node: Node, epilogue: Epilogue) -> None:
 def _resample(
     steps: Steps, x: TensorView, down: Taps, across: Taps, epilogue: Epilogue, is_nearest: bool
 ) -> None:
-    kernel, lanes = steps.kernel(), steps.target.lanes
+    kernel = steps.kernel()
     *outer, lines, pixels, channels = epilogue.shape
     # TFLite weighs uint8 in float32 and adds the four terms in its own order, which must be kept.
     in_order = x.dtype == U8 and not is_nearest
     dtype = F32 if in_order else computed_as(x.dtype)
+    dtype, lanes = steps.floats if dtype == F32 else dtype, steps.float_lanes
     line_size = x.shape[-2] * channels
     scratch = [kernel.scratch(line_size + lanes, dtype) for _ in range(2 if in_order else 1)]
+    if dtype == F16:  # unused lanes read here, and what was left behind might overflow
+        (scratch[0] + line_size).store(kernel.number(0, dtype, lanes))
 
     def mixed(values: Sequence[Value], weights: Sequence[Value]) -> Value:
         if is_nearest:
@@ -75,8 +78,7 @@ def _resample(
     for position in kernel.positions(outer, kernel.parts):
         for line in kernel.range(*kernel.rows):
             sources, shares = _taps(kernel, down, line, 1, dtype)
-            for values, start, block in _line_blocks(kernel, x, position, sources):
-                values = [value.to(dtype) for value in values]
+            for values, start, block in _line_blocks(kernel, x, position, sources, dtype):
                 terms = map(Value.__mul__, values, shares) if in_order else [mixed(values, shares)]
                 for destination, term in zip(scratch, terms, strict=True):
                     (destination + start).scatter(term, block)
@@ -108,14 +110,16 @@ def _taps(
 
 
 def _line_blocks(
-    kernel: Kernel, x: TensorView, outer: Position, lines: Sequence[Value]
+    kernel: Kernel, x: TensorView, outer: Position, lines: Sequence[Value], dtype: DType
 ) -> Iterator[tuple[list[Value], Index, Offsets]]:
     """Loops along several lines: their values, and where those lie in a dense line."""
     rows, columns = [1, *merged([x], (-2, -1))][-2:]
-    x, lanes = x.reshape((*x.shape[:-2], rows, columns)), kernel.target.lanes
+    x, lanes = x.reshape((*x.shape[:-2], rows, columns)), kernel.target.lanes * (1 + (dtype == F16))
     for blocks in sweep(kernel, (), (0, rows), sweep_height(rows, columns, lanes), columns, lanes):
         for origin, cells in blocks:
-            values = [load(kernel, x, Block((*outer, line, *origin), cells)) for line in lines]
+            values = [
+                load(kernel, x, Block((*outer, line, *origin), cells)).to(dtype) for line in lines
+            ]
             yield (
                 values,
                 offset_of(origin, (columns, 1)),

@@ -12,7 +12,7 @@ from shoal.backends.cpu_acc.codegen.blocks import Block, Position, address, in_r
 from shoal.backends.cpu_acc.codegen.kernel import Extent, Kernel
 from shoal.backends.cpu_acc.codegen.memory import Offsets, Pointer
 from shoal.backends.cpu_acc.codegen.steps import Steps
-from shoal.backends.cpu_acc.codegen.values import Index, Value, least
+from shoal.backends.cpu_acc.codegen.values import F16, Index, Value, least
 from shoal.backends.cpu_acc.codegen.views import TensorView, constant_view
 from shoal.backends.cpu_acc.kernels.axes import Axes, Axis
 from shoal.backends.cpu_acc.kernels.epilogue.stages import Epilogue
@@ -28,7 +28,7 @@ class Combiner:
     """What is done with the values in a window. It takes `depth` lines of input at once."""
 
     depth = 1
-    width = 1  # the registers of results that it makes at once
+    width = 1  # how many results it makes at once, for each 32 bits of a register
     registers = 1  # that those need meanwhile
     pad_value: float = 0  # the element that stands in the padding
 
@@ -194,7 +194,7 @@ def _window(
             )
             for at, window_tap in uses:
                 totals[at] = combiner.add(kernel, blocks[at], totals[at], operand, window_tap)
-    size = kernel.target.lanes
+    size = lanes if totals[0].dtype == F16 else kernel.target.lanes
     return {
         Block(origin, block.cells[at : at + size]): total.part(at, size)
         for block, total in zip(blocks, map(combiner.end, blocks, totals), strict=True)

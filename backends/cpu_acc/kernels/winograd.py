@@ -16,24 +16,25 @@ from typing import NamedTuple
 import numpy as np
 from numpy.polynomial.polynomial import polyfromroots, polyval
 
-from shoal.backends.cpu_acc.codegen.blocks import cover, in_registers, load, store
+from shoal.backends.cpu_acc.codegen.blocks import cover, in_registers, load_stored, store
 from shoal.backends.cpu_acc.codegen.code import Variable
-from shoal.backends.cpu_acc.codegen.kernel import BEYOND_WINOGRAD, Extent
+from shoal.backends.cpu_acc.codegen.kernel import OUT_OF_RANGE, Extent
 from shoal.backends.cpu_acc.codegen.row_access import row_access
 from shoal.backends.cpu_acc.codegen.steps import Steps
-from shoal.backends.cpu_acc.codegen.values import F32, Value
+from shoal.backends.cpu_acc.codegen.values import F16, F32, Value
 from shoal.backends.cpu_acc.codegen.views import TensorView
 from shoal.backends.cpu_acc.kernels.axes import Axes, Axis
 from shoal.backends.cpu_acc.kernels.epilogue.stages import Epilogue
 from shoal.backends.cpu_acc.kernels.layer import Layer
 from shoal.backends.cpu_acc.kernels.mapping import forward
 from shoal.backends.cpu_acc.kernels.sliding import line_pointers, tiles_across
-from shoal.graph.ir import Array
+from shoal.graph.ir import Array, DType
 
 # Where the polynomials are evaluated, by the side of a square of output. Points near 1 round less.
 _POINTS = {2: (0, 1, -1), 4: (0, 0.75, -0.75, 1.5, -1.5)}
 _COLD_BYTES_A_CYCLE = 3  # at which weights arrive from memory
-LARGEST_VALUE = 2.0**32
+# Of weights, which the transform makes a few times larger, and in float32 of data too.
+LARGEST_VALUE = {F32: 2.0**32, F16: 2.0**10}
 
 Multiply = Callable[[TensorView, Layer, Epilogue], None]
 
@@ -44,7 +45,7 @@ class _Transforms(NamedTuple):
     results: Array
 
 
-def best_side(lanes: int, axes: Axes, channels: int, columns: int) -> int | None:
+def best_side(lanes: int, axes: Axes, channels: int, columns: int, dtype: DType) -> int | None:
     """The side of the squares of output that is estimated to be quickest, if any beats 1."""
     if any((axis.taps, axis.stride, axis.dilation) != (3, 1, 1) for axis in axes) or channels < 8:
         return None
@@ -53,7 +54,7 @@ def best_side(lanes: int, axes: Axes, channels: int, columns: int) -> int | None
     def cycles(side: int) -> float:
         squares, points = math.prod(-(-axis.outputs // side) for axis in axes), (side + 2) ** 2
         computing = squares * points * channels * (wide_out if side > 1 else columns / lanes) / 1.7
-        loading = points * channels * columns * 4 / _COLD_BYTES_A_CYCLE
+        loading = points * channels * columns * dtype.itemsize / _COLD_BYTES_A_CYCLE
         transforming = squares * points * (wide_in + wide_out) * (side + 1) * (side > 1)
         return max(computing, loading) + 0.3 * min(computing, loading) + transforming
 
@@ -87,8 +88,8 @@ def winograd(
     weights = np.tensordot(both, layer.weights.reshape(len(layer.bias), 9, -1), (1, 1))
     unbiased = Layer(weights.reshape(-1, x.shape[-1]), np.zeros(points * len(layer.bias), F32))
     multiply(data.map(by_point), unbiased, Epilogue(results.map(by_point)))
-    bias = epilogue.constant(layer.bias, F32)
-    epilogue.begin_with(lambda register, value: value + bias(register))
+    bias = epilogue.constant(layer.bias, F16 if epilogue.output.dtype == F16 else F32)
+    epilogue.begin_with(lambda register, value: value + bias(register).to(value.dtype))
     _transform_results(steps, results, transforms.results, epilogue)
 
 
@@ -107,9 +108,9 @@ def _transforms(side: int) -> _Transforms:
 
 def _by_square(steps: Steps, squares: Sequence[int], points: int, channels: int) -> TensorView:
     """`[N, down, across, points, C]`, spaced so that squares fall in different cache sets."""
-    lanes = steps.target.lanes
+    lanes = steps.float_lanes
     width = -(-channels // lanes) * lanes
-    flat = steps.temporary((*squares, points * width + 16), F32)
+    flat = steps.temporary((*squares, points * width + 16), steps.floats)
     whole = flat.map(lambda array: array[..., :-16]).reshape((*squares, points, width))
     return whole.map(lambda array: array[..., :channels])
 
@@ -117,9 +118,9 @@ def _by_square(steps: Steps, squares: Sequence[int], points: int, channels: int)
 def _transform_data(
     steps: Steps, x: TensorView, axes: Axes, matrix: Array, data: TensorView
 ) -> None:
-    kernel, (down, across), lanes = steps.kernel(), axes, steps.target.lanes
+    kernel, (down, across), lanes = steps.kernel(), axes, steps.float_lanes
     channels, taps = x.shape[-1], range(down.taps)
-    width, zeros = min(channels, lanes), kernel.number(0, F32, lanes)
+    width, zeros = min(channels, lanes), kernel.number(0, steps.floats, lanes)
     # Every input of a square counts towards a corner of its transform. The point that follows the
     # first, down and across, shows a square of equal inputs.
     last, energy = down.taps**2 - 1, Variable(zeros)
@@ -132,7 +133,9 @@ def _transform_data(
                     start = (column * across.stride - across.before) * x.strides[-2] + channel
                     square = [
                         [
-                            (lines[line] + start + tap * x.strides[-2]).load(width, lanes)
+                            (lines[line] + start + tap * x.strides[-2])
+                            .load(width, lanes)
+                            .to(steps.floats)
                             if 0 <= across.input(example, tap) < across.inputs
                             else zeros
                             for tap in taps
@@ -141,13 +144,15 @@ def _transform_data(
                     ]
                     values = _both_ways(matrix, square)
                     for at in watched:
-                        energy.value = values[at].fma(values[at], energy.value)
+                        # Squares of halves would overflow. Times zero, only an infinity shows.
+                        factor = values[at] if steps.floats == F32 else 0
+                        energy.value = values[at].fma(factor, energy.value)
                     for at, value in enumerate(values):
                         blocks = cover((image, row, column, at, channel), [width], lanes)
                         store(kernel, data, blocks, [value])
     total = reduce(Value.__add__, map(energy.value.lane, range(width)))
-    with kernel.when((total < LARGEST_VALUE**2) ^ 1):
-        kernel.leave(BEYOND_WINOGRAD)
+    with kernel.when((total.to(F32) < LARGEST_VALUE[F32] ** 2) ^ 1):
+        kernel.leave(OUT_OF_RANGE)
     cycles = data.array.size / width * (down.stride + 1)
     extent = Extent(down.outputs, cycles, 1, x.shape[0])
     steps.add(kernel, extent, down.row_access(x), row_access(data, 1))
@@ -156,7 +161,7 @@ def _transform_data(
 def _transform_results(
     steps: Steps, results: TensorView, matrix: Array, epilogue: Epilogue
 ) -> None:
-    kernel, lanes, (side, span) = steps.kernel(), steps.target.lanes, matrix.shape
+    kernel, lanes, (side, span) = steps.kernel(), steps.float_lanes, matrix.shape
     images, lines, pixels, channels = epilogue.shape
     width = min(channels, lanes)
     for (image,) in kernel.positions([images], kernel.parts):
@@ -164,7 +169,9 @@ def _transform_results(
             for pixel, count in kernel.spans(pixels, side):
                 for channel in kernel.tiles(0, channels, width):
                     origins = [(image, row, pixel // side, at, channel) for at in range(span**2)]
-                    loaded = [load(kernel, results, *cover(o, [width], lanes)) for o in origins]
+                    loaded = [
+                        load_stored(kernel, results, *cover(o, [width], lanes)) for o in origins
+                    ]
                     values = _both_ways(matrix, [loaded[at::span] for at in range(span)])
                     for step in range(side):
                         line = kernel.index(row * side + step)

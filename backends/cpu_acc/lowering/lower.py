@@ -1,7 +1,8 @@
 """From a graph of fixed shapes to the steps that compute it."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -17,6 +18,7 @@ from shoal.backends.cpu_acc.kernels.epilogue import elementwise
 from shoal.backends.cpu_acc.kernels.epilogue.stages import Epilogue
 from shoal.backends.cpu_acc.kernels.mapping import apply, copy
 from shoal.backends.cpu_acc.kernels.movement import input_destinations
+from shoal.backends.cpu_acc.lowering.halves import halved_tensors
 from shoal.backends.cpu_acc.lowering.support import RULES, Computes, Moves
 from shoal.graph.ir import Graph, Node, Tensor
 
@@ -27,10 +29,12 @@ class Lowered(NamedTuple):
     steps: list[Step]
     arguments: list[Allocation]  # the graph's inputs, and then its outputs
     flushes: bool  # whether subnormal results may become zero
-    has_winograd: bool
+    has_winograd: bool  # or halves: either way, a step may fail with OUT_OF_RANGE
 
 
-def lower(graph: Graph, steps: Steps) -> Lowered:
+def lower(graph: Graph, steps: Steps, halves: Collection[Node] = ()) -> Lowered:
+    """`halves` are the nodes that work in half precision."""
+    steps.halved = halved_tensors(graph, halves)
     inputs, outputs = (
         [Allocation("argument", np.empty(tensor.dims, tensor.dtype)) for tensor in tensors]
         for tensors in (graph.inputs, graph.outputs)
@@ -40,21 +44,24 @@ def lower(graph: Graph, steps: Steps) -> Lowered:
     for node in reversed(graph.nodes):
         if isinstance(RULES.get(type(node.op)), Moves):
             for tensor, place in input_destinations(steps, node):
-                steps.destinations.setdefault(tensor.name, place)
+                if place.dtype == steps.dtype(tensor):
+                    steps.destinations.setdefault(tensor.name, place)
     roundings = integer_convs(graph, steps.target)
-    for group in fuse(graph, _joins):
+    for group in fuse(graph, partial(_joins, halves)):
         head, steps.nodes = group.head, tuple(node.name for node in group.nodes)
+        steps.floats = F16 if head in halves else F32
         if rounding := roundings.get(head):
             steps.nodes = (rounding.name, *steps.nodes)
             integer_conv(steps, head, rounding, _epilogue(steps, group.epilogue, head.output))
         elif head not in roundings.values():
             _lower_group(steps, group)
+    steps.floats = F32
     for tensor, buffer in zip(graph.outputs, outputs, strict=True):
         producer = graph.producers.get(tensor.name)
         steps.nodes = (producer.name,) if producer else ()
         copy(steps, steps.read(tensor), buffer.whole)
     flushes = not any(map(_has_subnormal_number, graph.nodes))
-    return Lowered(steps.in_order, inputs + outputs, flushes, steps.has_winograd)
+    return Lowered(steps.in_order, inputs + outputs, flushes, steps.has_winograd or bool(halves))
 
 
 def _has_subnormal_number(node: Node) -> bool:
@@ -64,12 +71,13 @@ def _has_subnormal_number(node: Node) -> bool:
     return any(0 < abs(number) < 2.0**-126 for number in numbers)
 
 
-def _joins(group: Sequence[Node], node: Node) -> bool:
+def _joins(halves: Collection[Node], group: Sequence[Node], node: Node) -> bool:
     return (
         type(node.op) not in RULES
         and not isinstance(RULES.get(type(group[0].op)), Moves)
         and len(group) <= _LONGEST_EPILOGUE
         and not _is_empty(group[0])
+        and (node in halves) == (group[0] in halves)
     )
 
 

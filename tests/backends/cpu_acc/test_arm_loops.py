@@ -28,7 +28,10 @@ def inner_loop(core, target, kind, layer):
     target = arm_target(target, timing["BOARDS"][core].part)
     b, (x, weights) = CaseBuilder(FORMATS[kind.replace("fp16", "float32")], seed=0), LAYERS[layer]
     graph = b.finish({"y": b.layer(Conv((2, 2), padding="same"), b.data(x), weights)})
-    step = max(lower(graph, Steps(target, kind == "fp16")).steps, key=lambda s: len(s.source))
+    step = max(
+        lower(graph, Steps(target), graph.nodes if kind == "fp16" else ()).steps,
+        key=lambda s: len(s.source),
+    )
     text = re.sub(r"\s*//.*", "", assembly(step.source, target)).replace("\t", " ")
     bodies = re.findall(r"(?m)^(\.LBB\w+):\n((?: .*\n)+? (?:b\.\w+|cbnz.*,) \1\n)", text)
     loops = [[line.strip() for line in body.splitlines()] for _, body in bodies]

@@ -56,7 +56,7 @@ def test_odd_shapes_touch_nothing_outside_their_buffers(target):
 @pytest.mark.parametrize("target", ["avx-vnni", "avx512-vnni"])
 @pytest.mark.parametrize("case", ["conv/3x3/int8", "depthwise/3x3/uint8"])
 def test_vnni_targets_use_its_instruction(target, case):
-    (step,) = lower(cases(case)[0].graph, Steps(TARGETS[target], fp16=False)).steps
+    (step,) = lower(cases(case)[0].graph, Steps(TARGETS[target])).steps
     assert "vpdpbusd" in assembly(step.source, TARGETS[target])
 
 

@@ -63,7 +63,7 @@ def test_strips_give_the_same_results(seed, monkeypatch, tmp_path):
     )
     case = Case(f"tower/{seed}", ["float32", "int8"][seed % 2], tower)
     backend = CpuAcc(threads=1 + seed % 3)
-    steps = lower(case.graph, Steps(backend.target, fp16=False)).steps
+    steps = lower(case.graph, Steps(backend.target)).steps
     assert any(
         len(c.steps) > 1 and c.strip < steps[c.steps[-1]].extent.rows
         for c in layer_fusion.find_chains(steps)

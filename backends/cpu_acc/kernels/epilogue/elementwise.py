@@ -13,14 +13,19 @@ from shoal.backends.cpu_acc.codegen.instructions import lookup_byte
 from shoal.backends.cpu_acc.codegen.steps import Steps
 from shoal.backends.cpu_acc.codegen.values import BOOL, F16, F32, I8, I32, I64, U8, Value
 from shoal.backends.cpu_acc.codegen.views import constant_view
-from shoal.backends.cpu_acc.kernels.epilogue.formulas import ON_BOOLEANS, ON_FLOATS, ON_INTEGERS
+from shoal.backends.cpu_acc.kernels.epilogue.formulas import (
+    ON_BOOLEANS,
+    ON_FLOATS,
+    ON_HALVES,
+    ON_INTEGERS,
+)
 from shoal.backends.cpu_acc.kernels.epilogue.rescaling import (
     clamp,
     fixed_multiplier,
     quantize,
     requantize,
 )
-from shoal.backends.cpu_acc.kernels.epilogue.stages import Epilogue, Register
+from shoal.backends.cpu_acc.kernels.epilogue.stages import Epilogue, Operand, Register
 from shoal.graph import ops
 from shoal.graph.ir import Array, Node, Tensor
 from shoal.graph.ops.numeric import Binary, Numeric, Unary
@@ -67,13 +72,20 @@ def append(steps: Steps, epilogue: Epilogue, node: Node, carried: Tensor) -> Non
     choice = method(node)
     assert choice is not None
     formula = choice(steps, epilogue, node)
-    sources = [
-        None if tensor.name == carried.name else epilogue.operand(steps.read(tensor))
-        for tensor in node.inputs
-    ]
+    in_halves = steps.floats == epilogue.output.dtype == F16 and type(node.op) in ON_HALVES
+
+    def operand(tensor: Tensor) -> Operand:
+        if in_halves and tensor.value is not None:
+            return epilogue.operand(constant_view(tensor.value, F16))
+        return epilogue.operand(steps.read(tensor))
+
+    sources = [None if t.name == carried.name else operand(t) for t in node.inputs]
 
     def stage(register: Register, value: Value) -> Value:
-        return formula(register, [source(register) if source else value for source in sources])
+        values = [source(register) if source else value for source in sources]
+        if value.dtype == F16:
+            values = [each.to(F16 if in_halves else F32) for each in values]
+        return formula(register, values)
 
     epilogue.stages.append(stage)
 
@@ -131,7 +143,9 @@ def _plain(_: Steps, __: Epilogue, node: Node) -> Formula:
                 result *= first
         else:
             result = compute(node.op, first, *(other.to(first.dtype) for other in others))
-        return clamped(register, result.to(computed_as(node.output.dtype)))
+        return clamped(
+            register, result.to(F16 if first.dtype == F16 else computed_as(node.output.dtype))
+        )
 
     return formula
 

@@ -120,6 +120,12 @@ ON_FLOATS: Formulas = _ANY_NUMBER | {
     ops.Dequantize: lambda _, x: x,
 }
 
+# The formulas of `ON_FLOATS` that also take halves.
+ON_HALVES = {
+    *(ops.Abs, ops.Neg, ops.Add, ops.Sub, ops.Mul, ops.Maximum, ops.Minimum, ops.Clip),
+    *(ops.LeakyRelu, ops.PRelu, ops.Sigmoid, ops.Silu, ops.HardSigmoid, ops.HardSwish),
+}
+
 ON_INTEGERS: Formulas = _ANY_NUMBER | {
     ops.Div: lambda _, a, b: _truncated_division(a, b)[0],
     ops.FloorDiv: lambda _, a, b: _floored_division(a, b)[0],

@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 from shoal.backends.cpu_acc.codegen.blocks import Block, load, store
 from shoal.backends.cpu_acc.codegen.kernel import Kernel
 from shoal.backends.cpu_acc.codegen.row_access import BufferAccess, row_access
-from shoal.backends.cpu_acc.codegen.values import Value
+from shoal.backends.cpu_acc.codegen.values import F16, F32, Value
 from shoal.backends.cpu_acc.codegen.views import Rearrangement, TensorView, constant_view
 from shoal.graph.ir import DType
 
@@ -54,7 +54,9 @@ class Epilogue:
     def constant(self, numbers: ArrayLike, dtype: DType) -> Operand:
         values = np.asarray(numbers).astype(dtype)
         if (values == values.flat[0]).all():
-            return lambda register: register.kernel.splat(values.flat[0], dtype)
+            return lambda register: register.kernel.splat(
+                values.flat[0], dtype, len(register.block.cells)
+            )
         return self.operand(constant_view(values))
 
     def begin_with(self, stage: Stage) -> None:
@@ -75,6 +77,10 @@ class Epilogue:
         return Register(kernel, block, self.operands)
 
     def finish(self, kernel: Kernel, blocks: Sequence[Block], values: Iterable[Value]) -> None:
+        """Halves fill a register, and stay halves if they are to be stored so."""
+        if self.output.dtype != F16 and len(blocks[0].cells) > kernel.target.lanes:
+            blocks, values = _widened(blocks, values, kernel.target.lanes)
+
         def finished(block: Block, value: Value) -> Value:
             for stage in self.stages:
                 value = stage(self.register(kernel, block), value)
@@ -89,3 +95,15 @@ class Epilogue:
         is_grouped = kernel.target.is_arm and len(blocks) > _GROUP and len(self.stages) > 1
         results = in_groups() if is_grouped else map(finished, blocks, values)
         store(kernel, self.output, blocks, results)
+
+
+def _widened(
+    blocks: Sequence[Block], halves: Iterable[Value], lanes: int
+) -> tuple[list[Block], list[Value]]:
+    parts = [
+        (Block(block.origin, block.cells[at : at + lanes]), value.part(at, lanes).to(F32))
+        for block, value in zip(blocks, halves, strict=True)
+        for at in (0, lanes)
+        if any(block.cells[at : at + lanes])
+    ]
+    return [block for block, _ in parts], [value for _, value in parts]
