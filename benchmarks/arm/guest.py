@@ -21,6 +21,7 @@ sys.path.append(str(Path(__file__).parents[1]))
 from cpu_suite import litert, onnx_runtime
 
 import shoal
+from shoal.backends.cpu_acc.runtime.half_program import FIRST_CHECKS
 from shoal.backends.cpu_acc.runtime.linker import LinkedSchedule
 from shoal.graph.ir import Graph
 
@@ -68,8 +69,12 @@ def perform(runtime: str, model: str, caches: list[int]) -> list[tuple[int, str]
             command(ATTACH, 0, 0)
             shoal.compile(model, ["CpuAcc"], 1).run(arrays)
             command(REPORT)
-    elif runtime == "Shoal":
-        with shoal.compile(model, ["CpuAcc", "CpuRef"], 1) as net:
+    elif runtime.startswith("Shoal"):
+        fp16 = runtime == "Shoal fp16"
+        options = {"CpuAcc": {"fp16": fp16}}
+        with shoal.compile(model, ["CpuAcc", "CpuRef"], 1, backend_options=options) as net:
+            for _ in range(FIRST_CHECKS * fp16):  # these run in float32 too
+                net.run(arrays)
             np.savez("outputs.npz", *trace(lambda: net.run(arrays), caches).values())
             return libraries() + kernels(net.model.graph)
     else:
