@@ -14,9 +14,11 @@ from itertools import cycle
 import numpy as np
 
 from shoal.backends import Backend, Unsupported
+from shoal.backends.conformance.check import TOLERANCE
 from shoal.backends.cpu_acc.codegen.compiler import Function, compile_object
 from shoal.backends.cpu_acc.codegen.steps import Steps
 from shoal.backends.cpu_acc.cpu_features import host_targets
+from shoal.backends.cpu_acc.lowering.halves import candidates
 from shoal.backends.cpu_acc.lowering.lower import lower
 from shoal.backends.cpu_acc.lowering.support import refusal
 from shoal.backends.cpu_acc.targets import TARGETS
@@ -61,7 +63,8 @@ def without_vnni(source):
 class Guarded(Backend):
     id = "Guarded"
 
-    def __init__(self, name):
+    def __init__(self, name, fp16):
+        self.fp16 = fp16
         self.target = self.machine = TARGETS[name]
         if self.target not in host_targets():
             features = tuple(f for f in self.target.features if "vnni" not in f)
@@ -72,7 +75,9 @@ class Guarded(Backend):
         return Unsupported(reason) if reason else True
 
     def compile(self, graph):
-        steps, arguments, *_ = lower(graph, Steps(self.target))
+        steps, arguments, *_ = lower(
+            graph, Steps(self.target), candidates(graph) if self.fp16 else ()
+        )
         adapt = str if self.machine is self.target else without_vnni
         functions = {
             s.source: Function(compile_object(adapt(s.source), self.machine)) for s in steps
@@ -107,10 +112,11 @@ class Guarded(Backend):
 
 if __name__ == "__main__":
     faulthandler.enable()
-    backend, failures = Guarded(sys.argv[1]), 0
+    backend, failures = Guarded(sys.argv[1], "fp16" in sys.argv), 0
     for case in odd_cases(int(sys.argv[3]), int(sys.argv[2])):
+        case = replace(case, number_format="float32") if backend.fp16 else case
         print(case.name, end=" ", flush=True)
-        report = check_backend(backend, [case])
+        report = check_backend(backend, [case], tolerance=0.05 if backend.fp16 else TOLERANCE)
         print("passed" if report else report.failed or report.declined)
         failures += not report
     sys.exit(failures > 0)

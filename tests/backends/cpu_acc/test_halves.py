@@ -79,7 +79,8 @@ def test_kernels_read_and_write_halves(backend, operator):
             continue
         graph, item = among_halves(case.graph), [array.clip(-100, 100) for array in item]
         expected = CpuRef().compile(graph)(*item)
-        if not all(np.abs(array).max() < 1000 for array in expected):
+        constants = [t.value for t in graph.tensors.values() if t.value is not None]
+        if not all(np.abs(array).max(initial=0) < 1000 for array in (*constants, *expected)):
             continue
         assert halved_tensors(graph, graph.nodes) >= {t.name for t in tensors}
         outputs = backend._compile(graph, True, graph.nodes)(*item)

@@ -46,10 +46,19 @@ def test_conformance(target):
 
 @pytest.mark.parametrize("target", sorted(set(GUARDED)))
 def test_odd_shapes_touch_nothing_outside_their_buffers(target):
-    first = 39 * sorted(TARGETS).index(target)
+    run_guarded(target, 39 * sorted(TARGETS).index(target))
+
+
+def test_halves_of_odd_shapes_touch_nothing_outside_their_buffers():
+    if not (target := host_targets()[-1]).converts_halves or target.name == "neon":
+        pytest.skip("this CPU has no halves")
+    run_guarded(target.name, 0, "fp16")
+
+
+def run_guarded(target, first, *options):
     script = [sys.executable, "-P", ROOT / "tests/support/guarded.py", target, str(first), "65"]
-    environment = os.environ | {"PYTHONPATH": str(ROOT / "tests")}
-    done = subprocess.run(script, env=environment, capture_output=True, text=True)
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "tests")])}
+    done = subprocess.run([*script, *options], env=environment, capture_output=True, text=True)
     assert (done.returncode, done.stdout.count("passed")) == (0, 65), done.stdout + done.stderr
 
 
