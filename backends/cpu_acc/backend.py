@@ -6,6 +6,7 @@ from copy import copy
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import NoReturn
 
 import shoal.graph
 from shoal.backends import compiler
@@ -15,11 +16,13 @@ from shoal.backends.cpu_acc.codegen.compiler import LLVM_VERSION, function_key
 from shoal.backends.cpu_acc.codegen.steps import Steps
 from shoal.backends.cpu_acc.cores import Team, choose_teams
 from shoal.backends.cpu_acc.cpu_features import host_targets
+from shoal.backends.cpu_acc.lowering.halves import candidates
 from shoal.backends.cpu_acc.lowering.lower import lower
 from shoal.backends.cpu_acc.lowering.support import refusal
 from shoal.backends.cpu_acc.runtime import task_runner
 from shoal.backends.cpu_acc.runtime.big_little import SLOWNESS, BigLittleProgram, has_room_for_two
 from shoal.backends.cpu_acc.runtime.code_cache import CodeCache
+from shoal.backends.cpu_acc.runtime.half_program import HalfProgram
 from shoal.backends.cpu_acc.runtime.linker import LinkedSchedule
 from shoal.backends.cpu_acc.runtime.program import NativeProgram
 from shoal.backends.cpu_acc.runtime.thread_pool import ThreadPool
@@ -32,7 +35,7 @@ _GRAPH_CODE = Path(shoal.graph.__file__).parent
 
 
 class CpuAcc(Backend):
-    """`target` forces a lower instruction set. `fp16` multiplies in halves where the CPU can."""
+    """`target` forces a lower instruction set. `fp16` works in halves where that is safe."""
 
     id = "CpuAcc"
     device_type = "cpu"
@@ -69,7 +72,10 @@ class CpuAcc(Backend):
         return Unsupported(reason) if reason else True
 
     def compile(self, graph: Graph) -> Program:
-        program = self._compile(graph, winograd=True)
+        exact = self._compile(graph, winograd=True)
+        program: Program = exact
+        if halves := self._halves(graph):
+            program = HalfProgram(graph, halves, exact, partial(self._compile, graph, True))
         if not self._littles:
             return program
         own, borrowing = self._littles
@@ -86,26 +92,33 @@ class CpuAcc(Backend):
         for little in self._littles:
             little.close()
 
-    def build(self, graph: Graph, winograd: bool) -> Schedule:
+    def build(self, graph: Graph, winograd: bool, halves: Sequence[Node] = ()) -> Schedule:
         """Compiles into the cache, and loads nothing, so the target may be another CPU's."""
-        lowered = lower(graph, Steps(self.target, self.fp16, winograd))
+        lowered = lower(graph, Steps(self.target, winograd), set(halves))
         schedule, constants = make_schedule(lowered, len(graph.inputs), self.target)
         sources = [step.source for step in lowered.steps] + task_runner.sources(self.target)
         self._cache.add_functions(sources, self.threads)
         for key, constant in zip(schedule.constants, constants, strict=True):
             self._cache.add_constant(key, constant)
-        self._cache.disk.put(self._key(graph, winograd), schedule.pack())
+        self._cache.disk.put(self._key(graph, winograd, halves), schedule.pack())
         return schedule
 
     def cache_keys(self, graph: Graph) -> list[str]:
-        key = self._key(graph, winograd=True)
+        keys = {self._key(graph, True, halves) for halves in ((), self._halves(graph))}
+        own = [part for key in sorted(keys) for part in self._parts(key)]
+        littles = self._littles[0].cache_keys(graph) if self._littles else []
+        return list(dict.fromkeys(own + littles))
+
+    def _halves(self, graph: Graph) -> list[Node]:
+        return candidates(graph) if self.fp16 else []
+
+    def _parts(self, key: str) -> list[str]:
         if (packed := self.disk_cache.get(key)) is None:
             return []
         schedule = Schedule.unpack(packed)
         kernels = {call.function for chain, *_ in schedule.chains for call in chain}
         runner = (function_key(source, self.target) for source in task_runner.sources(self.target))
-        littles = self._littles[0].cache_keys(graph) if self._littles else []
-        return [*kernels, *runner, key, *littles, *schedule.constants]
+        return [*kernels, *runner, key, *schedule.constants]
 
     def _work_as(self, team: Team) -> None:
         self._team, self.target = team, replace(self.target, core=team.core)
@@ -113,20 +126,26 @@ class CpuAcc(Backend):
         code = source_hash(Path(__file__).parent, Path(compiler.__file__).parent, _GRAPH_CODE)
         self.code_kind = f"{code} {LLVM_VERSION} {self.target} {team.core.cache_bytes} {self.fp16}"
 
-    def _compile(self, graph: Graph, winograd: bool) -> NativeProgram:
+    def _compile(self, graph: Graph, winograd: bool, halves: Sequence[Node] = ()) -> NativeProgram:
         try:
-            linked = self._link(graph, winograd)
+            linked = self._link(graph, winograd, halves)
             self._pool = self._pool or ThreadPool(self._team, self._cache)
-            direct = partial(self._compile, graph, winograd=False)
+            direct = _overflowed if halves else partial(self._compile, graph, winograd=False)
             return NativeProgram(linked, self._pool, direct)
         finally:
             self._cache.release()
 
-    def _link(self, graph: Graph, winograd: bool) -> LinkedSchedule:
-        if (packed := self._cache.disk.get(self._key(graph, winograd))) is not None:
+    def _link(self, graph: Graph, winograd: bool, halves: Sequence[Node]) -> LinkedSchedule:
+        if (packed := self._cache.disk.get(self._key(graph, winograd, halves))) is not None:
             with suppress(KeyError):  # a part has left the cache
                 return LinkedSchedule(Schedule.unpack(packed), self._cache)
-        return LinkedSchedule(self.build(graph, winograd), self._cache)
+        return LinkedSchedule(self.build(graph, winograd, halves), self._cache)
 
-    def _key(self, graph: Graph, winograd: bool) -> str:
-        return f"{self.code_kind} {winograd} {fingerprint(graph)}"
+    def _key(self, graph: Graph, winograd: bool, halves: Sequence[Node]) -> str:
+        positions = {node: at for at, node in enumerate(graph.nodes)}
+        mask = sum(1 << positions[node] for node in halves)
+        return f"{self.code_kind} {winograd} {mask:x} {fingerprint(graph)}"
+
+
+def _overflowed() -> NoReturn:
+    raise OverflowError("a value is beyond the range of half precision")

@@ -16,7 +16,16 @@ from shoal.backends.cpu_acc.codegen.blocks import Position, address
 from shoal.backends.cpu_acc.codegen.kernel import Extent, Kernel
 from shoal.backends.cpu_acc.codegen.memory import Pointer
 from shoal.backends.cpu_acc.codegen.steps import Steps
-from shoal.backends.cpu_acc.codegen.values import F32, I32, U8, Index, least, offset_of, unravel
+from shoal.backends.cpu_acc.codegen.values import (
+    F16,
+    F32,
+    I32,
+    U8,
+    Index,
+    least,
+    offset_of,
+    unravel,
+)
 from shoal.backends.cpu_acc.codegen.views import TensorView
 from shoal.backends.cpu_acc.kernels.accumulation import Prefetch, Sums, Walk, pack
 from shoal.backends.cpu_acc.kernels.axes import Axes
@@ -33,7 +42,8 @@ from shoal.backends.cpu_acc.kernels.tiling import (
 from shoal.backends.cpu_acc.targets import AMPLE_CACHE, Target
 
 _LARGEST_PANEL = 160 << 10  # bytes: the second cache holds it, the next one, and a band's data
-_LONGEST_SUM = 1 << 15  # of floats in one register, before it drifts by about 1e-4
+# Of floats in one register, before it drifts by about 1e-4, or in halves by about 3e-3.
+_LONGEST_SUM = {F32: 1 << 15, F16: 1 << 9}
 
 
 class _Band(NamedTuple):
@@ -103,7 +113,7 @@ class Gemm:
 
     @cached_property
     def is_long(self) -> bool:
-        return self.madd.sums == F32 and self.sizes.runs * self.sizes.run > _LONGEST_SUM
+        return self.sizes.runs * self.sizes.run > _LONGEST_SUM.get(self.madd.sums, math.inf)
 
     @cached_property
     def slices(self) -> tuple[list[tuple[int, int]], Walk]:

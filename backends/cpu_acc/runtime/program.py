@@ -24,7 +24,7 @@ class NativeProgram:
         self, linked: LinkedSchedule, pool: ThreadPool, direct: Callable[[], "NativeProgram"]
     ) -> None:
         schedule = linked.schedule
-        if schedule.has_winograd:  # it keeps the graph alive
+        if schedule.may_overflow:  # it keeps the graph alive
             self._direct = cache(direct)
         cycles = sum(call.cycles for calls, *_ in schedule.chains for call in calls)
         self._shares = pool.team.shares_items and pool.threads > 1 and cycles > _WORTH_SHARING

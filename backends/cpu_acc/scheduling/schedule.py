@@ -44,7 +44,7 @@ class Schedule(NamedTuple):
     input_bytes: Sequence[int]
     outputs: Sequence[tuple[Sequence[int], str]]  # shapes and types
     flushes: bool
-    has_winograd: bool
+    may_overflow: bool
 
     def pack(self) -> bytes:
         return bytes(msgpack.packb(self))
@@ -59,7 +59,7 @@ class Schedule(NamedTuple):
 
 def make_schedule(lowered: Lowered, inputs: int, target: Target) -> tuple[Schedule, list[Array]]:
     """Also the constants, in the order of the schedule's keys."""
-    steps, arguments, flushes, has_winograd = lowered
+    steps, arguments, flushes, may_overflow = lowered
     chains = find_chains(steps, target.core.cache_bytes)
     offsets, arena_bytes = plan_arena(_lifetimes(steps, chains), ALIGNMENT)
     constants, addresses = _place_constants(steps)
@@ -93,7 +93,7 @@ def make_schedule(lowered: Lowered, inputs: int, target: Target) -> tuple[Schedu
         [buffer.array.nbytes for buffer in arguments[:inputs]],
         [(buffer.array.shape, buffer.array.dtype.name) for buffer in arguments[inputs:]],
         flushes,
-        has_winograd,
+        may_overflow,
     )
     return result, constants
 
