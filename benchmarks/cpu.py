@@ -23,7 +23,9 @@ from cpu_suite import SUITE, before_ranking, check, model_path, peers, random_in
 
 import shoal
 from shoal.backends.cpu_acc import CpuAcc
+from shoal.backends.cpu_acc.codegen.values import F32
 from shoal.backends.cpu_acc.kernels import multiply_add
+from shoal.backends.cpu_acc.kernels.dynamic_range import integer_convs
 from shoal.graph.ir import Graph
 from shoal.graph.ops import DynamicDense, Product
 from shoal.graph.shapes.binding import bind
@@ -52,7 +54,9 @@ def interleaved(calls: Mapping[str, Callable[[], object]], seconds: float) -> di
 
 def seconds_at_peak(graph: Graph, peaks: Mapping[bool, float]) -> float:
     products = [node for node in graph.nodes if isinstance(node.op, Product | DynamicDense)]
-    return sum(operations(node) / peaks[node.inputs[0].dtype.kind == "f"] for node in products)
+    in_bytes = integer_convs(graph, CpuAcc().target)
+    floats = {node for node in products if node.inputs[0].dtype.kind == "f"} - in_bytes.keys()
+    return sum(operations(node) / peaks[node in floats] for node in products)
 
 
 def live_bytes(graph: Graph) -> int:
@@ -118,7 +122,7 @@ def main() -> None:
     parser.add_argument("--json", type=Path)
     options = parser.parse_args()
     target = CpuAcc().target
-    kinds = {True: multiply_add.for_floats(target, False), False: multiply_add.for_bytes(target, 2)}
+    kinds = {True: multiply_add.for_floats(target, F32), False: multiply_add.for_bytes(target, 2)}
     peaks = {is_float: operations_a_second(target, kind) for is_float, kind in kinds.items()}
     cpu = "".join(re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[:1])
     print(
