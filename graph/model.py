@@ -20,6 +20,7 @@ class Metadata:
     # Both by the name of the output tensor.
     labels: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     output_names: Mapping[str, str] = field(default_factory=dict)
+    properties: Mapping[str, str] = field(default_factory=dict)  # ONNX's `metadata_props`
 
 
 @dataclass(frozen=True)

@@ -24,10 +24,12 @@ from shoal.graph.limits import TENSOR_BYTES
 from shoal.graph.model import Model
 from shoal.graph.shapes.binding import bind
 from shoal.graph.work import ASSUMED_SIZE
+from shoal.jobs.families.recognition import describe
 from shoal.jobs.options import JobOptions
-from shoal.jobs.postprocess.task_choice import TaskChooser
-from shoal.jobs.preprocess.feed import Feed, choose_feed
-from shoal.jobs.sources.inputs import Inputs, find_inputs
+from shoal.jobs.preprocess.preprocessor import Preprocessor
+from shoal.jobs.preprocessor_choice import choose_preprocessor
+from shoal.jobs.sources.inputs import Inputs, are_arrays, find_inputs
+from shoal.jobs.task_choice import TaskChooser
 
 MOST_RANDOM, MOST_REAL = 16, 256  # items
 MOST_BYTES = 64 << 20
@@ -39,7 +41,7 @@ class Workload:
     items: list[Sequence[Array]]
     # The same items as a job would send them, if they are photos, and what decodes one.
     encoded: Sequence[Any] = ()
-    decode: Feed | None = None
+    decode: Preprocessor | None = None
     inputs: Inputs | None = None  # if they are real
 
     def files(self, where: NetworkOptions) -> Iterator[FileName]:
@@ -85,10 +87,13 @@ def _real(model: Model, input_options: InputOptions) -> Workload:
     )
     names = [os.fspath(name) for name in given]
     options, remarks = JobOptions(mean=input_options.mean, std=input_options.std), list[str]()
-    inputs = find_inputs(names, any_file=False, own=(), notify=remarks.append)
-    classifier = TaskChooser(model, options, remarks.append).scores is not None
-    feed = choose_feed(model, inputs, options, classifier=classifier, notify=remarks.append)
-    hooks = Hooks(feed.check, feed)
+    described = describe(model, options, arrays=are_arrays(names))
+    inputs = find_inputs(names, any_file=described.text is not None, own=(), notify=remarks.append)
+    classifier = TaskChooser(model, described, options, remarks.append).scores is not None
+    preprocessor = choose_preprocessor(
+        model, described, inputs, options, classifier=classifier, notify=remarks.append
+    )
+    hooks = Hooks(preprocessor.check, preprocessor)
     encoded, items, room = [], list[Sequence[Array]](), MOST_BYTES
     for item in islice(inputs, MOST_REAL):
         try:
@@ -101,7 +106,7 @@ def _real(model: Model, input_options: InputOptions) -> Workload:
         if (room := room - size_of(items[-1]) - size_of(encoded[-1])) <= 0:
             break
     if inputs.has_files:
-        return Workload(model, items, encoded, feed, inputs)
+        return Workload(model, items, encoded, preprocessor, inputs)
     return Workload(model, items, inputs=inputs)
 
 

@@ -1,6 +1,7 @@
 """Batch jobs, for `shoal run`. `job` ties the folders together.
 
 Items go from `sources` through `preprocess`, the network and `postprocess` to `sinks`.
+What `families` knows of a model and the options decide the two steps around the network.
 """
 
 from shoal.jobs.evaluation.truth import Accuracy

@@ -26,19 +26,21 @@ from shoal.destinations import check_distinct, check_inputs_survive, check_writa
 from shoal.graph.errors import InputError, ItemError, ShoalError
 from shoal.graph.model import Model
 from shoal.jobs.evaluation.truth import Truth
+from shoal.jobs.families.description import Description
+from shoal.jobs.families.recognition import describe
 from shoal.jobs.options import FileName, JobOptions
-from shoal.jobs.postprocess.task_choice import TaskChooser
 from shoal.jobs.postprocess.tasks import Answer, Classify, Raw
-from shoal.jobs.preprocess.feed import choose_feed
+from shoal.jobs.preprocessor_choice import choose_preprocessor
 from shoal.jobs.reporter import new_status, reporting
-from shoal.jobs.settings import Settings
+from shoal.jobs.settings import FAMILY, Settings
 from shoal.jobs.sinks.paths import Paths
-from shoal.jobs.sinks.record import Entry
+from shoal.jobs.sinks.record import Entry, Record
 from shoal.jobs.sinks.results import Results, State
 from shoal.jobs.sinks.saver import Saver
-from shoal.jobs.sources.inputs import find_inputs
+from shoal.jobs.sources.inputs import are_arrays, find_inputs
 from shoal.jobs.sources.items import Id, Item
 from shoal.jobs.summary import Progress, Summary
+from shoal.jobs.task_choice import TaskChooser
 from shoal.scheduler.plan import Route
 from shoal.scheduler.stats import Stats
 from shoal.trace import tracing
@@ -92,7 +94,7 @@ def run_job(
         backends, address, in_process, plugin_dirs, priority=priority, fp16=chosen.fp16
     )
     notices = Notices(notify)
-    job = Job(as_model(model), inputs, paths, chosen, notices.add)
+    job = Job(as_model(model), inputs, paths, chosen, notices.add, resumes=not overwrite)
     check_inputs_survive(
         chain(paths.files(), [trace]),
         chain([truth, chosen.labels], network_files(job.model, plugin_dirs), job.files()),
@@ -165,23 +167,31 @@ class Job:
         paths: Paths,
         options: JobOptions,
         notify: Notify,
+        *,
+        resumes: bool,
     ) -> None:
         self.model, self.notify = model, notify
         given = [inputs] if isinstance(inputs, str | os.PathLike) else inputs
-        self.inputs = find_inputs(
-            [os.fspath(name) for name in given],
-            any_file=options.preprocess is not None,
-            own=paths.own(),
-            notify=notify,
-        )
-        self._tasks = TaskChooser(model, options, notify)
+        names = [os.fspath(name) for name in given]
+        described = describe(model, options, arrays=are_arrays(names))
+        if described.family and not options.decoder and resumes and _predates_families(paths):
+            notify(
+                f"ignoring {described.origin}, as the job did when it began; --overwrite uses it"
+            )
+            described = Description()
+        any_file = options.preprocess is not None or described.text is not None
+        self.inputs = find_inputs(names, any_file=any_file, own=paths.own(), notify=notify)
+        self._tasks = TaskChooser(model, described, options, notify)
         classifier = self._tasks.scores is not None
-        self.feed = choose_feed(model, self.inputs, options, classifier=classifier, notify=notify)
+        self.preprocessor = choose_preprocessor(
+            model, described, self.inputs, options, classifier=classifier, notify=notify
+        )
         self.task = self._tasks.task(paths.suffix)
         self.settings = Settings(
             model,
+            described.family,
             self.inputs,
-            self.feed,
+            self.preprocessor,
             self.task,
             paths.results.parent,
             notify,
@@ -201,6 +211,14 @@ class Job:
         else:
             raise InputError("--truth scores classifiers: models with one vector of scores")
         return Truth(path, self.inputs, labels, self.notify)
+
+
+def _predates_families(paths: Paths) -> bool:
+    """Whether the job was begun by a version of Shoal that read no model's description."""
+    if not (paths.results.exists() and paths.record.exists()):
+        return False
+    with closing(Record(paths.record, overwrite=False)) as record:
+        return not record.is_blank and FAMILY not in record.settings()
 
 
 class Run:
@@ -253,7 +271,7 @@ class Run:
                 answers = network.map(
                     self._read(),
                     errors="return",
-                    preprocess=job.feed,
+                    preprocess=job.preprocessor,
                     postprocess=job.task,
                     hook_timeout=hook_timeout,
                     with_routes=True,

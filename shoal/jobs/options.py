@@ -13,19 +13,25 @@ from shoal.graph.errors import InputError
 from shoal.jobs.hook_files import HookFiles
 
 FileName = str | os.PathLike[str]
-TaskName = Literal["auto", "classify", "detect", "segment", "raw"]
+TaskName = Literal["auto", "classify", "detect", "segment", "pose", "obb", "embed", "raw"]
+DecoderName = Literal["yolov5", "yolov8", "end2end", "rtdetr", "yolox", "none"]
 Resize = Literal["crop", "stretch", "letterbox"]
 
 PHOTO_OPTIONS = ("mean", "std", "bgr", "resize", "crop_fraction")
+BOX_OPTIONS = ("iou", "classes", "max_boxes")
 
 
 @dataclass(frozen=True)
 class JobOptions:
     task: TaskName = "auto"
+    decoder: DecoderName | None = None
     top_k: int | None = None
     labels: FileName | None = None
     softmax: bool = False
     min_score: float | None = None
+    iou: float | None = None
+    classes: str | int | Sequence[str | int] | None = None  # names or numbers
+    max_boxes: int | None = None
     output: str | Sequence[str] = ()
     fp16: bool = False
 
@@ -44,7 +50,12 @@ class JobOptions:
             raise InputError(f"--task must be one of {', '.join(get_args(TaskName))}")
         if self.resize not in (None, *get_args(Resize)):
             raise InputError(f"--resize must be one of {', '.join(get_args(Resize))}")
+        if self.decoder not in (None, *get_args(DecoderName)):
+            raise InputError(f"--decoder must be one of {', '.join(get_args(DecoderName))}")
         check_count(self.top_k, "--top-k")
+        check_count(self.max_boxes, "--max-boxes")
+        if self.iou is not None and not 0 <= self.iou <= 1:
+            raise InputError(f"--iou must be from 0 to 1, not {self.iou}")
         if self.crop_fraction is not None and not 0 < self.crop_fraction <= 1:
             raise InputError(f"--crop-fraction must be in (0, 1], not {self.crop_fraction}")
         if self.min_score is not None and not math.isfinite(self.min_score):

@@ -9,8 +9,11 @@ from typing import Any
 
 from shoal.graph.errors import InputError
 from shoal.graph.model import Model
-from shoal.jobs.postprocess.tasks import Classify, Detect, HookTask, Raw, Segment, Task
-from shoal.jobs.preprocess.feed import Feed
+from shoal.jobs.postprocess.detection.task import Detect
+from shoal.jobs.postprocess.embedding import Embed
+from shoal.jobs.postprocess.tasks import Classify, HookTask, Raw, Segment, Task
+from shoal.jobs.preprocess.preprocessor import Preprocessor
+from shoal.jobs.preprocess.resize import Fit
 from shoal.jobs.sources.inputs import Inputs
 from shoal.jobs.sources.items import Id
 from shoal.wording import Notify
@@ -18,6 +21,8 @@ from shoal.wording import Notify
 START_OVER = "use --overwrite to start over, or choose other results"
 PREFIXES = "id prefixes"
 FINGERPRINTS = "fingerprints"
+MODEL = "the model"
+FAMILY = "--decoder"
 
 
 class Settings:
@@ -26,8 +31,9 @@ class Settings:
     def __init__(
         self,
         model: Model,
+        family: str | None,
         inputs: Inputs,
-        feed: Feed,
+        preprocessor: Preprocessor,
         task: Task,
         folder: Path,
         notify: Notify,
@@ -37,14 +43,21 @@ class Settings:
         """Inputs are named from the results' `folder`, so that the two can move together."""
         self._notify = notify
         postprocess = task.hook if isinstance(task, HookTask) else None
-        hooks = {"--preprocess": feed.hook, "--postprocess": postprocess}
+        hooks = {"--preprocess": preprocessor.hook, "--postprocess": postprocess}
         self.hooks = {flag: hook for flag, hook in hooks.items() if hook}
         self._fingerprints = {flag: [hook.fingerprint()] for flag, hook in self.hooks.items()}
         self._prefixes = {
             os.path.relpath(origin, folder): prefix for origin, prefix in inputs.origins.items()
         }
         self._new_prefixes: list[tuple[str, str]] = []  # each with the old one before it
-        self._compared = {"INPUT": sorted(self._prefixes), **_describe(model, feed, task)}
+        self._compared = {
+            "INPUT": sorted(self._prefixes),
+            MODEL: f"sha256 {model.sha256}",
+            "the signature": model.signature,
+            FAMILY: family,
+            **_of_preprocessor(preprocessor),
+            **_of_task(task),
+        }
         if fp16:
             self._compared["--fp16"] = True
 
@@ -55,6 +68,8 @@ class Settings:
     def take_over(self, before: Mapping[str, Any], results: Path, *, keep_rows: bool) -> None:
         """Goes on from the settings of an earlier run, or refuses if they are another job's."""
         now = self._compared
+        if FAMILY not in before and now[FAMILY] is None:
+            del now[FAMILY]  # its absence marks a job that predates families, for later runs too
         names = [name for name in {**now, **before} if name not in (PREFIXES, FINGERPRINTS)]
         found = {
             name: f"{name} was {_show(before.get(name))}, now {_show(now.get(name))}"
@@ -66,8 +81,8 @@ class Settings:
         hooks = [flag for flag in self.hooks if before.get(flag)]
         for flag in hooks:
             self._compare_hook(flag, before.get(FINGERPRINTS, {}).get(flag), found)
-        if "the model" in found:  # the rest follows from it
-            found = {"the model": found["the model"]}
+        if MODEL in found:  # the rest follows from it
+            found = {MODEL: found[MODEL]}
         may_keep = found.keys() <= {"INPUT", *hooks}
         if found and not (keep_rows and may_keep):
             keep = "if its good rows still hold, --keep-rows goes on from them; otherwise "
@@ -122,22 +137,27 @@ class Settings:
         return found
 
 
-def _describe(model: Model, feed: Feed, task: Task) -> dict[str, Any]:
-    settings: dict[str, Any] = {
-        "the model": f"sha256 {model.sha256}",
-        "the signature": model.signature,
-        "--task": task.name,
-        "--preprocess": feed.hook and feed.hook.description,
-    }
-    if feed.fit and feed.normalize:
+def _of_preprocessor(preprocessor: Preprocessor) -> dict[str, Any]:
+    resizer, normalize, hook = preprocessor.resizer, preprocessor.normalize, preprocessor.hook
+    settings: dict[str, Any] = {"--preprocess": hook and hook.description}
+    if isinstance(resizer, Fit):
         settings |= {
-            "--resize": feed.fit.resize,
-            "--crop-fraction": feed.fit.crop_fraction,
-            "cropping photos of the model's size": feed.fit.crop_exact,
-            "--mean": list(feed.normalize.mean),
-            "--std": list(feed.normalize.std),
-            "--bgr": feed.normalize.bgr,
+            "--resize": resizer.resize,
+            "--crop-fraction": resizer.crop_fraction,
+            "cropping photos of the model's size": resizer.crop_exact,
         }
+    elif resizer:
+        settings["--resize"] = str(resizer)
+    if normalize:
+        mean, std = list(normalize.mean), list(normalize.std)
+        settings |= {"--mean": mean, "--std": std, "--bgr": normalize.bgr}
+    if preprocessor.encoder:
+        settings["the text that is read"] = str(preprocessor.encoder)
+    return settings
+
+
+def _of_task(task: Task) -> dict[str, Any]:
+    settings: dict[str, Any] = {"--task": task.name}
     match task:
         case Raw(tensors) | HookTask(tensors):
             settings["--output"] = [tensor.name for tensor in tensors]
@@ -146,9 +166,16 @@ def _describe(model: Model, feed: Feed, task: Task) -> dict[str, Any]:
     if isinstance(task, HookTask):
         settings["--postprocess"] = task.hook.description
     if isinstance(task, Classify):
-        settings |= {"--top-k": task.top_k, "--softmax": task.softmax}
-    if isinstance(task, Detect | Segment):
+        settings |= {"--top-k": task.top_k, "--softmax": task.activation == "softmax"}
+        settings["a sigmoid"] = task.activation == "sigmoid" or None
+    if isinstance(task, Segment):
         settings["--min-score"] = task.min_score
+    if isinstance(task, Detect):
+        min_score, iou, max_boxes, _ = task.thresholds
+        settings |= {"--min-score": min_score, "--iou": iou, "--max-boxes": max_boxes}
+        settings["--classes"] = None if task.classes is None else list(task.classes)
+    if isinstance(task, Embed):
+        settings["the embedding"] = str(task)
     if isinstance(task, Classify | Detect | Segment) and any(task.labels):
         digest = hashlib.sha256(json.dumps(task.labels).encode()).hexdigest()
         settings["--labels"] = f"sha256 {digest}"

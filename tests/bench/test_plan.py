@@ -24,7 +24,7 @@ AWKWARD = r'<b>"\N]&amp;[red]'
 
 
 def plan(capsys, monkeypatch, model, *arguments):
-    monkeypatch.setattr(shoal, "load", lambda path: model, raising=False)
+    monkeypatch.setattr("shoal.api.arguments.load", lambda path: model)
     return command(capsys, "plan", "made.tflite", *arguments)
 
 

@@ -57,7 +57,7 @@ def test_an_unreadable_photo_costs_one_row_and_status_3(capsys):
         ("absent.tflite", "in", (), "absent.tflite"),
         ("cut.tflite", "in", (), "cut.tflite"),
         ("in/a.png", "in", (), "a.png"),
-        ("in", "in", (), "directory"),
+        ("in", "in", (), "holds no .onnx or .tflite file"),
         (demo.MODEL, "in", ("--backends", "CpuAc", "--in-process"), "CpuAcc"),
         (demo.MODEL, "wide.npy", (), "must have shape [1, 8, 8, 1], not [9, 9, 1]"),
         (demo.MODEL, "in", ("--labels", "absent.txt"), "absent.txt"),

@@ -10,7 +10,8 @@ from PIL import Image
 from shoal import InputError
 from shoal.graph.ir import Tensor
 from shoal.graph.quantization import Quantization
-from shoal.jobs.postprocess.tasks import Detect
+from shoal.jobs.postprocess.detection.decoder import PostProcessDecoder
+from shoal.jobs.postprocess.detection.task import Detect, Thresholds
 
 from support.jobs import digit_job, echo, encoded, job, rows, save_digits, write
 
@@ -86,7 +87,7 @@ def test_a_detectors_nan_is_an_error_and_not_an_empty_photo(name):
     tensors = [Tensor(name, shape, np.dtype(np.float32)) for name, shape in shapes.items()]
     outputs[name].flat[0] = np.nan
     with pytest.raises(InputError, match="NaN"):
-        Detect(*tensors, labels=(), min_score=0.5)(outputs, None)
+        Detect(PostProcessDecoder(*tensors, 1), (), Thresholds(), input_size=(1, 1))(outputs, None)
 
 
 def test_csv_has_a_line_for_each_item_and_text_stays_text():
@@ -155,7 +156,7 @@ def test_a_warning_comes_before_huge_json_is_written():
         ("out.txt", {}, "must be a .jsonl, .csv or .npz file"),
         ("out.csv", {"task": "raw"}, "raw tensors do not fit a .csv"),
         ("out.npz", {"top_k": 1}, "a .npz file holds raw tensors"),
-        ("out.jsonl", {"task": "detect"}, "needs --postprocess"),
+        ("out.jsonl", {"task": "detect"}, "needs --decoder or --postprocess"),
         ("out.jsonl", {"task": "segment"}, "a mask needs one picture"),
         ("out.jsonl", {"min_score": 0.5}, "--min-score does not apply"),
         ("out.jsonl", {"top_k": 0}, "at least 1"),

@@ -12,7 +12,7 @@ from shoal.graph.errors import MISFITS, ModelError
 from shoal.graph.importers.onnx.conversion import convert
 from shoal.graph.importers.onnx.external import embed_external_data
 from shoal.graph.importers.onnx.upgrade import upgraded
-from shoal.graph.model import Model
+from shoal.graph.model import Metadata, Model
 
 
 def read_onnx(data: bytes, name: str, path: Path | None = None) -> Model:
@@ -26,8 +26,9 @@ def read_onnx(data: bytes, name: str, path: Path | None = None) -> Model:
     try:
         if files := embed_external_data(proto, path):
             data = proto.SerializeToString()
+        metadata = Metadata(properties={entry.key: entry.value for entry in proto.metadata_props})
         proto = upgraded(proto)
         operators = tuple(str(node.op_type) for node in proto.graph.node)
-        return Model(name, "onnx", data, convert(proto), operators, files=files)
+        return Model(name, "onnx", data, convert(proto), operators, metadata, files=files)
     except MISFITS as error:
         raise ModelError(f"the ONNX file is damaged: {error}") from error

@@ -46,6 +46,7 @@ def command(
     from dataclasses import asdict, replace
 
     import shoal
+    from shoal.api.arguments import as_model
     from shoal.bench.options import BenchOptions
     from shoal.bench.workload import make_workload
     from shoal.cli.documents import check_outputs, only_files, write_json
@@ -55,7 +56,7 @@ def command(
     has_tables = check_outputs([json])
     flags["in_process"] |= flags["address"] is None
     chosen = BenchOptions(**flags)
-    workload = make_workload(shoal.load(model), chosen, may_guess=True)
+    workload = make_workload(as_model(model), chosen, may_guess=True)
     check_inputs_survive(only_files([json]), workload.files(chosen))
     found = []
     for comparison in compare(replace(workload, items=workload.items[:items]), chosen, tolerance):

@@ -24,7 +24,7 @@ def command(model: Path, json: str | None, picture: Path | None, shape: Any, **w
     """
     from dataclasses import asdict
 
-    import shoal
+    from shoal.api.arguments import as_model
     from shoal.api.opening import NetworkOptions
     from shoal.bench.options import InputOptions
     from shoal.cli.documents import check_outputs, only_files, write_json
@@ -36,7 +36,7 @@ def command(model: Path, json: str | None, picture: Path | None, shape: Any, **w
     has_tables = check_outputs([json, picture])
     if picture:
         check_picture(picture)
-    loaded = shoal.load(model)
+    loaded = as_model(model)
     check_inputs_survive(only_files([json, picture]), network_files(loaded, where["plugin_dirs"]))
     found = outline(loaded, NetworkOptions(**where), InputOptions(shape=shape))
     if json:

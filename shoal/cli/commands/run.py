@@ -14,20 +14,44 @@ from shoal.cli.status import Status
 )
 @click.option(
     "--task",
-    type=click.Choice(["auto", "classify", "detect", "segment", "raw"]),
+    type=click.Choice(["auto", "classify", "detect", "segment", "pose", "obb", "embed", "raw"]),
     default="auto",
-    help="What a row holds.  [default: auto, by the model's outputs]",
+    help="What a row holds.  [default: auto, the model's own]",
+)
+@click.option(
+    "--decoder",
+    type=click.Choice(["yolov5", "yolov8", "end2end", "rtdetr", "yolox", "none"]),
+    help="How to feed and read a detector that does not say; none ignores what a model says.",
 )
 @click.option("--top-k", type=int, metavar="K", help="Give each item's best K classes.")
 @click.option("--labels", metavar="FILE", help="Names of the classes.  [default: the model's]")
 @click.option("--truth", metavar="FILE", help="Report accuracy against this table of classes.")
 @click.option("--softmax", is_flag=True, help="Turn the scores into probabilities.")
-@click.option("--min-score", type=float, metavar="S", help="Drop weaker boxes.  [default: 0.5]")
+@click.option(
+    "--min-score",
+    type=float,
+    metavar="S",
+    help="Drop weaker boxes.  [default: the family's, or 0.5]",
+)
+@click.option(
+    "--iou",
+    type=float,
+    metavar="F",
+    help="Drop a box that overlaps a better one by more.  [default: the family's]",
+)
+@click.option("--classes", metavar="A,B", help="Keep only the boxes of these names or numbers.")
+@click.option(
+    "--max-boxes",
+    type=int,
+    metavar="N",
+    help="Keep each photo's best N boxes.  [default: the family's]",
+)
 @click.option("--output", metavar="NAME", multiple=True, help="Use only this output of the model.")
 @click.option(
     "--resize",
     type=click.Choice(["crop", "stretch", "letterbox"]),
-    help="How photos get the model's size.  [default: crop for a classifier, else stretch]",
+    help="How photos get the model's size.  "
+    "[default: the family's; or crop for a classifier, else stretch]",
 )
 @click.option(
     "--crop-fraction", type=float, metavar="F", help="What a crop keeps.  [default: 0.875]"
@@ -70,10 +94,13 @@ from shoal.cli.status import Status
 @options.in_process
 @options.plugin_dirs
 def command(detach: bool, **flags: Any) -> Status:
-    """Run a model over photos or arrays, as a job that resumes.
+    """Run a model over photos, text or arrays, as a job that resumes.
+
+    MODEL is a .tflite or .onnx file, a Hugging Face or timm folder, or hf:OWNER/NAME to download.
 
     An INPUT is a folder, a photo, a quoted glob, a .txt list of files, or a .npy or .npz file
-    whose axis 0 is items. Run the same command again to continue, or to pick up new files.
+    whose axis 0 is items. For a text model, each line of a .txt file is an item. Run the same
+    command again to continue, or to pick up new files.
 
     Exit status: 0 all done, 1 the job failed, 2 bad usage, 3 some items failed, 130 interrupted.
     """

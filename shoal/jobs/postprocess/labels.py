@@ -1,12 +1,13 @@
 """The names of a model's classes."""
 
 from collections.abc import Sequence
+from numbers import Integral
 from pathlib import Path
 
 from shoal.graph.errors import InputError
 from shoal.jobs.postprocess.label_files import Numbered, parse_labels
 from shoal.jobs.text import read_text
-from shoal.wording import Notify, count
+from shoal.wording import Notify, count, listing
 
 Labels = tuple[str | None, ...]  # one for each class; None where it has no name
 
@@ -60,3 +61,26 @@ def fit_labels(
             f"{origin} has {count(len(names), 'label')}, but the model has {classes:,} classes"
         )
     return tuple(names)
+
+
+def choose_classes(given: str | int | Sequence[str | int], labels: Labels) -> tuple[int, ...]:
+    """The classes that --classes names: by label, in any case, or else by number."""
+    by_name: dict[str, list[int]] = {}
+    for index, label in enumerate(labels):
+        if label:
+            by_name.setdefault(label.strip().casefold(), []).append(index)
+    if isinstance(given, str):  # a label may itself hold a comma
+        given = [given] if given.strip().casefold() in by_name else given.split(",")
+    chosen: set[int] = set()
+    for entry in given if isinstance(given, Sequence) else [given]:
+        name = str(entry).strip().casefold()
+        if name in by_name and not isinstance(entry, Integral):
+            chosen.update(by_name[name])
+        elif name.isdecimal() and int(name) < (len(labels) or MAX_CLASSES):
+            chosen.add(int(name))
+        else:
+            known = listing(list(by_name)) or "numbers, as no --labels name them"
+            raise InputError(
+                f"--classes: the model has no class {entry!r}; its classes are {known}"
+            )
+    return tuple(sorted(chosen))

@@ -3,7 +3,7 @@
 import io
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from PIL import Image
@@ -12,13 +12,13 @@ from shoal.graph.errors import InputError
 from shoal.graph.ir import Array, Tensor
 from shoal.jobs.hooks import Hook
 from shoal.jobs.postprocess.labels import Labels
-from shoal.jobs.preprocess.resize import Frame
+from shoal.jobs.preprocess.resize import Frame, Photo
 
 Outputs = Mapping[str, Array]
+Activation = Literal["softmax", "sigmoid"]
 
 MASK_CLASSES = 256  # what a palette holds
 RANKED = 5  # classes kept for --truth, whatever --top-k shows
-WHOLE = Frame((1, 1), (0, 0, 1, 1))  # an array is no photo: its boxes stay fractions
 
 
 class Answer(NamedTuple):
@@ -36,10 +36,10 @@ class Answer(NamedTuple):
 
 
 class Task:
-    name: ClassVar[str]
+    name: str
 
     def __call__(self, outputs: Outputs, context: Any) -> Answer:
-        """`context` is what preprocessing left: for a photo, its `Frame`."""
+        """`context` is what preprocessing left: a `Photo`, a count of tokens, or a hook's own."""
         raise NotImplementedError
 
 
@@ -69,54 +69,18 @@ class Classify(Task):
     scores: Tensor
     labels: Labels
     top_k: int
-    softmax: bool
+    activation: Activation | None
 
     def __call__(self, outputs: Outputs, context: Any) -> Answer:
         scores = without_nan(real(self.scores, outputs).ravel())
         ranking = best(scores, max(self.top_k, RANKED))
-        if self.softmax:
-            if np.isinf(scores.max()):
-                raise InputError("the model's best score is infinite, so its softmax is NaN")
-            scores = np.exp(scores - scores.max())
-            scores /= scores.sum()
+        if self.activation:
+            scores = softmax(scores) if self.activation == "softmax" else sigmoid(scores)
         top = [
             {"index": index, "label": self.labels[index], "score": float(scores[index])}
             for index in ranking[: self.top_k]
         ]
         return Answer({"top": top}, tuple(ranking[:RANKED]))
-
-
-@dataclass(frozen=True)
-class Detect(Task):
-    """Reads the four outputs of a detector that does its own suppression."""
-
-    name = "detect"
-    boxes: Tensor  # [1, n, (top, left, bottom, right)], in fractions of the input
-    classes: Tensor
-    scores: Tensor
-    count: Tensor
-    labels: Labels
-    min_score: float
-
-    def __call__(self, outputs: Outputs, context: Any) -> Answer:
-        frame, digits = (context, 1) if isinstance(context, Frame) else (WHOLE, 4)
-        count = int(without_nan(real(self.count, outputs)).item())
-        scores = without_nan(real(self.scores, outputs).ravel()[:count])
-        classes = real(self.classes, outputs).ravel().astype(int).tolist()
-        boxes = without_nan(real(self.boxes, outputs).reshape(-1, 4)[:count], "boxes")
-        boxes = frame.to_pixels(boxes[:, [1, 0, 3, 2]])
-        visible = (boxes[:, 0] < boxes[:, 2]) & (boxes[:, 1] < boxes[:, 3])
-        found = [
-            {
-                "index": classes[i],
-                "label": self.labels[classes[i]] if 0 <= classes[i] < len(self.labels) else None,
-                "score": float(scores[i]),
-                "box": boxes[i].round(digits).tolist(),
-            }
-            for i in best(scores, count)
-            if scores[i] >= self.min_score and visible[i]
-        ]
-        return Answer({"boxes": found})
 
 
 @dataclass(frozen=True)
@@ -126,15 +90,20 @@ class Segment(Task):
     class_axis: int | None  # None where the tensor holds class numbers
     labels: Labels
     min_score: float  # for a model that scores one class only
+    interpolates: bool = False  # whether the scores are enlarged before the best is chosen
 
     def __call__(self, outputs: Outputs, context: Any) -> Answer:
-        mask = Image.fromarray(self._classes(outputs).astype(np.uint8))
-        if isinstance(context, Frame):
+        if self.interpolates and isinstance(context, Photo):
+            classes = self._enlarged(outputs, context)
+        else:
+            classes = self._classes(outputs)
+        mask = Image.fromarray(classes.astype(np.uint8))
+        if isinstance(context := _frame_of(context), Frame):
             left, top, right, bottom = context.view
             across, down = mask.width / (right - left), mask.height / (bottom - top)
             to_mask = (across, 0, -left * across, 0, down, -top * down)
             mask = mask.transform(context.size, Image.Transform.AFFINE, to_mask)
-        classes = [
+        areas = [
             {"index": index, "label": self._label(index), "pixels": pixels}
             for index, pixels in enumerate(mask.histogram())
             if pixels
@@ -142,7 +111,7 @@ class Segment(Task):
         mask.putpalette(PALETTE)
         file = io.BytesIO()
         mask.save(file, "PNG", compress_level=3)
-        return Answer({"classes": classes}, mask=file.getvalue())
+        return Answer({"classes": areas}, mask=file.getvalue())
 
     def _classes(self, outputs: Outputs) -> Array:
         """[height, width]"""
@@ -155,6 +124,14 @@ class Segment(Task):
         if scores.shape[self.class_axis] == 1:
             return np.asarray(scores.squeeze(self.class_axis)[0] >= self.min_score)
         return np.asarray(scores.argmax(self.class_axis)[0])
+
+    def _enlarged(self, outputs: Outputs, photo: Photo) -> Array:
+        """At the input's size. Only the classes that are best somewhere are enlarged."""
+        scores = np.moveaxis(without_nan(real(self.tensor, outputs)), self.class_axis or 0, 0)[:, 0]
+        present = np.unique(scores.argmax(axis=0))
+        planes = (Image.fromarray(plane) for plane in scores[present].astype(np.float32))
+        enlarged = [plane.resize(photo.input_size, Image.Resampling.BILINEAR) for plane in planes]
+        return np.asarray(present[np.argmax([np.asarray(plane) for plane in enlarged], axis=0)])
 
     def _label(self, index: int) -> str | None:
         return self.labels[index] if index < len(self.labels) else None
@@ -174,16 +151,34 @@ class HookTask(Task):
         check_not_all_nan(values)
         if self.scores:
             without_nan(values[self.scores.name])
-        arguments = (values, context) if self.hook.takes_context else (values,)
+        arguments = (values, _frame_of(context)) if self.hook.takes_context else (values,)
         result = self.hook(*arguments)
         if isinstance(result, Mapping) and not {"id", "error"} & result.keys():
             return Answer(dict(result))
         return Answer({"result": result})
 
 
+def _frame_of(context: Any) -> Any:
+    """A photo's `Frame`. Any other context stays as it is."""
+    return context.frame if isinstance(context, Photo) else context
+
+
 def real(tensor: Tensor, outputs: Outputs) -> Array:
     array = outputs[tensor.name]
     return tensor.quantization.dequantize(array) if tensor.quantization else array
+
+
+def softmax(scores: Array) -> Array:
+    """Along the last axis."""
+    highest = scores.max(axis=-1, keepdims=True)
+    if np.isinf(highest).any():
+        raise InputError("the model's best score is infinite, so its softmax is NaN")
+    powers = np.exp(scores - highest)
+    return np.asarray(powers / powers.sum(axis=-1, keepdims=True))
+
+
+def sigmoid(scores: Array) -> Array:
+    return np.asarray(np.exp(-np.logaddexp(0, -scores)))
 
 
 def has_nan(array: Array) -> bool:

@@ -83,19 +83,29 @@ class Normalizer:
 
     def __call__(self, pixels: Array) -> Array:
         pixels = np.atleast_3d(pixels)
-        values = self._values(pixels[..., ::-1] if self.bgr else pixels)
-        if self.layout.channels_first:
-            values = values.transpose(2, 0, 1)
+        pixels = pixels[..., ::-1] if self.bgr else pixels
+        if self.tensor.dtype.kind == "f":
+            values = self._floats(pixels)
+        else:
+            values = self._integers(pixels)
+            values = values.transpose(2, 0, 1) if self.layout.channels_first else values
         return np.ascontiguousarray(values[np.newaxis] if self.tensor.rank == 4 else values)
 
-    def _values(self, pixels: Array) -> Array:
-        height, width, channels = pixels.shape
-        dtype = self.tensor.dtype
-        if dtype.kind == "f":
-            # Whole rows at a time: NumPy is slow along an axis of three.
-            mean, std = (np.tile(np.array(v, np.float32), width) for v in (self.mean, self.std))
-            real = (pixels.reshape(height, -1) - mean) / std
-            return np.asarray(real, dtype).reshape(pixels.shape)
+    def _floats(self, pixels: Array) -> Array:
+        """Works on whole planes or rows: NumPy is slow along an axis of three."""
+        mean, std = (np.array(values, np.float32) for values in (self.mean, self.std))
+        if self.layout.channels_first:
+            pixels, mean, std = pixels.transpose(2, 0, 1), mean[:, None], std[:, None]
+        else:
+            mean, std = (np.tile(values, pixels.shape[1]) for values in (mean, std))
+        real = pixels.astype(np.float32, order="C").reshape(len(pixels), -1)
+        if mean.any():
+            real -= mean
+        real /= std
+        return np.asarray(real, self.tensor.dtype).reshape(pixels.shape)
+
+    def _integers(self, pixels: Array) -> Array:
+        channels, dtype = pixels.shape[2], self.tensor.dtype
         if self._table is None:
             return np.asarray(pixels + np.uint8(-np.iinfo(dtype).min)).view(dtype)
         if dtype.itemsize == 1 and (self._table == self._table[0]).all():

@@ -1,5 +1,6 @@
 """Fits a photo to a model's size."""
 
+import math
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -13,6 +14,7 @@ from shoal.graph.limits import PIXELS
 from shoal.jobs.options import Resize
 from shoal.jobs.preprocess.decoding.jpeg import Jpeg
 from shoal.jobs.preprocess.decoding.photo import Size, decode
+from shoal.jobs.preprocess.interpolation import POINT_FILTERS, resample
 
 EXIF_MARKER = b"\xff\xe1"  # which a JPEG's compressed data never holds
 PROGRESSIVE_MARKER = b"\xff\xc2"
@@ -32,17 +34,36 @@ class Frame(NamedTuple):
         pixels = np.multiply(boxes, [right - left, bottom - top] * 2) + [left, top] * 2
         return np.asarray(np.clip(pixels, 0, self.size * 2))
 
+    def locate(self, points: Array) -> Array:
+        """Points [..., (x, y)] in fractions of the model's input, as pixels, unclipped."""
+        left, top, right, bottom = self.view
+        return np.asarray(points * np.array([right - left, bottom - top]) + [left, top])
 
-@dataclass(frozen=True)
-class Fit:
-    """How photos become pixels of one size. Where `size` is None, each keeps its own."""
 
-    size: Size | None = None
-    mode: str = "RGB"  # or "L", for grey
-    resize: Resize = "stretch"
-    crop_fraction: float = 1.0
-    crop_exact: bool = True  # whether to crop a photo that already has the size
-    max_pixels: int = field(default_factory=lambda: PIXELS.value)  # the driver's, on every board
+class Photo(NamedTuple):
+    """What preprocessing leaves for the task."""
+
+    frame: Frame
+    input_size: Size
+    data: bytes | None = None  # the file, for a job that draws or crops
+
+
+class Placement(NamedTuple):
+    source: tuple[float, float, float, float]  # the part of the photo that is used
+    target: Box  # the part of the model's input that it fills
+    size: Size  # of that input
+
+
+class Resizer:
+    """Decodes a photo to a model's size. A subclass says where the photo is placed."""
+
+    mode: str  # "RGB", or "L" for grey
+    max_pixels: int
+    filter: str = "bilinear"  # Pillow's name for it, or OPENCV_LINEAR
+    fill: tuple[int, ...] = (0,)  # around the photo: one value, or one for each channel
+
+    def place(self, whole: Size) -> Placement:
+        raise NotImplementedError
 
     def __call__(self, data: bytes) -> tuple[Array, Frame]:
         """Pixels [height, width] or [height, width, 3], from the bytes of a file."""
@@ -54,48 +75,63 @@ class Fit:
             return None
         try:
             height, width, colours, _ = simplejpeg.decode_jpeg_header(data)
-            size = self.size or (width, height)
-            (left, top, right, bottom), target = self._boxes((width, height), size)
-            at_scale = (right - left, bottom - top) == size and target == (0, 0, *size)
+            source, target, size = self.place((width, height))
+            left, top = int(source[0]), int(source[1])
+            cut = (left, top, left + size[0], top + size[1])
+            at_scale = source == cut and target == (0, 0, *size)
             if colours != "YCbCr" or not at_scale or width * height > self.max_pixels:
                 return None
             if PROGRESSIVE_MARKER in data:
                 Jpeg(data)  # libjpeg does not notice that whole scans are missing
             pixels = simplejpeg.decode_jpeg(data)
-        except (ValueError, KeyError):  # damaged or unusual: the general path decides
+        except (ValueError, KeyError, ZeroDivisionError):  # damaged: the general path decides
             return None
-        return pixels[top:bottom, left:right], Frame((width, height), (left, top, right, bottom))
+        return pixels[top : cut[3], left : cut[2]], Frame((width, height), cut)
 
     def _resample(self, data: bytes) -> tuple[Array, Frame]:
         image, whole = decode(data, self.mode, self.max_pixels, self._scale)
-        size = self.size or whole
-        source, target = self._boxes(whole, size)
+        source, target, size = self.place(whole)
         across, down = image.width / whole[0], image.height / whole[1]
         left, top, right, bottom = source
         width, height = target[2] - target[0], target[3] - target[1]
         reduced = (left * across, top * down, right * across, bottom * down)
-        image = image.resize((width, height), Image.Resampling.BILINEAR, _within(reduced, image))
-        if image.size != size:  # cropping past the edges pads with black
-            image = image.crop((-target[0], -target[1], size[0] - target[0], size[1] - target[1]))
+        pixels = resample(image, (width, height), _within(reduced, image), self.filter)
+        if (width, height) != size:
+            padded = np.empty((size[1], size[0], *pixels.shape[2:]), np.uint8)
+            padded[:] = self.fill if len(self.fill) > 1 else self.fill[0]
+            padded[target[1] : target[3], target[0] : target[2]] = pixels
+            pixels = padded
         across, down = (right - left) / width, (bottom - top) / height
         x, y = left - target[0] * across, top - target[1] * down
-        return np.asarray(image), Frame(whole, (x, y, x + size[0] * across, y + size[1] * down))
-
-    def _boxes(self, whole: Size, size: Size) -> tuple[Box, Box]:
-        """The part of the photo that is used, and the part of the model's input that it fills.
-
-        Both are whole pixels, so that a crop that has the right size is not resampled.
-        """
-        if self.resize == "letterbox":
-            return (0, 0, *whole), _centred(whole, size, 1)
-        if self.resize == "crop" and (whole != size or self.crop_exact):
-            return _centred(size, whole, self.crop_fraction), (0, 0, *size)
-        return (0, 0, *whole), (0, 0, *size)
+        return pixels, Frame(whole, (x, y, x + size[0] * across, y + size[1] * down))
 
     def _scale(self, whole: Size) -> float:
-        """How much of the photo's width and height resizing keeps."""
-        source, target = self._boxes(whole, self.size or whole)
+        """How much of the photo's width and height the decoder must keep."""
+        if self.filter in POINT_FILTERS and math.prod(whole) <= self.max_pixels:
+            return 1.0  # a reduced JPEG is smoother than what the model's maker gives it
+        source, target, _ = self.place(whole)
         return max((target[i + 2] - target[i]) / (source[i + 2] - source[i]) for i in (0, 1))
+
+
+@dataclass(frozen=True)
+class Fit(Resizer):
+    """How photos become pixels of one size. Where `size` is None, each keeps its own."""
+
+    size: Size | None = None
+    mode: str = "RGB"
+    resize: Resize = "stretch"
+    crop_fraction: float = 1.0
+    crop_exact: bool = True  # whether to crop a photo that already has the size
+    max_pixels: int = field(default_factory=lambda: PIXELS.value)  # the driver's, on every board
+
+    def place(self, whole: Size) -> Placement:
+        """In whole pixels, so that a crop that has the right size is not resampled."""
+        size = self.size or whole
+        if self.resize == "letterbox":
+            return Placement((0, 0, *whole), _centred(whole, size, 1), size)
+        if self.resize == "crop" and (whole != size or self.crop_exact):
+            return Placement(_centred(size, whole, self.crop_fraction), (0, 0, *size), size)
+        return Placement((0, 0, *whole), (0, 0, *size), size)
 
 
 def _centred(shape: Size, outer: Size, fraction: float) -> Box:

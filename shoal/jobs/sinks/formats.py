@@ -11,7 +11,8 @@ from typing import IO, Any, Protocol
 import numpy as np
 
 from shoal.graph.errors import InputError
-from shoal.jobs.postprocess.tasks import Classify, Detect, HookTask, Segment, Task
+from shoal.jobs.postprocess.detection.task import BOX_FIELDS, Detect
+from shoal.jobs.postprocess.tasks import Classify, HookTask, Segment, Task
 from shoal.jobs.sources.items import Id
 
 Rows = Callable[[], Iterable[bytes]]  # every encoded row, in order, as often as it is called
@@ -84,12 +85,15 @@ class Csv(TextFormat):
                 self._columns = [f"{part}_{n + 1}" for n in range(top_k) for part in parts]
             case Detect():
                 self._columns = ["index", "label", "score", "left", "top", "right", "bottom"]
+                self._columns += BOX_FIELDS[task.name]
+                self._columns += ["photo_width", "photo_height"] * task.gives_size
             case Segment():
                 self._columns = ["mask", "labels"]
             case HookTask():
                 self._columns = ["result"]
             case _:
-                raise InputError("raw tensors do not fit a .csv file: use .jsonl or .npz")
+                what = "embeddings" if task.name == "embed" else "raw tensors"
+                raise InputError(f"{what} do not fit a .csv file: use .jsonl or .npz")
         self.header = _csv([["id", *self._columns, "error"]])
 
     def encode(self, id: Id, fields: Mapping[str, Any]) -> bytes:
@@ -110,9 +114,12 @@ class Csv(TextFormat):
         match self._task:
             case Classify():
                 yield [value for entry in fields["top"] for value in entry.values()]
-            case Detect():
+            case Detect(name=name, gives_size=gives_size):
+                size = [fields.get("width"), fields.get("height")] * gives_size
                 for box in fields["boxes"]:
-                    yield [box["index"], box["label"], box["score"], *box["box"]]
+                    added = (box[key] for key in BOX_FIELDS[name])
+                    cells = (to_json(v) if isinstance(v, list) else v for v in added)
+                    yield [box["index"], box["label"], box["score"], *box["box"], *cells, *size]
             case Segment():
                 names = (entry["label"] or str(entry["index"]) for entry in fields["classes"])
                 yield [fields["mask"], "; ".join(names)]

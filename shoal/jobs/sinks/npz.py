@@ -14,12 +14,13 @@ from numpy.lib import format as npy
 
 from shoal.graph.errors import InputError
 from shoal.graph.ir import DType
+from shoal.jobs.postprocess.embedding import Embed
 from shoal.jobs.postprocess.tasks import HookTask, Raw, Task
 from shoal.jobs.sinks.formats import Rows
 from shoal.jobs.sources.items import Id
 
 MARK = b"Sh\x0b\x00oal results"  # a zip "extra field": two bytes of id, a length, and data
-HEAD_BYTES = 100  # which hold the first array's mark
+FIRST_BYTES = 100  # which hold the first array's mark
 OWN_NAMES = ("ids", "failed_ids", "errors")
 BUFFER_BYTES = 2**20
 
@@ -54,7 +55,7 @@ class Npz:
     appends = False
 
     def __init__(self, task: Task) -> None:
-        if not isinstance(task, Raw | HookTask):
+        if not isinstance(task, Raw | Embed | HookTask):
             raise InputError(f"a .npz file holds raw tensors: for {task.name}, use .jsonl or .csv")
         self._raw = isinstance(task, Raw)
 
@@ -106,8 +107,8 @@ class Npz:
 
 def is_results(file: IO[bytes]) -> bool:
     """Whether it is a .npz that Shoal wrote, or too little of one to hold anything."""
-    head = file.read(HEAD_BYTES)
-    return MARK in head if len(head) == HEAD_BYTES else b"PK".startswith(head[:2])
+    start = file.read(FIRST_BYTES)
+    return MARK in start if len(start) == FIRST_BYTES else b"PK".startswith(start[:2])
 
 
 def _store(

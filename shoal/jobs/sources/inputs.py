@@ -62,6 +62,10 @@ class Inputs:
         return [source for source in self.sources if isinstance(source, ArraySource)]
 
     @property
+    def has_only_arrays(self) -> bool:
+        return len(self.arrays) == len(self.sources)
+
+    @property
     def has_files(self) -> bool:
         return any(isinstance(source, FileSource) for source in self.sources)
 
@@ -84,6 +88,10 @@ def find_inputs(
     if finder.repeated:
         notify(f"{count(len(finder.repeated), 'file')} given again: {listing(finder.repeated)}")
     return finder.inputs
+
+
+def are_arrays(arguments: Sequence[str]) -> bool:
+    return all(Path(argument).suffix.lower() in ARRAY_SUFFIXES for argument in arguments)
 
 
 def describe_skipped(skipped: Mapping[str, int]) -> str:

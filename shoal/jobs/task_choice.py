@@ -1,26 +1,31 @@
 """Reads a model's outputs for what they are, and builds the task that the options ask for."""
 
 import math
+from dataclasses import replace
 from pathlib import Path
 
 from shoal.graph.errors import InputError
 from shoal.graph.ir import Tensor
 from shoal.graph.model import Model
 from shoal.graph.ops import DetectionPostProcess
+from shoal.jobs.families.description import Description, shapes
+from shoal.jobs.families.recognition import decoder_hint
 from shoal.jobs.hooks import Hook
-from shoal.jobs.options import JobOptions
-from shoal.jobs.postprocess.labels import Labels, fit_labels, read_labels
+from shoal.jobs.options import BOX_OPTIONS, JobOptions
+from shoal.jobs.postprocess.detection.decoder import Decoder, PostProcessDecoder
+from shoal.jobs.postprocess.detection.task import BOX_FIELDS, Detect, Thresholds
+from shoal.jobs.postprocess.embedding import Embed
+from shoal.jobs.postprocess.labels import Labels, choose_classes, fit_labels, read_labels
 from shoal.jobs.postprocess.tasks import (
     MASK_CLASSES,
     Classify,
-    Detect,
     HookTask,
     Raw,
     Segment,
     Task,
 )
 from shoal.jobs.preprocess.pixels import Layout
-from shoal.wording import Notify, count
+from shoal.wording import Notify
 
 TOP_K = 5
 MIN_SCORE = 0.5
@@ -31,12 +36,16 @@ JSON_BYTES = {"f": 20, "i": 4, "u": 4, "b": 6}  # for a typical number, by its k
 class TaskChooser:
     """The outputs that a job reads: all of them, or those named by --output."""
 
-    def __init__(self, model: Model, options: JobOptions, notify: Notify) -> None:
+    def __init__(
+        self, model: Model, described: Description, options: JobOptions, notify: Notify
+    ) -> None:
         self._model = model
+        self._described = described
         self._options = options
         self._notify = notify
         names = [options.output] if isinstance(options.output, str) else options.output
-        self.tensors = tuple(map(self._named, dict.fromkeys(names))) or model.outputs
+        self._named_tensors = tuple(map(self._named, dict.fromkeys(names)))
+        self.tensors = self._named_tensors or model.outputs
 
     def _named(self, name: str) -> Tensor:
         for tensor in self._model.outputs:
@@ -48,6 +57,8 @@ class TaskChooser:
     @property
     def scores(self) -> Tensor | None:
         """A classifier's one vector of scores."""
+        if self._described.task == "classify" and not self._named_tensors:
+            return self._described.output
         if len(self.tensors) > 1:
             return None
         (tensor,) = self.tensors
@@ -58,26 +69,33 @@ class TaskChooser:
         """The task for results of this format."""
         options = self._options
         if options.postprocess is not None:
-            unused = ("top_k", "labels", "softmax", "min_score")
+            unused = ("top_k", "labels", "softmax", "min_score", *BOX_OPTIONS)
             options.refuse(*unused, because="--postprocess makes the rows")
             if options.task != "auto":
                 raise InputError("--task does not apply: --postprocess makes the rows")
             hook = Hook.load(options.postprocess, "--postprocess", options.hook_files)
             return HookTask(self.tensors, hook, self.scores)
         name = self._guess(suffix) if options.task == "auto" else options.task
+        has_boxes = name in BOX_FIELDS and (name != "segment" or self._described.decoder)
         if name != "classify":
             options.refuse("top_k", "softmax", because=f"the task is {name}, not classify")
-        if name in ("classify", "raw"):
+        if name not in BOX_FIELDS:
             options.refuse("min_score", because=f"the task is {name}, not detect")
-        build = {"classify": self._classify, "detect": self._detect, "segment": self._segment}
+        if has_boxes:
+            return self._detect(name)
+        options.refuse(*BOX_OPTIONS, because="the model gives no boxes")
+        build = {"classify": self._classify, "segment": self._segment, "embed": self._embed}
         return build[name]() if name in build else self._raw(suffix)
 
     def _guess(self, suffix: str) -> str:
+        own = None if self._named_tensors else self._described.task
         if self._options.given("top_k", "softmax"):
             return "classify"
-        if suffix == ".npz":
+        if suffix == ".npz" and own != "embed":
             return "raw"
-        if self._detector():
+        if own:
+            return own
+        if self._decoder():
             return "detect"
         if self._looks_like_a_mask():
             return "segment"
@@ -89,7 +107,9 @@ class TaskChooser:
         if self.scores is None:
             self._options.refuse("labels", because="the task is raw")
         hint = "; --top-k 5 would give the best classes" if self.scores and suffix != ".npz" else ""
-        self._notify(f"task: raw tensors, {self._describe()}{hint}")
+        if self._described.family is None and (decoders := decoder_hint(self._model)):
+            hint = f"; {decoders}"
+        self._notify(f"task: raw tensors, {shapes(self.tensors)}{hint}")
         sizes = [(_size(tensor), JSON_BYTES.get(tensor.dtype.kind, 20)) for tensor in self.tensors]
         if suffix == ".jsonl" and sum(size for size, _ in sizes) > LARGE_ROW:
             megabytes = sum(size * each for size, each in sizes) / 1e6
@@ -102,43 +122,82 @@ class TaskChooser:
     def _classify(self) -> Classify:
         if self.scores is None:
             hint = ": choose one with --output" if len(self.tensors) > 1 else ""
-            raise InputError(f"classes need one vector of scores, not {self._describe()}{hint}")
-        classes = _size(self.scores)
+            raise InputError(f"classes need one vector of scores, not {shapes(self.tensors)}{hint}")
+        classes, activation = self._class_count(), self._described.activation
+        activation = "softmax" if self._options.softmax else activation
         top_k = min(self._options.top_k or TOP_K, classes)
-        after = ", after softmax" if self._options.softmax else ""
+        after = f", after {activation}" if activation else ""
         self._notify(f"task: classify, the best {top_k} of {classes:,}{after}")
-        return Classify(self.scores, self.class_labels(), top_k, self._options.softmax)
+        return Classify(self.scores, self.class_labels(), top_k, activation)
+
+    def _class_count(self) -> int:
+        assert self.scores is not None
+        is_open = self.scores.shape[-1:] == (None,)
+        return (is_open and len(self._described.labels)) or _size(self.scores)
 
     def class_labels(self) -> Labels:
-        assert self.scores is not None
-        return self._labels(self.scores, _size(self.scores))
+        return self._labels(self.scores, self._class_count())
 
-    def _detector(self) -> tuple[tuple[Tensor, ...], int] | None:
-        """Boxes, classes, scores and count, in whatever order the model lists them; and how many
-        classes it knows."""
+    def _embed(self) -> Embed:
+        self._options.refuse("labels", because="the task is embed")
+        task = self._described.embedding
+        if self._named_tensors or task is None:
+            if self.scores:
+                task = Embed(self.scores)
+            elif task and task.pooling and [t.rank for t in self.tensors] == [task.tensor.rank]:
+                task = replace(task, tensor=self.tensors[0])
+            else:
+                raise InputError(f"an embedding is one vector, not {shapes(self.tensors)}")
+        self._notify(f"task: embed, {task}")
+        return task
+
+    def _decoder(self) -> Decoder | None:
+        """The family's; or one for boxes, classes, scores and count, in the model's own order."""
         names = {tensor.name for tensor in self.tensors}
         for node in self._model.graph.nodes:
             if isinstance(node.op, DetectionPostProcess) and all(
                 t.name in names for t in node.outputs
             ):
-                return node.outputs, node.op.classes
-        return None
+                boxes, indices, scores, found = node.outputs
+                return PostProcessDecoder(boxes, indices, scores, found, node.op.classes)
+        return None if self._named_tensors else self._described.decoder
 
-    def _detect(self) -> Detect:
-        detector = self._detector()
-        if detector is None:
+    def _detect(self, name: str) -> Detect:
+        decoder, described, options = self._decoder(), self._described, self._options
+        if decoder is None:
             raise InputError(
-                "--task detect reads models that end in TFLite_Detection_PostProcess; "
-                f"{self._describe()} needs --postprocess"
+                f"--task {name} cannot read {shapes(self.tensors)}; "
+                f"{decoder_hint(self._model) or 'it needs --decoder or --postprocess'}"
             )
-        (boxes, classes, scores, found), known = detector
-        self._notify(f"task: detect, boxes that score at least {self._min_score}")
-        return Detect(boxes, classes, scores, found, self._labels(classes, known), self._min_score)
+        if name not in ("detect", own := described.task or "detect"):
+            raise InputError(f"--task {name} does not apply: the model's task is {own}")
+        thresholds = self._thresholds(decoder)
+        self._notify(f"task: {name}, {thresholds}")
+        named = decoder.indices if isinstance(decoder, PostProcessDecoder) else None
+        labels = self._labels(named, decoder.classes)
+        classes = None if options.classes is None else choose_classes(options.classes, labels)
+        layout = described.photo.layout if described.photo else Layout.of(self._model.inputs[0])
+        # Fractions need no size, so a model that gives them may take any.
+        size = (1, 1) if named else layout.size if layout else None
+        return Detect(decoder, labels, thresholds, name, classes, size, gives_size=not named)
+
+    def _thresholds(self, decoder: Decoder) -> Thresholds:
+        if not decoder.overlaps:
+            self._options.refuse("iou", because="the model removes overlapping boxes itself")
+        given = {name: getattr(self._options, name) for name in ("min_score", "iou", "max_boxes")}
+        changed = {name: value for name, value in given.items() if value is not None}
+        return self._described.thresholds._replace(**changed)
+
+    def _mask_tensors(self) -> tuple[Tensor, ...]:
+        own = self._described.output
+        return (own,) if own and not self._named_tensors else self.tensors
 
     def _mask_layout(self) -> tuple[int | None, tuple[int | None, ...]] | None:
         """The class axis, if there is one, and the height and width."""
-        tensor, picture = self.tensors[0], Layout.of(self._model.inputs[0])
-        if len(self.tensors) > 1 or picture is None or tensor.rank not in (3, 4):
+        photo = self._described.photo
+        picture = photo.layout if photo else Layout.of(self._model.inputs[0])
+        tensor, *others = self._mask_tensors()
+        if others or picture is None or tensor.rank not in (3, 4):
             return None
         numbers = tensor.dtype.kind in "iu" and tensor.quantization is None
         if tensor.rank == 3:
@@ -156,9 +215,9 @@ class TaskChooser:
         return layout[0] is None or tensor.shape[layout[0]] != 3 or bool(labelled)
 
     def _segment(self) -> Segment:
-        layout, tensor = self._mask_layout(), self.tensors[0]
+        layout, tensor = self._mask_layout(), self._mask_tensors()[0]
         if layout is None:
-            raise InputError(f"a mask needs one picture of classes, not {self._describe()}")
+            raise InputError(f"a mask needs one picture of classes, not {shapes(self.tensors)}")
         axis, _ = layout
         classes = None if axis is None else tensor.shape[axis]
         if (classes or 0) > MASK_CLASSES:
@@ -170,19 +229,23 @@ class TaskChooser:
         labels = self._labels(tensor, classes)
         if classes == 1:
             labels = ("background", *labels)
-        return Segment(tensor, axis, labels, self._min_score)
+        interpolates = tensor is self._described.output and axis is not None and classes != 1
+        return Segment(tensor, axis, labels, self._min_score, interpolates)
 
     @property
     def _min_score(self) -> float:
         return MIN_SCORE if self._options.min_score is None else self._options.min_score
 
-    def _labels(self, tensor: Tensor, classes: int | None) -> Labels:
+    def _labels(self, tensor: Tensor | None, classes: int | None) -> Labels:
         """`classes` is None where the model does not say how many it has."""
         if self._options.labels is not None:
             labels = read_labels(Path(self._options.labels), classes, self._notify)
             self._notify(f"labels: {len(labels):,}, from {self._options.labels}")
             return labels
-        if embedded := self._model.metadata.labels.get(tensor.name):
+        if (labels := self._described.labels) and classes in (None, len(labels)):
+            self._notify(f"labels: {len(labels):,}, from {self._described.origin}")
+            return labels
+        if embedded := tensor and self._model.metadata.labels.get(tensor.name):
             try:
                 labels = fit_labels(embedded, classes, "the model's metadata", self._notify)
             except InputError as error:
@@ -192,11 +255,6 @@ class TaskChooser:
                 return labels
         self._notify("labels: none in the model; --labels FILE gives them")
         return (None,) * (classes or 0)
-
-    def _describe(self) -> str:
-        shown = ", ".join(f"{t.name} {t.dtype}{list(t.shape)}" for t in self.tensors[:4])
-        hidden = len(self.tensors) - 4
-        return shown + (f" and {count(hidden, 'other')}" if hidden > 0 else "")
 
 
 def _size(tensor: Tensor) -> int:

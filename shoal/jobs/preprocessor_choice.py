@@ -1,21 +1,22 @@
-"""From an item as it travels to the model's inputs. It runs beside the backend."""
+"""Builds the preprocessor that the model's family and the options ask for."""
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import replace
 
 import numpy as np
 
 from shoal.api.items import ItemChecker
-from shoal.backends.host.hooks import Prepared
 from shoal.graph.errors import InputError
 from shoal.graph.ir import Tensor
 from shoal.graph.model import Model
+from shoal.jobs.families.description import Description, PhotoInput
+from shoal.jobs.families.recognition import decoder_hint
 from shoal.jobs.hooks import Hook
 from shoal.jobs.options import PHOTO_OPTIONS, JobOptions
 from shoal.jobs.preprocess.pixels import Layout, Normalizer, real_range, takes_pixels
-from shoal.jobs.preprocess.resize import Fit
+from shoal.jobs.preprocess.preprocessor import Preprocessor, quantized
+from shoal.jobs.preprocess.resize import Fit, Resizer
 from shoal.jobs.sources.inputs import Inputs
 from shoal.wording import Notify
 
@@ -26,57 +27,42 @@ USUAL_CHOICES = (
 )
 
 
-@dataclass(frozen=True)
-class Feed:
-    tensors: tuple[Tensor, ...]
-    check: ItemChecker
-    fit: Fit | None = None
-    normalize: Normalizer | None = None
-    hook: Hook | None = None
-
-    def __call__(self, item: Any) -> Prepared:
-        """`item` is a file's bytes, a line, an array's row, or the error from reading it."""
-        if isinstance(item, InputError):
-            raise item
-        if isinstance(item, bytes) and self.fit and self.normalize:
-            pixels, frame = self.fit(item)
-            return Prepared(self.normalize(pixels), frame)
-        made = self.hook(item) if self.hook else item
-        inputs, context = made if isinstance(made, Prepared) else (made, None)
-        return Prepared(list(map(_quantized, self.check.values(inputs), self.tensors)), context)
-
-
-def _quantized(value: Any, tensor: Tensor) -> Any:
-    is_real = isinstance(value, np.ndarray) and value.dtype.kind == "f"
-    if tensor.quantization is None or not is_real:
-        return value
-    if np.isnan(value).any():
-        raise InputError(f"NaN cannot be quantised for input {tensor.name!r}")
-    return tensor.quantization.quantize(value, tensor.dtype)
-
-
-def choose_feed(
-    model: Model, inputs: Inputs, options: JobOptions, *, classifier: bool, notify: Notify
-) -> Feed:
+def choose_preprocessor(
+    model: Model,
+    described: Description,
+    inputs: Inputs,
+    options: JobOptions,
+    *,
+    classifier: bool,
+    notify: Notify,
+) -> Preprocessor:
     """Refuses what cannot work for any item, and says what it will do to each."""
-    check = ItemChecker(model.inputs)
+    plain = Preprocessor(model.inputs, ItemChecker(model.inputs))
     if options.preprocess is not None:
         options.refuse(*PHOTO_OPTIONS, because="--preprocess makes the inputs")
-        return Feed(
-            model.inputs,
-            check,
-            hook=Hook.load(options.preprocess, "--preprocess", options.hook_files),
+        return replace(
+            plain, hook=Hook.load(options.preprocess, "--preprocess", options.hook_files)
         )
-    _check_arrays(inputs, model.inputs, check, notify)
+    _check_arrays(inputs, model.inputs, plain.check, notify)
+    if described.text and not inputs.has_only_arrays:
+        options.refuse(*PHOTO_OPTIONS, because="the model takes text")
+        notify(f"text: {described.text}, from {described.origin}")
+        return replace(plain, encoder=described.text)
     if not inputs.has_files:
         options.refuse(*PHOTO_OPTIONS, because="the inputs are arrays, not photos")
-        return Feed(model.inputs, check)
+        return plain
+    photo = described.photo
     layout = Layout.of(model.inputs[0]) if len(model.inputs) == 1 else None
-    if layout is None:
+    if (layout := photo.layout if photo else layout) is None:
         shapes = ", ".join(f"{tensor.name} {list(tensor.shape)}" for tensor in model.inputs)
         raise InputError(f"the model takes {shapes}, not a photo: give arrays, or --preprocess")
-    fit = _choose_fit(layout, options, classifier, notify)
-    return Feed(model.inputs, check, fit, _choose_normalizer(model, layout, options, notify))
+    if layout.channels == 1:
+        options.refuse("bgr", because="the model takes one channel")
+    bgr = options.bgr or bool(photo and photo.bgr)
+    resizer, how = _choose_resizer(layout, described, options, classifier)
+    notify(f"photos: upright {'grey' if layout.channels == 1 else 'BGR' if bgr else 'RGB'}, {how}")
+    normalize = _choose_normalizer(model, layout, described, options, notify)
+    return replace(plain, resizer=resizer, normalize=replace(normalize, bgr=bgr))
 
 
 def _check_arrays(
@@ -86,7 +72,7 @@ def _check_arrays(
     for rows in inputs.arrays:
         try:
             given = check.values(rows.blank_row())
-            values = list(map(_quantized, given, tensors))
+            values = list(map(quantized, given, tensors))
             check(values)
         except InputError as error:
             raise InputError(f"a row of {rows.path} does not fit: {error}") from error
@@ -97,61 +83,63 @@ def _check_arrays(
         notify(f"arrays: floats are quantised to {tensor.dtype}, as input {name!r} asks")
 
 
-def _choose_fit(layout: Layout, options: JobOptions, classifier: bool, notify: Notify) -> Fit:
-    if layout.channels == 1:
-        options.refuse("bgr", because="the model takes one channel")
-    mode, colour = (
-        ("L", "grey") if layout.channels == 1 else ("RGB", "BGR" if options.bgr else "RGB")
-    )
-    if layout.size is None:
+def _choose_resizer(
+    layout: Layout, described: Description, options: JobOptions, classifier: bool
+) -> tuple[Resizer, str]:
+    """Also says what it does, and why."""
+    mode, size = "L" if layout.channels == 1 else "RGB", layout.size
+    if scaler := described.photo and described.photo.scaler:
+        if options.resize in (None, scaler.resize) and options.crop_fraction is None:
+            return replace(scaler, mode=mode), f"{scaler} (from {described.origin})"
+        size = size or scaler.input_size
+    if size is None:
         options.refuse("resize", "crop_fraction", because="the model takes photos of any size")
-        notify(f"photos: upright {colour}, each at its own size")
-        return Fit(None, mode)
+        return Fit(None, mode), "each at its own size"
     asked = bool(options.given("resize", "crop_fraction"))
     resize = options.resize or ("crop" if classifier or asked else "stretch")
-    size = "{}x{}".format(*layout.size)
+    shown = "{}x{}".format(*size)
     why = "as asked" if asked else "for a classifier" if classifier else "by default"
     if resize != "crop":
         options.refuse("crop_fraction", because=f"--resize is {resize}")
-        notify(f"photos: upright {colour}, {resize} to {size} ({why})")
-        return Fit(layout.size, mode, resize)
+        return Fit(size, mode, resize), f"{resize} to {shown} ({why})"
     fraction = options.crop_fraction or CROP_FRACTION
     why += "" if asked else "; one of that size is used whole"
-    notify(f"photos: upright {colour}, crop of the central {fraction:g} to {size} ({why})")
-    return Fit(layout.size, mode, resize, fraction, crop_exact=asked)
+    how = f"crop of the central {fraction:g} to {shown} ({why})"
+    return Fit(size, mode, resize, fraction, crop_exact=asked), how
 
 
 def _choose_normalizer(
-    model: Model, layout: Layout, options: JobOptions, notify: Notify
+    model: Model, layout: Layout, described: Description, options: JobOptions, notify: Notify
 ) -> Normalizer:
-    tensor, metadata = model.inputs[0], model.metadata
-    flags = options.given("mean", "std")
+    tensor, flags = model.inputs[0], options.given("mean", "std")
+    known = described.photo or PhotoInput(layout, None, model.metadata.mean, model.metadata.std)
     # Integers with no scale cannot hold normalised values: such a model normalises for itself.
     is_unscaled = tensor.dtype.kind != "f" and tensor.quantization is None
-    if not flags and (not metadata.mean or is_unscaled):
+    if not flags and (not known.mean or is_unscaled):
+        ends = real_range(tensor)
         if not takes_pixels(tensor):
-            ends = real_range(tensor)
             scaled = " for {:.4g} to {:.4g}".format(*ends) if ends else ""
             signed = "; --mean 128 --std 1 gives pixel - 128" if tensor.dtype == np.int8 else ""
+            choices = f"the usual choices are {USUAL_CHOICES}{signed if is_unscaled else ''}"
             raise InputError(
                 f"the model takes {tensor.dtype}{scaled} and does not say how to normalise pixels; "
-                f"the usual choices are {USUAL_CHOICES}{signed if is_unscaled else ''}"
+                f"{decoder_hint(model) or choices}"
             )
         rule = "as they are" if tensor.dtype == np.uint8 else "less 128"
-        ends = real_range(tensor)
         why = "for {:.3g} to {:.3g}".format(*ends) if ends else "with no scale"
         notify(f"pixels: {rule} (the input is {tensor.dtype}, {why})")
-        return Normalizer(tensor, layout, options.bgr)
-    mean = _per_channel("mean", options.mean, metadata.mean or 0.0, layout.channels)
-    std = _per_channel("std", options.std, metadata.std or 1.0, layout.channels)
+        return Normalizer(tensor, layout)
+    mean = _per_channel("mean", options.mean, known.mean or 0.0, layout.channels)
+    std = _per_channel("std", options.std, known.std or 1.0, layout.channels)
     if 0 in std:
         raise InputError("--std must not be 0")
-    origins = flags + ["the model's metadata"] * (len(flags) < 2 and bool(metadata.mean))
+    origin = described.origin if described.photo else "the model's metadata"
+    origins = flags + [origin] * (len(flags) < 2 and bool(known.mean))
     then = f", quantised to {tensor.dtype}" if tensor.quantization else ""
     notify(f"pixels: (pixel - {_show(mean)}) / {_show(std)}{then} (from {' and '.join(origins)})")
     if all(0 < value < 1 for value in mean + std):
         notify("warning: mean and std are in pixel units, 0 to 255; these look like 0 to 1")
-    return Normalizer(tensor, layout, options.bgr, mean, std)
+    return Normalizer(tensor, layout, mean=mean, std=std)
 
 
 def _per_channel(

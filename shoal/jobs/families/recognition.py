@@ -1,0 +1,76 @@
+"""Finds a model's family: from what the model says of itself, or from --decoder."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from shoal.graph.errors import ModelError
+from shoal.graph.model import Model
+from shoal.jobs.families import timm, transformers, ultralytics, yolox
+from shoal.jobs.families.description import Description
+from shoal.jobs.families.yolo import cell_counts
+from shoal.jobs.options import JobOptions
+from shoal.jobs.postprocess.labels import read_labels
+from shoal.jobs.preprocess.pixels import Layout
+
+FAMILIES = (ultralytics, timm, transformers)  # what the file holds comes before what lies beside it
+MOST_QUERIES = 1000
+
+
+def describe(model: Model, options: JobOptions, *, arrays: bool) -> Description:
+    """`arrays` says that all the items are such."""
+    try:
+        if options.decoder == "yolox":
+            return yolox.describe(model)
+        if options.decoder in ultralytics.DECODERS:
+            return _as_ultralytics(options.decoder, model, options)
+        if options.decoder == "none" or _is_left_to_the_user(options, arrays):
+            return Description()
+        family = next((family for family in FAMILIES if family.recognises(model)), None)
+        described: Description = family.describe(model) if family else Description()
+        return described
+    except ModelError as error:
+        hint = "" if options.decoder else " (--decoder none ignores what describes it)"
+        raise ModelError(f"{model.name}: {error}{hint}") from error
+
+
+def _is_left_to_the_user(options: JobOptions, arrays: bool) -> bool:
+    """Whoever makes the tensors wants tensors back, and a hook relies on the inputs it was for."""
+    if arrays or options.preprocess is not None:
+        return options.task == "auto"
+    return options.postprocess is not None and bool(options.given("mean", "std"))
+
+
+def _as_ultralytics(name: str, model: Model, options: JobOptions) -> Description:
+    """What the file does say still counts, if it agrees."""
+    try:
+        own = ultralytics.describe(model) if ultralytics.recognises(model) else Description()
+    except ModelError:  # --decoder is the way round damaged metadata
+        own = Description()
+    if own.family == name:
+        return own
+    labels = own.labels
+    if options.labels is not None and options.task == "pose":
+        labels = read_labels(Path(options.labels), None, lambda line: None)
+    described = ultralytics.describe_as(name, model, options.task, len(labels) or None)
+    return replace(described, labels=own.labels)
+
+
+def decoder_hint(model: Model) -> str:
+    """Names the decoders that the model's shapes allow. Empty if there is none."""
+    layout = Layout.of(model.inputs[0]) if len(model.inputs) == 1 else None
+    outputs = sorted(model.outputs, key=lambda tensor: tensor.rank)
+    if not layout or not layout.size or [t.rank for t in outputs] not in ([3], [3, 4]):
+        return ""
+    _, first, second = (size or 0 for size in outputs[0].shape)
+    cells, is_plain = cell_counts(layout.size), len(outputs) == 1
+    fits = {
+        "yolov5": first / 3 in cells and second > 5,
+        "yolov8": second in cells and first > 4,
+        "yolox": first in cells and second > 5 and is_plain,
+    }
+    if not any(fits.values()) and first <= MOST_QUERIES:
+        fits = {"end2end": second == 6 or not is_plain, "rtdetr": second > 4 and is_plain}
+    names = [f"--decoder {name}" for name, is_fit in fits.items() if is_fit]
+    if len(names) > 1:
+        return f"its outputs fit both {' and '.join(names)}: give the one that it was exported as"
+    return f"its outputs fit {names[0]}" if names else ""

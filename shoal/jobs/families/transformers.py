@@ -1,0 +1,94 @@
+"""A model that lies in a Hugging Face folder. `architectures` in config.json names its task."""
+
+from dataclasses import replace
+
+from shoal.graph.errors import ModelError
+from shoal.graph.ir import Tensor
+from shoal.graph.model import Model
+from shoal.jobs.families import detr, image_processors, text_models
+from shoal.jobs.families.config import Config, Folder
+from shoal.jobs.families.description import Description, check_classes, shapes
+from shoal.jobs.postprocess.embedding import Embed
+
+ORIGIN = "its Hugging Face folder"
+CONFIG = "config.json"
+# By how the architecture's name ends. The first that matches counts.
+TASKS = {
+    "ForImageClassification": "classify",
+    "ForImageClassificationWithTeacher": "classify",
+    "ForSequenceClassification": "classify",
+    "ForObjectDetection": "detect",
+    "ForSemanticSegmentation": "segment",
+    "LMHeadModel": None,
+    "Model": "embed",
+    "ModelWithProjection": "embed",
+    "Encoder": "embed",
+}
+VECTORS = ("sentence_embedding", "image_embeds", "text_embeds")
+TOKENS = ("last_hidden_state", "token_embeddings")
+
+
+def recognises(model: Model) -> bool:
+    folder = Folder(model)
+    has_inputs = text_models.takes_text(model) or folder.find(image_processors.FILE)
+    return bool(has_inputs) and folder.mentions(CONFIG, "architectures", "transformers_version")
+
+
+def describe(model: Model) -> Description:
+    folder = Folder(model)
+    config = folder.config(CONFIG)
+    if text_models.takes_text(model):
+        described = Description(text=text_models.encoder(model, folder, config))
+    elif image_processors.takes_photos(model, folder):
+        described = Description(photo=image_processors.photo_input(model, folder, config))
+    else:
+        return Description()  # sound, say
+    architecture = next(iter(config.labels("architectures")), None) or "Model"
+    task = next((task for end, task in TASKS.items() if architecture.endswith(end)), None)
+    names = {tensor.name for tensor in model.outputs}
+    if names & {*VECTORS, *TOKENS} and "logits" not in names:  # exported without its last layer
+        task = "embed"
+    described = replace(described, family="transformers", origin=ORIGIN, task=task)
+    if task is None:
+        return described
+    if task == "embed":
+        return replace(described, embedding=_embedding(model, folder, described))
+    labels = config.labels("id2label")
+    if task == "detect":
+        return replace(described, labels=labels, decoder=detr.decoder(model, config, labels))
+    scores = _output(model, ("logits",), (2,) if task == "classify" else (4,), architecture)
+    check_classes(labels, scores, 1, CONFIG)
+    described = replace(described, labels=labels, output=scores)
+    return _with_activation(described, config) if task == "classify" else described
+
+
+def _with_activation(described: Description, config: Config) -> Description:
+    problem = config.text("problem_type")
+    if problem == "regression":
+        return described
+    is_alone = described.output is not None and described.output.shape[1] == 1
+    is_sigmoid = is_alone or problem == "multi_label_classification"
+    return replace(described, activation="sigmoid" if is_sigmoid else "softmax")
+
+
+def _embedding(model: Model, folder: Folder, described: Description) -> Embed:
+    by_name = {tensor.name: tensor for tensor in model.outputs}
+    for name in (*VECTORS, *(["pooler_output"] if described.photo else [])):
+        if name in by_name:
+            return Embed(by_name[name])
+    tensor = _output(model, TOKENS, (2, 3, 4), "an encoder")
+    if tensor.rank == 2:
+        return Embed(tensor)
+    if described.text:
+        return Embed(tensor, *text_models.pooling(folder))
+    # A convolutional network has no class token, and neither has Swin or SigLIP.
+    kind = folder.config(CONFIG).text("model_type")
+    averages = tensor.rank == 4 or kind.startswith(("swin", "siglip"))
+    return Embed(tensor, ("mean" if averages else "cls",))
+
+
+def _output(model: Model, names: tuple[str, ...], ranks: tuple[int, ...], kind: str) -> Tensor:
+    tensor = next((t for t in model.outputs if t.name in names), model.outputs[0])
+    if tensor.rank not in ranks:
+        raise ModelError(f"{CONFIG} says {kind}, but the outputs are {shapes(model.outputs)}")
+    return tensor
