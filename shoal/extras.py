@@ -8,6 +8,7 @@ from shoal.graph.errors import InputError
 # For each package: its extra, and what needs it.
 EXTRAS = {
     "huggingface_hub": ("hub", "a model written as hf:OWNER/NAME"),
+    "pycocotools": ("coco", "--truth for a detector"),
     "tokenizers": ("text", "a text model"),
 }
 

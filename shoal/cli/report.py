@@ -10,7 +10,7 @@ from rich.table import Table
 from shoal.cli.display import err, print_table, remark, say
 from shoal.cli.status import Status
 from shoal.cluster.protocol.job_status import JobStatus
-from shoal.jobs import Accuracy, Progress, Summary
+from shoal.jobs import Accuracy, MeanAP, Progress, Summary
 from shoal.jobs.sources.inputs import describe_skipped
 from shoal.wording import count
 
@@ -83,6 +83,8 @@ def print_summary(summary: Summary) -> Status:
             print_table(("board", "backend", "items", "compute", "ran"), rows, ("items", "compute"))
     if summary.accuracy:
         say(_accuracy(summary.accuracy))
+    if summary.mean_ap:
+        say(_mean_ap(summary.mean_ap))
     if summary.skipped:
         say(f"skipped: {describe_skipped(summary.skipped)}")
     for id, cause in summary.errors:
@@ -95,6 +97,14 @@ def print_summary(summary: Summary) -> Status:
 def _kinds(summary: Summary, backend: str) -> str:
     kinds = summary.operators.get(backend, {})
     return ", ".join(f"{number} {kind}" for kind, number in kinds.items())
+
+
+def _mean_ap(ap: MeanAP) -> str:
+    unused = f"; {count(ap.unused, 'image')} of the truth unused" if ap.unused else ""
+    return (
+        f"box mAP {ap.overall:.3f} ({ap.at_50:.3f} at IoU 0.5, {ap.at_75:.3f} at 0.75) "
+        f"of {ap.scored:,} scored; {ap.failed:,} failed, {ap.unmatched:,} unmatched{unused}"
+    )
 
 
 def _accuracy(accuracy: Accuracy) -> str:

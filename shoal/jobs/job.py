@@ -22,13 +22,16 @@ from shoal.api.arguments import (
 from shoal.api.network import Network
 from shoal.api.opening import NetworkOptions, open_network
 from shoal.backends.host.hook_pool import HOOK_TIMEOUT
-from shoal.destinations import check_distinct, check_inputs_survive, check_writable, network_files
+from shoal.destinations import check_inputs_survive, check_writable, network_files
 from shoal.graph.errors import InputError, ItemError, ShoalError
 from shoal.graph.model import Model
+from shoal.jobs.evaluation.mean_ap import BoxTruth
 from shoal.jobs.evaluation.truth import Truth
 from shoal.jobs.families.description import Description
 from shoal.jobs.families.recognition import describe
-from shoal.jobs.options import FileName, JobOptions
+from shoal.jobs.options import FileName, FormatName, JobOptions
+from shoal.jobs.output_choice import OutputChooser
+from shoal.jobs.postprocess.detection.task import Detect
 from shoal.jobs.postprocess.tasks import Answer, Classify, Raw
 from shoal.jobs.preprocessor_choice import choose_preprocessor
 from shoal.jobs.reporter import new_status, reporting
@@ -54,6 +57,9 @@ def run_job(
     inputs: FileName | Sequence[FileName],
     results: FileName,
     *,
+    format: FormatName | None = None,
+    draw: FileName | None = None,
+    crops: FileName | None = None,
     truth: FileName | None = None,
     limit: int | None = None,
     overwrite: bool = False,
@@ -83,25 +89,26 @@ def run_job(
     check_hook_timeout(hook_timeout, "--hook-timeout")
     if overwrite and redo:
         raise InputError("--overwrite and --redo exclude each other")
-    paths, chosen = Paths.beside(results), JobOptions(**options)
+    paths, chosen = Paths.of(results, format, draw, crops), JobOptions(**options)
     if overwrite and keep_rows:
         raise InputError("--overwrite and --keep-rows exclude each other")
-    check_distinct([*paths, trace])
+    paths.check_apart(trace)
     check_writable([trace])
-    if trace and Path(trace).resolve().is_relative_to(paths.masks.resolve()):
-        raise InputError(f"cannot write {trace}: its folder is for the masks")
     where = NetworkOptions(
         backends, address, in_process, plugin_dirs, priority=priority, fp16=chosen.fp16
     )
     notices = Notices(notify)
-    job = Job(as_model(model), inputs, paths, chosen, notices.add, resumes=not overwrite)
+    job = Job(as_model(model), inputs, paths, format, chosen, notices.add, resumes=not overwrite)
     check_inputs_survive(
         chain(paths.files(), [trace]),
         chain([truth, chosen.labels], network_files(job.model, plugin_dirs), job.files()),
     )
     scorer = None if truth is None else job.read_truth(Path(truth))
     total = min(limit or len(job.inputs), len(job.inputs))
-    store = Results(paths, job.inputs, job.task, job.settings, overwrite=overwrite, prune=prune)
+    layout, folders = job.outputs.format(), job.outputs.folders()
+    store = Results(
+        paths, job.inputs, layout, folders, job.settings, overwrite=overwrite, prune=prune
+    )
     with closing(store):
         if not overwrite:
             store.resume(total, retry_failed=retry_failed, keep_rows=keep_rows, redo=several(redo))
@@ -130,11 +137,12 @@ def run_job(
             notices.release()
             store.start()
             store.finish()
-        accuracy = scorer.score(store.rankings(run.total)) if scorer else None
+        accuracy = scorer.score(store.rankings(run.total)) if isinstance(scorer, Truth) else None
+        mean_ap = scorer.score(store.rows(run.total)) if isinstance(scorer, BoxTruth) else None
     end, operators = run.progress(), _operators(job.model, stats) if stats else {}
     return Summary(
         Path(results), end.total, end.failed, end.ran, run.seconds, tuple(run.errors),
-        stats, operators, accuracy, tuple(notices.lines), dict(job.inputs.skipped),
+        stats, operators, accuracy, tuple(notices.lines), dict(job.inputs.skipped), mean_ap,
     )  # fmt: skip
 
 
@@ -165,6 +173,7 @@ class Job:
         model: Model,
         inputs: FileName | Sequence[FileName],
         paths: Paths,
+        format: FormatName | None,
         options: JobOptions,
         notify: Notify,
         *,
@@ -174,7 +183,8 @@ class Job:
         given = [inputs] if isinstance(inputs, str | os.PathLike) else inputs
         names = [os.fspath(name) for name in given]
         described = describe(model, options, arrays=are_arrays(names))
-        if described.family and not options.decoder and resumes and _predates_families(paths):
+        is_old = resumes and _predates_families(paths)
+        if is_old and described.family and not options.decoder:
             notify(
                 f"ignoring {described.origin}, as the job did when it began; --overwrite uses it"
             )
@@ -187,6 +197,11 @@ class Job:
             model, described, self.inputs, options, classifier=classifier, notify=notify
         )
         self.task = self._tasks.task(paths.suffix)
+        if is_old and isinstance(self.task, Detect):  # new rows match those that it has
+            self.task = replace(self.task, gives_size=False)
+        self.outputs = OutputChooser(paths, format, self.task, self.preprocessor, self.inputs)
+        self.outputs.tell(notify)
+        self.preprocessor = replace(self.preprocessor, keeps_photo=self.outputs.has_pictures)
         self.settings = Settings(
             model,
             described.family,
@@ -196,20 +211,25 @@ class Job:
             paths.results.parent,
             notify,
             fp16=options.fp16,
+            outputs=self.outputs.settings(),
         )
 
     def files(self) -> Iterator[FileName | None]:
         yield from (file for hook in self.settings.hooks.values() for file in hook.files)
         yield from self.inputs.files()
 
-    def read_truth(self, path: Path) -> Truth:
+    def read_truth(self, path: Path) -> Truth | BoxTruth:
+        if isinstance(self.task, Detect):
+            if self.inputs.arrays:
+                raise InputError("--truth scores a detector on photos, not on arrays")
+            return BoxTruth(path, self.inputs, self.task, self.notify)
         if isinstance(self.task, Classify):
             labels = self.task.labels
         elif isinstance(self.task, Raw) and self.task.scores:
             labels = self._tasks.class_labels()
             self.task = replace(self.task, has_truth=True)
         else:
-            raise InputError("--truth scores classifiers: models with one vector of scores")
+            raise InputError("--truth scores classifiers, which give one vector, and detectors")
         return Truth(path, self.inputs, labels, self.notify)
 
 
@@ -272,7 +292,7 @@ class Run:
                     self._read(),
                     errors="return",
                     preprocess=job.preprocessor,
-                    postprocess=job.task,
+                    postprocess=job.outputs.postprocess(job.task),
                     hook_timeout=hook_timeout,
                     with_routes=True,
                 )

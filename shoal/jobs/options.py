@@ -15,6 +15,7 @@ from shoal.jobs.hook_files import HookFiles
 FileName = str | os.PathLike[str]
 TaskName = Literal["auto", "classify", "detect", "segment", "pose", "obb", "embed", "raw"]
 DecoderName = Literal["yolov5", "yolov8", "end2end", "rtdetr", "yolox", "none"]
+FormatName = Literal["coco", "yolo", "megadetector"]
 Resize = Literal["crop", "stretch", "letterbox"]
 
 PHOTO_OPTIONS = ("mean", "std", "bgr", "resize", "crop_fraction")

@@ -39,6 +39,7 @@ class Settings:
         notify: Notify,
         *,
         fp16: bool,
+        outputs: Mapping[str, str],
     ) -> None:
         """Inputs are named from the results' `folder`, so that the two can move together."""
         self._notify = notify
@@ -57,6 +58,7 @@ class Settings:
             FAMILY: family,
             **_of_preprocessor(preprocessor),
             **_of_task(task),
+            **outputs,
         }
         if fp16:
             self._compared["--fp16"] = True

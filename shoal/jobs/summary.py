@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
+from shoal.jobs.evaluation.mean_ap import MeanAP
 from shoal.jobs.evaluation.truth import Accuracy
 from shoal.jobs.sources.items import Id
 from shoal.scheduler.stats import Stats
@@ -39,3 +40,4 @@ class Summary:
     accuracy: Accuracy | None
     notices: tuple[str, ...]
     skipped: dict[str, int] = field(default_factory=dict)  # by extension, or by kind: "hidden"
+    mean_ap: MeanAP | None = None  # a detector's, in place of `accuracy`

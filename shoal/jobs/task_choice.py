@@ -179,7 +179,7 @@ class TaskChooser:
         layout = described.photo.layout if described.photo else Layout.of(self._model.inputs[0])
         # Fractions need no size, so a model that gives them may take any.
         size = (1, 1) if named else layout.size if layout else None
-        return Detect(decoder, labels, thresholds, name, classes, size, gives_size=not named)
+        return Detect(decoder, labels, thresholds, name, classes, size)
 
     def _thresholds(self, decoder: Decoder) -> Thresholds:
         if not decoder.overlaps:

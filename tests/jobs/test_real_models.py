@@ -1,5 +1,7 @@
 """Published models on real photos, and the examples."""
 
+import sqlite3
+from contextlib import closing
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +11,17 @@ from huggingface_hub import hf_hub_download
 from PIL import Image
 from tokenizers import Tokenizer
 
-from support.jobs import command, encoded, job, line_count, rows, spawn, wait_until, write
+from support.jobs import (
+    command,
+    encoded,
+    job,
+    line_count,
+    rows,
+    save_digits,
+    spawn,
+    wait_until,
+    write,
+)
 from support.litert import reference
 from support.needs import ROOT, corpus, require
 
@@ -55,15 +67,29 @@ def test_boxes_are_labelled_and_lie_on_the_upright_photo():
     summary = job(model, "in", min_score=0.6)
     assert "from the model's metadata" in summary.notices[1]
     blank, turned = rows()
-    assert blank == {"id": "blank.png", "boxes": []}
+    assert (blank["id"], blank["boxes"]) == ("blank.png", [])
+    assert (turned["width"], turned["height"]) == tuple(size)
     ((boxes,), _, (scores,), _) = reference(model, pixels[None])
     expected = boxes[scores >= 0.6][:, [1, 0, 3, 2]].clip(0, 1) * (size * 2)
     np.testing.assert_allclose([box["box"] for box in turned["boxes"]], expected, atol=0.06)
     assert [box["label"] for box in turned["boxes"]] == ["person", "tie"]
     job(model, "in", "out.csv", min_score=0.6)
     lines = Path("out.csv").read_text().splitlines()
-    assert lines[:2] == ["id,index,label,score,left,top,right,bottom,error", "blank.png,,,,,,,,"]
+    header = "id,index,label,score,left,top,right,bottom,photo_width,photo_height,error"
+    assert lines[:2] == [header, "blank.png,,,,,,,,9,9,"]
     assert [line.split(",")[2] for line in lines[2:]] == ["person", "tie"]
+
+
+def test_a_table_that_began_without_sizes_resumes_without(monkeypatch):
+    model = corpus("models", "tfs_ssd_mobilenet_v1_coco_uint8.tflite")
+    save_digits("in/a.png", "in/b.png")
+    with monkeypatch.context() as patch:
+        patch.setattr("shoal.jobs.job._predates_families", lambda paths: True)
+        job(model, "in", "out.csv", min_score=1, limit=1)
+    with closing(sqlite3.connect("out.csv.resume")) as record, record:
+        record.execute("DELETE FROM settings WHERE name = '--decoder'")
+    assert job(model, "in", "out.csv", min_score=1).ran == 1
+    assert Path("out.csv").read_text().splitlines()[1:] == ["a.png,,,,,,,,", "b.png,,,,,,,,"]
 
 
 def test_a_mask_covers_what_its_publisher_marked():

@@ -10,7 +10,20 @@ from shoal.cli.status import Status
 @options.model
 @click.argument("inputs", metavar="INPUT...", nargs=-1, required=True)
 @click.option(
-    "-o", "--results", metavar="RESULTS", required=True, help="A .jsonl, .csv or .npz file."
+    "-o",
+    "--results",
+    metavar="RESULTS",
+    required=True,
+    help="A .jsonl, .csv or .npz file; or as --format says.",
+)
+@click.option(
+    "--format",
+    type=click.Choice(["coco", "yolo", "megadetector"]),
+    help="Write boxes for another tool: RESULTS is a .json file, or a folder for yolo.",
+)
+@click.option("--draw", metavar="DIR", help="Write each photo with its boxes, masks or points.")
+@click.option(
+    "--crops", metavar="DIR", help="Write what each box holds, in a folder for each class."
 )
 @click.option(
     "--task",
@@ -25,7 +38,11 @@ from shoal.cli.status import Status
 )
 @click.option("--top-k", type=int, metavar="K", help="Give each item's best K classes.")
 @click.option("--labels", metavar="FILE", help="Names of the classes.  [default: the model's]")
-@click.option("--truth", metavar="FILE", help="Report accuracy against this table of classes.")
+@click.option(
+    "--truth",
+    metavar="FILE",
+    help="Report accuracy against a table of classes, or mAP against COCO annotations.",
+)
 @click.option("--softmax", is_flag=True, help="Turn the scores into probabilities.")
 @click.option(
     "--min-score",

@@ -1,7 +1,7 @@
 """What becomes of a model's outputs. A task runs beside the backend, so only answers travel."""
 
 import io
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -21,10 +21,16 @@ MASK_CLASSES = 256  # what a palette holds
 RANKED = 5  # classes kept for --truth, whatever --top-k shows
 
 
+class SideFile(NamedTuple):
+    field: str  # of the row, which is to hold the file's name
+    data: bytes
+    box: int | None = None  # the field is this box's instead
+
+
 class Answer(NamedTuple):
     fields: dict[str, Any]  # the row, less its id
     ranking: tuple[int, ...] = ()  # a classifier's best classes
-    mask: bytes | None = None  # a PNG file
+    files: tuple[SideFile, ...] = ()
 
     @classmethod
     def failure(cls, cause: object) -> "Answer":
@@ -33,6 +39,9 @@ class Answer(NamedTuple):
     @property
     def failed(self) -> bool:
         return "error" in self.fields
+
+
+Postprocess = Callable[[Outputs, Any], Answer]  # a task, or one with more side files
 
 
 class Task:
@@ -111,7 +120,7 @@ class Segment(Task):
         mask.putpalette(PALETTE)
         file = io.BytesIO()
         mask.save(file, "PNG", compress_level=3)
-        return Answer({"classes": areas}, mask=file.getvalue())
+        return Answer({"classes": areas}, files=(SideFile("mask", file.getvalue()),))
 
     def _classes(self, outputs: Outputs) -> Array:
         """[height, width]"""

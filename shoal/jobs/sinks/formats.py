@@ -5,7 +5,7 @@ import io
 import itertools
 import json
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import IO, Any, Protocol
 
 import numpy as np
@@ -17,6 +17,7 @@ from shoal.jobs.sources.items import Id
 
 Rows = Callable[[], Iterable[bytes]]  # every encoded row, in order, as often as it is called
 
+SIDES = ("left", "top", "right", "bottom")
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
@@ -29,8 +30,8 @@ class Format(Protocol):
     def renamed(self, row: bytes, old: Id, new: Id) -> bytes:
         """An encoded row, under another id."""
 
-    def mask(self, row: bytes) -> str | None:
-        """The file that an encoded row of the segment task names."""
+    def decode(self, row: bytes) -> dict[str, Any]:
+        """Of an encoded row, at least its error, its boxes, its size and the files it names."""
 
     def write(self, file: IO[bytes], rows: Rows) -> None: ...
 
@@ -67,9 +68,8 @@ class JsonLines(TextFormat):
         before, after = (self.encode(id, {}).removesuffix(b"}\n") for id in (old, new))
         return after + row.removeprefix(before)
 
-    def mask(self, row: bytes) -> str | None:
-        name: str | None = json.loads(row).get("mask")
-        return name
+    def decode(self, row: bytes) -> dict[str, Any]:
+        return dict(json.loads(row))
 
 
 class Csv(TextFormat):
@@ -77,14 +77,15 @@ class Csv(TextFormat):
 
     opening = b"id,"
 
-    def __init__(self, task: Task) -> None:
-        self._task = task
+    def __init__(self, task: Task, pictures: Sequence[str] = ()) -> None:
+        """`pictures` are the fields that name drawings and crops."""
+        self._task, self._pictures = task, pictures
         match task:
             case Classify(top_k=top_k):
                 parts = ("index", "label", "score")
                 self._columns = [f"{part}_{n + 1}" for n in range(top_k) for part in parts]
             case Detect():
-                self._columns = ["index", "label", "score", "left", "top", "right", "bottom"]
+                self._columns = ["index", "label", "score", *SIDES]
                 self._columns += BOX_FIELDS[task.name]
                 self._columns += ["photo_width", "photo_height"] * task.gives_size
             case Segment():
@@ -94,6 +95,7 @@ class Csv(TextFormat):
             case _:
                 what = "embeddings" if task.name == "embed" else "raw tensors"
                 raise InputError(f"{what} do not fit a .csv file: use .jsonl or .npz")
+        self._columns += pictures
         self.header = _csv([["id", *self._columns, "error"]])
 
     def encode(self, id: Id, fields: Mapping[str, Any]) -> bytes:
@@ -106,9 +108,25 @@ class Csv(TextFormat):
         lines = -1 if isinstance(self._task, Detect) else 1
         return (b"\r\n" + row).replace(before, after, lines)[2:]
 
-    def mask(self, row: bytes) -> str | None:
-        name = next(csv.reader(io.StringIO(row.decode(), newline="")))[1]
-        return name[1:] if spreadsheet_safe(name[1:]) == name else name or None
+    def decode(self, row: bytes) -> dict[str, Any]:
+        cells = (
+            map(_unguarded, line) for line in csv.reader(io.StringIO(row.decode(), newline=""))
+        )
+        lines = [dict(zip(["id", *self._columns, "error"], line, strict=True)) for line in cells]
+        fields: dict[str, Any] = {name: cell for name, cell in lines[0].items() if cell}
+        if "photo_width" in fields:
+            fields |= {side: int(fields[f"photo_{side}"]) for side in ("width", "height")}
+        fields["boxes"] = [
+            {
+                "index": int(line["index"]),
+                "score": float(line["score"]),
+                "box": [float(line[side]) for side in SIDES],
+                "crop": line.get("crop"),
+            }
+            for line in lines
+            if line.get("index")
+        ]
+        return fields
 
     def _lines(self, fields: Mapping[str, Any]) -> Iterator[list[Any]]:
         match self._task:
@@ -119,10 +137,14 @@ class Csv(TextFormat):
                 for box in fields["boxes"]:
                     added = (box[key] for key in BOX_FIELDS[name])
                     cells = (to_json(v) if isinstance(v, list) else v for v in added)
-                    yield [box["index"], box["label"], box["score"], *box["box"], *cells, *size]
+                    found = [box["index"], box["label"], box["score"], *box["box"], *cells]
+                    yield [*found, *size, *map((fields | box).get, self._pictures)]
+                if not fields["boxes"]:
+                    known = [*size, *map(fields.get, self._pictures)]
+                    yield [None] * (len(self._columns) - len(known)) + known
             case Segment():
                 names = (entry["label"] or str(entry["index"]) for entry in fields["classes"])
-                yield [fields["mask"], "; ".join(names)]
+                yield [fields["mask"], "; ".join(names), *map(fields.get, self._pictures)]
             case _:
                 result = fields["result"] if fields.keys() == {"result"} else fields
                 is_plain = isinstance(result, str | int | float | np.generic)
@@ -167,6 +189,10 @@ def _csv(lines: Iterable[list[Any]]) -> bytes:
 def spreadsheet_safe(cell: Any) -> Any:
     """A leading quote keeps a spreadsheet from running text as a formula."""
     return f"'{cell}" if isinstance(cell, str) and cell.startswith(FORMULA_STARTS) else cell
+
+
+def _unguarded(cell: str) -> str:
+    return cell[1:] if spreadsheet_safe(cell[1:]) == cell else cell
 
 
 def _utf8(text: str) -> bytes:

@@ -74,8 +74,8 @@ class Npz:
         arrays["ids" if "ids" in arrays else "failed_ids"] = _pack(new)
         return bytes(msgpack.packb(arrays))
 
-    def mask(self, row: bytes) -> None:
-        return None
+    def decode(self, row: bytes) -> dict[str, Any]:
+        return {}
 
     def write(self, file: IO[bytes], rows: Rows) -> None:
         """Goes through the rows once for the headers, and once more for each array."""

@@ -4,10 +4,11 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, get_args
 
+from shoal.destinations import check_distinct
 from shoal.graph.errors import InputError, ShoalError
-from shoal.jobs.options import FileName
+from shoal.jobs.options import FileName, FormatName
 from shoal.jobs.sinks.npz import is_results
 
 SUFFIXES = (".jsonl", ".csv", ".npz")
@@ -20,16 +21,40 @@ class Paths(NamedTuple):
     journal: Path  # SQLite's, while the record is made
     draft: Path  # the next whole version of the results
     masks: Path
+    drawings: Path | None
+    crops: Path | None
+    labels: Path | None  # YOLO's
 
     @classmethod
-    def beside(cls, results: FileName) -> "Paths":
-        path = Path(os.path.realpath(results))
-        if path.suffix.lower() not in SUFFIXES:
-            raise InputError(f"the results must be a .jsonl, .csv or .npz file, not {results}")
+    def of(
+        cls,
+        results: FileName,
+        format: FormatName | None,
+        draw: FileName | None,
+        crops: FileName | None,
+    ) -> "Paths":
+        path, labels = _real(results), None
+        _check_name(results, path, format)
+        if format == "yolo":
+            path, labels = _real(path / "boxes.jsonl"), _real(path / "labels")
         if path.exists() and not path.is_file():
             raise InputError(f"{results} is not a regular file")
         endings = (".resume", ".resume-wal", ".resume-journal", ".draft", ".masks")
-        return cls(path, *(path.with_name(path.name + ending) for ending in endings))
+        record, log, journal, draft, masks = (path.with_name(path.name + end) for end in endings)
+        drawings, cut = (None if folder is None else _real(folder) for folder in (draw, crops))
+        return cls(path, record, log, journal, draft, masks, drawings, cut, labels)
+
+    def check_apart(self, trace: FileName | None) -> None:
+        """No output is another, or lies in another's folder."""
+        check_distinct([*self, trace])
+        for folder, holds in self._folders():
+            for path in filter(None, [*self, trace]):
+                if _real(folder) in _real(path).parents:
+                    raise InputError(f"cannot write {path}: its folder is for the {holds}")
+
+    def _folders(self) -> list[tuple[Path, str]]:
+        folders = ((getattr(self, name), name) for name in ("masks", "drawings", "crops", "labels"))
+        return [(folder, name) for folder, name in folders if folder]
 
     @property
     def suffix(self) -> str:
@@ -38,17 +63,40 @@ class Paths(NamedTuple):
     def own(self) -> tuple[Path, ...]:
         """What a search for inputs passes over. A file of the user's that has the results' name
         is not among them: it is found, and the job is refused."""
+        paths = tuple(filter(None, self))
         if not self.results.exists():
-            return self
+            return paths
         if self.suffix != ".npz":
-            return self if self.record.exists() else self[1:]
+            return paths if self.record.exists() else paths[1:]
         with self.results.open("rb") as file:
-            return self if is_results(file) else self[1:]
+            return paths if is_results(file) else paths[1:]
 
     def files(self) -> Iterator[Path]:
         """All that the job may replace or remove."""
-        yield from self
-        yield from self.masks.rglob("*.png")
+        yield from filter(None, self)
+        for folder, _ in self._folders():
+            yield from folder.rglob("*.png" if folder is self.masks else "*")
+
+
+def _real(path: FileName) -> Path:
+    return Path(os.path.realpath(path))
+
+
+def _check_name(results: FileName, path: Path, format: FormatName | None) -> None:
+    suffix = path.suffix.lower()
+    if format is None:
+        if suffix not in SUFFIXES:
+            hint = "; a .json file needs --format coco or megadetector" * (suffix == ".json")
+            raise InputError(
+                f"the results must be a .jsonl, .csv or .npz file, not {results}{hint}"
+            )
+    elif format not in get_args(FormatName):
+        raise InputError(f"--format must be one of {', '.join(get_args(FormatName))}")
+    elif format != "yolo":
+        if suffix != ".json":
+            raise InputError(f"--format {format} writes a .json file, not {results}")
+    elif path.is_file() or suffix in (*SUFFIXES, ".json", ".txt"):
+        raise InputError(f"--format yolo writes a folder, not a file such as {results}")
 
 
 @contextmanager

@@ -1,30 +1,25 @@
-"""A job's rows: the results file, kept in step with the resume record and the masks."""
+"""A job's rows: the results file, kept in step with the resume record and the side files."""
 
 import shutil
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from enum import IntEnum
 from functools import cache
 from itertools import chain, islice
+from typing import Any
 
 from shoal.backends.files import replacing
 from shoal.graph.errors import InputError
-from shoal.jobs.postprocess.tasks import Answer, Segment, Task
+from shoal.jobs.postprocess.tasks import Answer
 from shoal.jobs.settings import START_OVER, Settings
-from shoal.jobs.sinks.formats import Csv, Format, JsonLines
-from shoal.jobs.sinks.masks import Masks
-from shoal.jobs.sinks.npz import Npz
+from shoal.jobs.sinks.folders import MASKS, Folder
+from shoal.jobs.sinks.formats import Format
 from shoal.jobs.sinks.paths import Paths, writing
 from shoal.jobs.sinks.record import Entry, Record
+from shoal.jobs.sinks.side_files import SideFiles
 from shoal.jobs.sources.inputs import Inputs
 from shoal.jobs.sources.items import Id, Item
 from shoal.scheduler.plan import Route
-
-FORMATS: dict[str, Callable[[Task], Format]] = {
-    ".jsonl": lambda task: JsonLines(),
-    ".csv": Csv,
-    ".npz": Npz,
-}
 
 
 class State(IntEnum):
@@ -43,7 +38,8 @@ class Results:
         self,
         paths: Paths,
         inputs: Inputs,
-        task: Task,
+        format: Format,
+        folders: Sequence[Folder],
         settings: Settings,
         *,
         overwrite: bool,
@@ -58,9 +54,9 @@ class Results:
         self._paths = paths
         self._inputs = inputs
         self._settings = settings
-        self._has_masks = isinstance(task, Segment)
-        self._masks = Masks(paths.masks)
-        self._format = FORMATS[paths.suffix](task)
+        self._folders = folders
+        self._files = SideFiles(paths.results.parent, folders)
+        self._format = format
         self._afresh = True
         self._has_good_row = bytearray(len(inputs))  # in the record, whatever the state
         self._old_ids: dict[Id, Id] = {}  # by new id, where an INPUT is now spelled otherwise
@@ -68,6 +64,8 @@ class Results:
         self._dropped: list[Id] = []
         self._last = -1  # a row before this position cannot be appended
         self._needs_rewrite = False
+        for folder in folders:
+            folder.check(overwrite=overwrite)
         with writing(paths.results):
             paths.results.parent.mkdir(parents=True, exist_ok=True)
         self._record = Record(paths.record, overwrite=overwrite)
@@ -86,12 +84,12 @@ class Results:
                     f"{self._paths.results} holds what Shoal did not write: {START_OVER}"
                 )
         self._afresh = False
-        if self._has_masks:
+        if self._folders:
             for id, row in zip(record.ids(), record.all_rows(), strict=True):
-                self._masks.adopt(id, self._format.mask(row))
+                self._files.adopt(id, self._format.decode(row))
         self._old_ids = self._settings.old_ids(record.ids(), (item.id for item in self._inputs))
         for new, old in self._old_ids.items():
-            self._masks.rename(old, new)
+            self._files.rename(old, new)
         if self._take_states(total, retry_failed or keep_rows, redo) < len(record):
             self._find_unlisted()
 
@@ -99,9 +97,11 @@ class Results:
         paths = self._paths
         if not self._record.is_blank:
             return paths.results.exists()
-        for path in (paths.results, paths.masks)[: 1 + self._has_masks]:
-            if path.is_dir() or (path.exists() and path.stat().st_size):
-                raise InputError(f"{path} exists, with no record that Shoal wrote it: {START_OVER}")
+        taken = [folder.path for folder in self._folders if folder.has_files()]
+        if paths.results.exists() and paths.results.stat().st_size:
+            taken.insert(0, paths.results)
+        if taken:
+            raise InputError(f"{taken[0]} exists, with no record that Shoal wrote it: {START_OVER}")
         return False
 
     def _take_states(self, total: int, retry_failed: bool, redo: Collection[str]) -> int:
@@ -128,7 +128,7 @@ class Results:
             elif failed:
                 again = retry_failed
             else:
-                again = self._has_masks and not self._masks.is_whole(item.id)
+                again = not self._files.are_whole(item.id)
             self._has_good_row[position] = not failed
             if not again:
                 self.states[position] = State.FAILED if failed else State.DONE
@@ -157,9 +157,13 @@ class Results:
         if self._afresh:
             with writing(self._paths.results):
                 self._paths.results.unlink(missing_ok=True)
-            if self._has_masks or not record.is_blank:
-                self._masks.clear()
+            if not record.is_blank:  # the earlier job may have made masks, though this one does not
+                Folder(MASKS, self._paths.masks, self._paths.results).clear()
+            for folder in self._folders:
+                folder.clear()
         record.start(settings if self._afresh else {}, afresh=self._afresh)
+        for folder in self._folders:
+            folder.claim()
         record.add(self._renamed(old, new) for new, old in self._old_ids.items())
         dropped = [*self._dropped, *self._old_ids.values(), *(self.missing if self.prune else ())]
         if self._format.appends or self._afresh or dropped:
@@ -167,7 +171,7 @@ class Results:
         else:
             self._needs_rewrite = True
         for id in dropped:
-            self._masks.remove(id)
+            self._files.remove(id)
         record.update(settings, dropped)
         finished = self.states.rstrip(bytes([State.LEFT]))
         self._last = len(self.states if self._unlisted else finished)
@@ -187,16 +191,16 @@ class Results:
     def entry(self, item: Item, answer: Answer, route: Route) -> Entry:
         """Raises TypeError or ValueError for an answer that cannot be stored."""
         fields = answer.fields
-        if answer.mask is not None:
-            fields = {"mask": self._masks.write(item.id, answer.mask), **fields}
+        if self._folders and not answer.failed:
+            fields = self._files.write(item.id, fields, answer.files)
         row = self._format.encode(item.id, fields)
         ranking = None if answer.failed else answer.ranking
         return Entry(item.id, item.stamp, ranking, row, _named(route))
 
     def save(self, entries: Mapping[int, Entry]) -> None:
-        """Takes rows by position. Masks reach the disk first, then the record, then the file."""
+        """Takes rows by position. Side files reach the disk, then the record, then the file."""
         failed = [entry.id for entry in entries.values() if entry.ranking is None]
-        self._masks.sync(entry.id for entry in entries.values() if entry.ranking is not None)
+        self._files.sync(entry.id for entry in entries.values() if entry.ranking is not None)
         self._record.add(entries.values())
         for position, entry in entries.items():
             self.states[position] = State.FAILED if entry.ranking is None else State.DONE
@@ -206,7 +210,7 @@ class Results:
             with writing(self._paths.results), self._paths.results.open("ab") as file:
                 file.write(b"".join(entry.row for entry in entries.values()))
         for id in failed:
-            self._masks.remove(id)
+            self._files.remove(id)
 
     def finish(self) -> None:
         """Puts rows that came late, such as those of new files, where they belong."""
@@ -221,6 +225,10 @@ class Results:
         """None for an item that failed, or whose scores could not be ranked."""
         stored = self._record.rankings(item.id for item in islice(self._inputs, count))
         return (ranking or None for ranking in stored)
+
+    def rows(self, count: int) -> Iterator[dict[str, Any]]:
+        stored = self._record.rows(item.id for item in islice(self._inputs, count))
+        return map(self._format.decode, stored)
 
     def close(self) -> None:
         self._record.close()

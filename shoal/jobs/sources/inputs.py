@@ -7,6 +7,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 
 from shoal.graph.errors import InputError
@@ -23,6 +24,10 @@ ARRAY_SUFFIXES = (".npy", ".npz")
 LIST_SUFFIXES = (".txt", ".lst", ".list")
 # Files that go with a folder's items, and may outnumber them.
 SIDECAR_SUFFIXES = ("", ".txt", ".csv", ".json", ".xml", ".xmp", ".aae")
+
+# It marks a folder of drawings, crops or labels, and names the results that they belong to.
+OWNER_FILE = ".shoal"
+WRITTEN = "written by Shoal"
 
 # Thumbnails, bins and snapshots. Those of Linux desktops and most of macOS's start with a dot.
 SYSTEM_FOLDERS = frozenset(
@@ -85,6 +90,8 @@ def find_inputs(
         )
     if finder.skipped:
         notify(f"skipped {skipped}")
+    if len(arguments) > 1 and (written := [name for name in arguments if _is_written(name)]):
+        notify(f"reading what Shoal wrote as photos: {listing(written)}")  # from the shell's *?
     if finder.repeated:
         notify(f"{count(len(finder.repeated), 'file')} given again: {listing(finder.repeated)}")
     return finder.inputs
@@ -96,6 +103,10 @@ def are_arrays(arguments: Sequence[str]) -> bool:
 
 def describe_skipped(skipped: Mapping[str, int]) -> str:
     return ", ".join(f"{number:,} {kind}" for kind, number in Counter(skipped).most_common())
+
+
+def _is_written(folder: str | Path) -> bool:
+    return os.path.isfile(Path(folder, OWNER_FILE))  # noqa: PTH113 - never raises
 
 
 class Finder:
@@ -145,6 +156,7 @@ class Finder:
             raise InputError(f"nothing matches {pattern}")
         files: list[InputFile] = []
         named = {part.casefold() for part in Path(pattern).parts}
+        is_written = cache(lambda at: at not in (root, *root.parents) and _is_written(at))
         for match in matches:
             path = Path(match)
             id = match if self._several else str(path.relative_to(root))
@@ -153,6 +165,9 @@ class Finder:
             if (SYSTEM_FOLDERS - named).intersection(map(str.casefold, path.parts)):
                 if not path.is_dir() or "**" not in pattern:
                     self._skip(id, "system folder" if path.is_dir() else "in system folders")
+            elif any(map(is_written, (path, *path.parents) if path.is_dir() else path.parents)):
+                if not path.is_dir() or "**" not in pattern:
+                    self._skip(id, WRITTEN)
             elif not path.is_dir():
                 files.append(InputFile.at(match, id))
             elif "**" not in pattern:  # which matches the files inside by itself
@@ -179,7 +194,7 @@ class Finder:
             return
         for entry in entries:
             id = prefix + entry.name
-            if entry.path in self._own:
+            if entry.path in self._own or entry.name == OWNER_FILE:
                 continue
             if entry.name.startswith("."):
                 self._skip(id, "hidden")
@@ -187,6 +202,8 @@ class Finder:
                 self._skip(id, "system folder")
             elif not os.path.isdir(entry):  # noqa: PTH112 - never raises
                 yield InputFile.at(entry.path, id)
+            elif _is_written(entry.path):
+                self._skip(id + "/", WRITTEN)
             elif (real := os.path.realpath(entry)) not in (*above, folder):
                 yield from self._walk(real, id + "/", (*above, folder))
 

@@ -47,7 +47,7 @@ class Detect(Task):
     name: str = "detect"  # one of BOX_FIELDS
     classes: tuple[int, ...] | None = None  # the only ones to keep
     input_size: Size | None = None  # for items that are not photos
-    gives_size: bool = False  # whether a row has the photo's width and height
+    gives_size: bool = True  # whether a row has the photo's width and height
 
     def __call__(self, outputs: Outputs, context: Any) -> Answer:
         if isinstance(context, Photo):
