@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from shoal.graph.errors import InputError
 from shoal.jobs.text import read_text
 
-Key = int | str
+Key = int | float | str  # pandas writes whole numbers with a point
 
 
 class Annotation(NamedTuple):

@@ -43,7 +43,7 @@ class Drawing:
         self.image = photo if zoom == 1 else photo.resize((width, height))
         self._scale = width / size[0], height / size[1]
         self._letters = max(MIN_LETTERS, round(math.sqrt(width * height) / 40))
-        self._line = round(self._letters / 7)
+        self._line = round(self._letters / 5)
         self._font = ImageFont.load_default(self._letters)
         self._pen = ImageDraw.Draw(self.image, "RGBA")
 
@@ -97,12 +97,12 @@ class Drawing:
             if start in points and end in points:
                 self._pen.line([points[start], points[end]], "white", self._line)
         for number, point in points.items():
-            self._pen.circle(point, 2 * self._line, colour(number), "black", self._line // 2)
+            self._pen.circle(point, 1.7 * self._line, colour(number), "black", self._line // 2)
 
     def _box_tag(self, box: Found, others: Sequence[Tag]) -> Tag:
         """Above the box, or else wherever on its edge it covers the least of the others."""
         corners = self._corners(box)
-        text, height = f"{_name(box)} {box['score']:.2f}", self._tag_height
+        text, height = f"{_name(box)}  {box['score']:.2f}", self._tag_height
         highest, lowest = (pick(corners, key=lambda p: (p[1], p[0])) for pick in (min, max))
         left, top = highest[0] - self._line // 2, highest[1]
         low = lowest[0] if "angle" in box else left
@@ -126,7 +126,7 @@ class Drawing:
 
 def colour(index: int) -> Colour:
     """Light enough for black letters. Neighbouring classes get hues that are far apart."""
-    red, green, blue = colorsys.hsv_to_rgb((0.3 + index * GOLDEN) % 1, 0.65, 1)
+    red, green, blue = colorsys.hsv_to_rgb((0.3 + index * GOLDEN) % 1, 0.6, 1)
     return round(255 * red), round(255 * green), round(255 * blue)
 
 
