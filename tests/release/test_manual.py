@@ -95,16 +95,27 @@ def test_the_page_on_boards_compares_with_both_peers(folder):
     assert backends == ["CpuAcc", "LiteRt", "CpuAcc", "OnnxRuntime"]
 
 
-def test_the_readme_names_what_is_in_a_photo(tmp_path, monkeypatch, embedded_ray):
+def test_the_readme_draws_what_is_in_a_photo(tmp_path, monkeypatch, embedded_ray):
+    monkeypatch.chdir(tmp_path)
+    write("photos/cat.bmp", corpus("inputs", "samples", "cat.bmp").read_bytes())
+    model = corpus("recent", "ultralytics_yolo26n_dynrange.tflite")
+    ours = {"~/Pictures": "photos", "yolo26n.onnx": str(model)}
+    (words,) = (words for words in commands("README.md") if words[0] == "run")
+    assert cli.invoke([ours.get(word, word) for word in words]) == 0
+    assert Path("boxes.csv").read_text().splitlines()[1].startswith("cat.bmp,15,cat,0.")
+    assert Path("seen/cat.bmp.jpg").is_file()
+
+
+def test_the_page_on_jobs_names_what_is_in_a_photo(tmp_path, monkeypatch, embedded_ray):
     monkeypatch.chdir(tmp_path)
     write("photos/fish.jpg", corpus("inputs", "imagenet200", "0000_n01440764.jpg").read_bytes())
-    script, *arguments = re.search(r"^python (.*)", PAGES["README.md"].read_text(), re.M)[1].split()
+    script, *arguments = re.search(r"^python (.*)", PAGES["jobs.md"].read_text(), re.M)[1].split()
     monkeypatch.setattr(sys, "argv", [script, *arguments])
     try:
         runpy.run_path(str(ROOT / script), run_name="__main__")
     except OSError as error:
         require(False, f"cannot download the weights: {error}")
-    (words,) = (words for words in commands("README.md") if words[0] == "run")
+    (words,) = (words for words in commands("jobs.md") if "resnet50.onnx" in words)
     assert cli.invoke([word.replace("~/Pictures", "photos") for word in words]) == 0
     assert Path("top5.csv").read_text().splitlines()[1].startswith("fish.jpg,0,tench,0.")
 
