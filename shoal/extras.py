@@ -1,20 +1,16 @@
 """Libraries that only some jobs need."""
 
 import importlib
-from typing import Any
+from types import ModuleType
 
-from shoal.graph.errors import InputError
-
-# For each package: its extra, and what needs it.
-EXTRAS = {
-    "huggingface_hub": ("hub", "a model written as hf:OWNER/NAME"),
-    "tokenizers": ("text", "a text model"),
-}
+from shoal.graph.errors import InputError, ShoalError
 
 
-def import_extra(module: str) -> Any:
+def import_extra(
+    module: str, extra: str, user: str, kind: type[ShoalError] = InputError
+) -> ModuleType:
+    """`user` is what needs the module, and `kind` is raised without it."""
     try:
         return importlib.import_module(module)
     except ImportError as error:
-        extra, purpose = EXTRAS[module.partition(".")[0]]
-        raise InputError(f"{purpose} needs an extra: pip install 'shoal[{extra}]'") from error
+        raise kind(f"{user} needs an extra: pip install 'shoal[{extra}]'") from error

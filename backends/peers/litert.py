@@ -7,7 +7,8 @@ from importlib.metadata import version
 from typing import Any
 
 from shoal.backends import ModelFile, Program, Unavailable
-from shoal.backends.peers.peer import Peer, import_extra
+from shoal.backends.peers.peer import Peer
+from shoal.extras import import_extra
 from shoal.graph.errors import BackendError
 from shoal.graph.ir import Array, Graph
 
@@ -24,7 +25,7 @@ class LiteRt(Peer):
         delegate: str | None = None,
         delegate_options: Mapping[str, str] | None = None,
     ) -> None:
-        litert = import_extra("ai_edge_litert.interpreter", "litert", self.id)
+        litert = import_extra("ai_edge_litert.interpreter", "litert", self.id, Unavailable)
         self._library = delegate
         delegates = []
         if delegate:

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from shoal.backends import ModelFile, Program, Unavailable
-from shoal.backends.peers.peer import Peer, import_extra
+from shoal.backends.peers.peer import Peer
+from shoal.extras import import_extra
 from shoal.graph.errors import BackendError
 from shoal.graph.ir import Array, Graph, Tensor
 from shoal.graph.ops import Custom
@@ -27,7 +28,7 @@ class OnnxRuntime(Peer):
         providers: str | Sequence[Provider] = "CPUExecutionProvider",
     ) -> None:
         os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # nothing leaves the machine unasked
-        self._ort = import_extra("onnxruntime", "onnxruntime", self.id)
+        self._ort = import_extra("onnxruntime", "onnxruntime", self.id, Unavailable)
         self._providers = [providers] if isinstance(providers, str) else list(providers)
         self._names = [p if isinstance(p, str) else p[0] for p in self._providers]
         self._threads = threads

@@ -1,10 +1,8 @@
 """What the peers share: each runs whole models of one format, or the operators that Shoal lacks."""
 
-import importlib
-from types import ModuleType
 from typing import ClassVar
 
-from shoal.backends import Backend, ModelFile, Unavailable, Unsupported
+from shoal.backends import Backend, ModelFile, Unsupported
 from shoal.graph.errors import BackendError
 from shoal.graph.ir import Node
 from shoal.graph.ops import Custom
@@ -27,10 +25,3 @@ class Peer(Backend):
     @property
     def _only(self) -> str:
         return f"it runs only .{self.format} models"
-
-
-def import_extra(module: str, extra: str, user: str) -> ModuleType:
-    try:
-        return importlib.import_module(module)
-    except ImportError as error:
-        raise Unavailable(f"{user} needs an extra: pip install 'shoal[{extra}]'") from error

@@ -1,8 +1,10 @@
 """Finds the file that a MODEL argument means: itself, one in a folder, or one on Hugging Face."""
 
+import glob
 import os
 import re
 from pathlib import Path, PurePosixPath
+from types import ModuleType
 
 from shoal.extras import import_extra
 from shoal.graph.errors import ModelError
@@ -48,12 +50,16 @@ def _download(name: str) -> Path:
     """Into the hub's own cache, which serves again where the hub is out of reach."""
     if not (match := HUB_NAME.fullmatch(name)) or ".." in name.split("/"):
         raise ModelError(f"{name} is not hf:OWNER/NAME, or hf:OWNER/NAME/FILE")
-    hub, (repository, file) = import_extra("huggingface_hub"), match.groups()
+    hub = import_extra("huggingface_hub", "hub", "a model written as hf:OWNER/NAME")
+    repository, file = match.groups()
     try:
-        file = file or _choose(_listed(repository), name)
+        file = file or _choose(_listed(hub, repository), name)
         # The pattern takes in the model's external data.
-        folder = hub.snapshot_download(repository, allow_patterns=[*CONFIGS, f"{file}*"])
-    except (OSError, ValueError) as error:
+        patterns = [*CONFIGS, f"{glob.escape(file)}*"]
+        folder = hub.snapshot_download(repository, allow_patterns=patterns)
+    except ModelError:
+        raise
+    except Exception as error:  # the library lets through those of its HTTP client
         cause = next((line for line in str(error).splitlines() if line.strip()), repr(error))
         raise ModelError(f"cannot download {name}: {cause}") from error
     if not Path(folder, file).is_file():
@@ -61,8 +67,7 @@ def _download(name: str) -> Path:
     return Path(folder, file)
 
 
-def _listed(repository: str) -> list[str]:
-    hub = import_extra("huggingface_hub")
-    folder = Path(hub.snapshot_download(repository, allow_patterns=list(CONFIGS)))
-    cached = _files(folder)
+def _listed(hub: ModuleType, repository: str) -> list[str]:
+    """Only the cache can be listed offline."""
+    cached = _files(Path(hub.snapshot_download(repository, allow_patterns=list(CONFIGS))))
     return cached if set(cached) & set(USUAL) else list(hub.list_repo_files(repository))

@@ -14,10 +14,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import shoal
-from shoal.backends.peers.peer import import_extra
+from shoal.backends import Unavailable
 from shoal.delegate import abi
 from shoal.delegate.options import read_options
 from shoal.delegate.session import LeftOperator, Session
+from shoal.extras import import_extra
 from shoal.graph.errors import InputError, ModelError
 from shoal.graph.ir import Graph
 from shoal.graph.model import Model
@@ -40,7 +41,9 @@ class Delegate:
     def __init__(
         self, options: Mapping[str, Any] | None = None, *, runtime: "Runtime | None" = None
     ) -> None:
-        self._litert = import_extra("ai_edge_litert.interpreter", "litert", "the delegate")
+        self._litert = import_extra(
+            "ai_edge_litert.interpreter", "litert", "the delegate", Unavailable
+        )
         abi.check_version()
         self._options = chosen = read_options(options or {})
         self._runtime = runtime

@@ -3,12 +3,11 @@
 import json
 from typing import Any
 
-from shoal.extras import import_extra
 from shoal.graph.errors import ModelError
 from shoal.graph.model import Model
 from shoal.jobs.families.config import Config, Folder
 from shoal.jobs.postprocess.embedding import POOLINGS
-from shoal.jobs.preprocess.tokenizer import TOKEN_INPUTS, TextEncoder, compiled
+from shoal.jobs.preprocess.tokenizer import TOKEN_INPUTS, TextEncoder, compiled, library
 
 MAX_TOKENS = 512  # where no file says
 # Older files have one flag for each pooling.
@@ -32,7 +31,7 @@ def encoder(model: Model, folder: Folder, config: Config) -> TextEncoder:
     sentences = folder.config("sentence_bert_config.json")
     prompts = folder.config("config_sentence_transformers.json")
     definition = folder.text("tokenizer.json") or _word_pieces(folder, tokenizer)
-    import_extra("tokenizers")
+    library()  # a missing extra is no damage
     try:
         compiled(definition)
     except Exception as error:  # the library raises nothing narrower

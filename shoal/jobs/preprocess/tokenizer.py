@@ -3,6 +3,7 @@
 import hashlib
 from dataclasses import dataclass
 from functools import lru_cache
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -31,7 +32,7 @@ class TextEncoder:
             text = self.prompt + (item if isinstance(item, str) else item.decode("utf-8-sig"))
         except UnicodeDecodeError as error:
             raise InputError("the file is not UTF-8 text") from error
-        truncation = import_extra("tokenizers").Truncation(max_length=self.max_tokens)
+        truncation = library().Truncation(max_length=self.max_tokens)
         encoding = compiled(self.definition).encode(
             text.lower() if self.lowercase else text, padding=None, truncation=truncation
         )
@@ -52,6 +53,10 @@ class TextEncoder:
         return f"the first {self.max_tokens:,} tokens{prompt}{case} (tokenizer {digest})"
 
 
+def library() -> ModuleType:
+    return import_extra("tokenizers", "text", "a text model")
+
+
 @lru_cache(maxsize=4)
 def compiled(definition: str) -> Any:
-    return import_extra("tokenizers").Tokenizer.from_str(definition).compile()
+    return library().Tokenizer.from_str(definition).compile()
