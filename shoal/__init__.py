@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from shoal.api.buffers import Buffer as Buffer
     from shoal.api.compile import compile as compile
     from shoal.api.local import CompiledNetwork as CompiledNetwork
+    from shoal.api.model_files import load as load
     from shoal.api.predictor import Predictor as Predictor
     from shoal.api.remote import PreparedNetwork as PreparedNetwork
     from shoal.api.runtime import Runtime as Runtime
@@ -36,7 +37,6 @@ if TYPE_CHECKING:
     from shoal.backends.identity import DeviceSpec as DeviceSpec
     from shoal.bench import benchmark as benchmark
     from shoal.delegate import Delegate as Delegate
-    from shoal.graph.importers import load as load
     from shoal.graph.model import Model as Model
     from shoal.jobs import run_job as run_job
 
@@ -57,7 +57,7 @@ _MODULE_OF = {
     "Runtime": "shoal.api.runtime",
     "benchmark": "shoal.bench",
     "compile": "shoal.api.compile",
-    "load": "shoal.graph.importers",
+    "load": "shoal.api.model_files",
     "run_job": "shoal.jobs",
 }
 _SUBMODULES = ("backends", "bench", "jobs", "onnx_backend", "ops", "testing")

@@ -6,12 +6,11 @@ from collections.abc import Collection, Iterable, Mapping
 from numbers import Integral, Real
 from typing import Any, Literal, TypeVar
 
-from shoal.api.model_files import find_model
+from shoal.api.model_files import load
 from shoal.backends.backend import ModelFile
 from shoal.backends.host.device import Artifact
 from shoal.backends.identity import BackendId
 from shoal.graph.errors import InputError
-from shoal.graph.importers import load
 from shoal.graph.model import Model
 
 PathLike = str | os.PathLike[str]
@@ -22,11 +21,7 @@ Priority = Literal["low", "medium", "high"]
 
 
 def as_model(source: ModelSource) -> Model:
-    return source if isinstance(source, Model) else load(_found(source))
-
-
-def _found(source: PathLike | bytes) -> PathLike | bytes:
-    return find_model(source) if isinstance(source, str | os.PathLike) else source
+    return source if isinstance(source, Model) else load(source)
 
 
 def model_file(model: Model) -> ModelFile:

@@ -7,7 +7,9 @@ from pathlib import Path, PurePosixPath
 from types import ModuleType
 
 from shoal.extras import import_extra
+from shoal.graph import importers
 from shoal.graph.errors import ModelError
+from shoal.graph.model import Model
 from shoal.wording import listing
 
 HUB_NAME = re.compile(r"hf:([\w.-]+/[\w.-]+)(?:/(.+))?")
@@ -17,11 +19,20 @@ USUAL = ("model.onnx", "onnx/model.onnx", "model.tflite")
 CONFIGS = ("*config*.json", "*modules.json", "*tokenizer.json", "*vocab.txt")
 
 
-def find_model(source: str | os.PathLike[str]) -> str | os.PathLike[str]:
+def load(source: str | os.PathLike[str] | bytes, signature: str | None = None) -> Model:
+    """Reads a `.tflite` or `.onnx` model: a file, its bytes, its folder, or `hf:OWNER/NAME`.
+
+    `signature` chooses among the entry points of a TFLite file that has several.
+    """
+    found = _find(source) if isinstance(source, str | os.PathLike) else source
+    return importers.load(found, signature)
+
+
+def _find(source: str | os.PathLike[str]) -> str | os.PathLike[str]:
     name = os.fspath(source)
-    if name.startswith("hf:") and not Path(name).exists():
+    if name.startswith("hf:") and not os.path.exists(name):  # noqa: PTH110 - never raises
         return _download(name)
-    if not Path(name).is_dir():
+    if not os.path.isdir(name):  # noqa: PTH112 - likewise, and "" is no folder
         return source
     return Path(name, _choose(_files(Path(name)), name))
 
