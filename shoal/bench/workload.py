@@ -87,7 +87,7 @@ def _real(model: Model, input_options: InputOptions) -> Workload:
     )
     names = [os.fspath(name) for name in given]
     options, remarks = JobOptions(mean=input_options.mean, std=input_options.std), list[str]()
-    described = describe(model, options, arrays=are_arrays(names))
+    described = describe(model, options, remarks.append, arrays=are_arrays(names))
     inputs = find_inputs(names, any_file=described.text is not None, own=(), notify=remarks.append)
     classifier = TaskChooser(model, described, options, remarks.append).scores is not None
     preprocessor = choose_preprocessor(

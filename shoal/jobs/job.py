@@ -173,7 +173,7 @@ class Job:
         self.model, self.notify = model, notify
         given = [inputs] if isinstance(inputs, str | os.PathLike) else inputs
         names = [os.fspath(name) for name in given]
-        described = describe(model, options, arrays=are_arrays(names))
+        described = describe(model, options, notify, arrays=are_arrays(names))
         if described.family and not options.decoder and resumes and _predates_families(paths):
             notify(
                 f"ignoring {described.origin}, as the job did when it began; --overwrite uses it"

@@ -94,10 +94,12 @@ def _is_number(value: Any) -> bool:
 
 
 class Folder:
-    """The files beside a model, and one folder up from an `onnx` folder."""
+    """The files that describe a model: those beside it, and one folder up from an `onnx` folder."""
 
     def __init__(self, model: Model) -> None:
         own = [path.parent for path in model.files[:1]]  # with links unresolved, as caches need
+        if model.metadata.mean:  # what the file holds comes before what lies beside it
+            own = []
         self._folders = own + [folder.parent for folder in own if folder.name == "onnx"]
 
     def find(self, name: str) -> Path | None:

@@ -6,6 +6,9 @@ from dataclasses import dataclass, field
 from shoal.graph.errors import ModelError
 from shoal.graph.ir import Tensor
 from shoal.graph.model import Model
+from shoal.graph.ops import Sigmoid, Softmax
+from shoal.graph.ops.conversion import Conversion
+from shoal.graph.ops.layout import View
 from shoal.jobs.postprocess.detection.decoder import Decoder
 from shoal.jobs.postprocess.detection.task import Thresholds
 from shoal.jobs.postprocess.embedding import Embed
@@ -64,6 +67,14 @@ def check_classes(labels: Labels, tensor: Tensor, axis: int, origin: str) -> Non
         raise ModelError(
             f"{origin} has {count(len(labels), 'label')}, but the output is {shapes([tensor])}"
         )
+
+
+def activation(model: Model, scores: Tensor, wanted: Activation) -> Activation | None:
+    """None for an export that ends with its own."""
+    node = model.graph.producers.get(scores.name)
+    while node and isinstance(node.op, Conversion | View):
+        node = model.graph.producers.get(node.inputs[0].name)
+    return None if node and isinstance(node.op, Softmax | Sigmoid) else wanted
 
 
 def shapes(tensors: Sequence[Tensor]) -> str:

@@ -10,6 +10,7 @@ from shoal.jobs.families.description import PhotoInput, picture_layout, shapes
 from shoal.jobs.preprocess.decoding.photo import Size
 from shoal.jobs.preprocess.interpolation import PILLOW_FILTERS
 from shoal.jobs.preprocess.scaling import Cover, Letterbox, Scaler
+from shoal.wording import shortened
 
 FILE = "preprocessor_config.json"
 BILINEAR, BICUBIC = 2, 3
@@ -29,6 +30,7 @@ DEFAULTS: dict[str, dict[str, Any]] = {
     "deit": {**CROPPED, SQUARE: True, "size": 256, "resample": BICUBIC, **HALVES},
     "bit": {**CROPPED, "resample": BICUBIC, **CLIP},
     "clip": {**CROPPED, "resample": BICUBIC, **CLIP},
+    "siglip": {"size": 224, "resample": BICUBIC, **HALVES},
     "convnext": {SQUARE: False, "size": 384, "crop_pct": 0.875, "resample": BICUBIC, **HALVES},
     "poolformer": {**CROPPED, "crop_pct": 0.9, "resample": BICUBIC, **IMAGENET},
     "levit": {**CROPPED, "crop_pct": 0.875, "resample": BICUBIC, **IMAGENET},
@@ -57,14 +59,19 @@ def photo_input(model: Model, folder: Folder, model_config: Config) -> PhotoInpu
     name = given.text("image_processor_type") or given.text("feature_extractor_type")
     kind = re.sub("(imageprocessor|featureextractor).*|_", "", name.lower())
     kind = kind or model_config.text("model_type").replace("_", "")
-    config = Config({**DEFAULTS.get(kind, {}), **given.values}, FILE)
+    if kind not in DEFAULTS:  # its class may pad, tile or round in ways that no value shows
+        unknown = shortened(name or kind, 60) or "unnamed"
+        raise ModelError(f"{FILE} is for a processor that Shoal does not know: {unknown}")
+    config = Config({**DEFAULTS[kind], **given.values}, FILE)
+    if config.flag("do_pad") and "pad_size" in config:
+        raise config.wrong("pad_size", "null: Shoal does not pad")
     scaler = _scaler(config, kind)
     if layout.size and (scaler is None or scaler.crop is None):  # the export fixed one shape
         scaler = Scaler(layout.size, filter=_filter(config))
     elif layout.size and scaler and scaler.crop != layout.size:
         raise ModelError(f"{FILE} says to {scaler}, but the input is {shapes(model.inputs[:1])}")
     mean, std = _normalization(config, layout.channels)
-    bgr = config.flag("do_flip_channel_order") and config.flag("do_flip_channels", True)
+    bgr = config.flag("do_flip_channel_order")
     return PhotoInput(layout, scaler, mean, std, bgr)
 
 
@@ -76,19 +83,25 @@ def _scaler(config: Config, kind: str) -> Scaler | None:
     filter = _filter(config)
     crop = _size(config, "crop_size") if config.flag("do_center_crop") else None
     if not config.flag("do_resize", True):
-        return crop and Cover(crop, crop, filter=filter)
+        if crop:
+            raise config.wrong("do_resize", "true: Shoal crops only what it has resized")
+        return None
     edges = _edges(config)
     if "max_height" in edges:
         (width,), (height,) = (edges.sizes(key, (), 1) for key in ("max_width", "max_height"))
         return Letterbox((width, height), filter=filter, fill=(0,), stride=1)
+    has_margin = "crop_pct" in DEFAULTS[kind]  # the other classes ignore it
     if "shortest_edge" not in edges:
+        if has_margin:
+            raise config.wrong("size", "a shortest edge")
         return Scaler(_size(config, "size"), crop, filter=filter)
     (side,) = edges.sizes("shortest_edge", (), 1)
     if kind == "convnext":
         if side >= 384:
             return Scaler((side, side), filter=filter)
         crop = (side, side)
-    side = int(side / config.number("crop_pct", 1, 0.1, 2))
+    if has_margin:
+        side = int(side / config.number("crop_pct", 1, 0.1, 2))
     longest = edges.sizes("longest_edge", (), 1)[0] if "longest_edge" in edges else None
     multiple = 16 if kind == "yolos" else 1
     return Cover((side, side), crop, filter=filter, longest=longest, multiple=multiple)

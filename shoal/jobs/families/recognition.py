@@ -3,20 +3,21 @@
 from dataclasses import replace
 from pathlib import Path
 
-from shoal.graph.errors import ModelError
+from shoal.graph.errors import InputError, ModelError
 from shoal.graph.model import Model
 from shoal.jobs.families import timm, transformers, ultralytics, yolox
 from shoal.jobs.families.description import Description
 from shoal.jobs.families.yolo import cell_counts
 from shoal.jobs.options import JobOptions
 from shoal.jobs.postprocess.labels import read_labels
-from shoal.jobs.preprocess.pixels import Layout
+from shoal.jobs.preprocess.pixels import Layout, takes_pixels
+from shoal.wording import Notify
 
 FAMILIES = (ultralytics, timm, transformers)  # what the file holds comes before what lies beside it
 MOST_QUERIES = 1000
 
 
-def describe(model: Model, options: JobOptions, *, arrays: bool) -> Description:
+def describe(model: Model, options: JobOptions, notify: Notify, *, arrays: bool) -> Description:
     """`arrays` says that all the items are such."""
     try:
         if options.decoder == "yolox":
@@ -28,9 +29,21 @@ def describe(model: Model, options: JobOptions, *, arrays: bool) -> Description:
         family = next((family for family in FAMILIES if family.recognises(model)), None)
         described: Description = family.describe(model) if family else Description()
         return described
-    except ModelError as error:
-        hint = "" if options.decoder else " (--decoder none ignores what describes it)"
-        raise ModelError(f"{model.name}: {error}{hint}") from error
+    except (ModelError, InputError) as error:
+        if options.decoder:
+            raise type(error)(f"{model.name}: {error}") from error
+        if not _can_be_fed(model, options, arrays):
+            hint = "--decoder none ignores what describes it"
+            raise type(error)(f"{model.name}: {error} ({hint})") from error
+        notify(f"warning: ignoring what describes {model.name}: {error}")
+        return Description()
+
+
+def _can_be_fed(model: Model, options: JobOptions, arrays: bool) -> bool:
+    """Whether the job can make the model's inputs with no description."""
+    if arrays or options.preprocess is not None or options.given("mean", "std"):
+        return True
+    return bool(model.metadata.mean) or any(map(takes_pixels, model.inputs[:1]))
 
 
 def _is_left_to_the_user(options: JobOptions, arrays: bool) -> bool:

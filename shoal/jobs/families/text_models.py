@@ -29,7 +29,6 @@ def takes_text(model: Model) -> bool:
 def encoder(model: Model, folder: Folder, config: Config) -> TextEncoder:
     tokenizer = folder.config("tokenizer_config.json")
     sentences = folder.config("sentence_bert_config.json")
-    prompts = folder.config("config_sentence_transformers.json")
     definition = folder.text("tokenizer.json") or _word_pieces(folder, tokenizer)
     library()  # a missing extra is no damage
     try:
@@ -46,9 +45,14 @@ def encoder(model: Model, folder: Folder, config: Config) -> TextEncoder:
         model.inputs,
         int(min(limit, positions if positions > 0 else MAX_TOKENS, *filter(None, fixed))),
         int(config.number("pad_token_id", 0, -1)),
-        prompts.section("prompts").text(prompts.text("default_prompt_name")),
+        _prompt(folder),
         sentences.flag("do_lower_case"),
     )
+
+
+def _prompt(folder: Folder) -> str:
+    config = folder.config("config_sentence_transformers.json")
+    return config.section("prompts").text(config.text("default_prompt_name"))
 
 
 def _word_pieces(folder: Folder, config: Config) -> str:
@@ -104,6 +108,8 @@ def pooling(folder: Folder) -> tuple[tuple[str, ...], bool]:
     config = folder.config("1_Pooling/config.json")  # not the path in modules.json, which is data
     if "Pooling" in modules and not config.values:
         raise ModelError("modules.json has a Pooling step, but 1_Pooling/config.json is missing")
+    if _prompt(folder) and not config.flag("include_prompt", True):
+        raise config.wrong("include_prompt", "true: Shoal pools a prompt's tokens too")
     given = config.values.get("pooling_mode") or [
         name for key, name in POOLING_FLAGS.items() if config.flag(f"pooling_mode_{key}")
     ]

@@ -2,16 +2,16 @@
 
 import math
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from shoal.graph.errors import ModelError
 from shoal.graph.model import Model
 from shoal.jobs.families.config import Config, Folder
 from shoal.jobs.families.description import (
-    IMAGENET_MEAN,
-    IMAGENET_STD,
     Description,
     PhotoInput,
+    activation,
     check_classes,
     picture_layout,
     shapes,
@@ -28,36 +28,39 @@ IMAGENET_CLASSES = 1000
 
 
 def recognises(model: Model) -> bool:
-    return Folder(model).mentions("config.json", "pretrained_cfg", "crop_pct")
+    mentions = partial(Folder(model).mentions, "config.json")
+    # Older files have the same values at their top.
+    return mentions("pretrained_cfg") or (mentions("architecture") and mentions("crop_pct"))
 
 
 def describe(model: Model) -> Description:
     config = Folder(model).config("config.json")
     pretrained = config.section("pretrained_cfg") if "pretrained_cfg" in config else config
     photo, output = _photo(pretrained, picture_layout(model, ORIGIN)), model.outputs[0]
+    if len(model.inputs) > 1 or output.rank != 2:
+        tensors = shapes([*model.inputs, output])
+        raise ModelError(f"by {ORIGIN} it gives one vector for a photo, but it has {tensors}")
     described = Description("timm", ORIGIN, photo)
     classes = int(config.number("num_classes", pretrained.number("num_classes", 0)))
-    features = config.number("num_features", 0)
     # The same config goes with an export that stops before the classifier.
-    if not classes or output.rank > 2 or (features != classes and output.shape[-1] == features):
-        pooling = () if output.rank == 2 else ("mean",) if output.rank == 4 else ("cls",)
-        return replace(described, task="embed", embedding=Embed(output, pooling))
-    if output.shape[-1] not in (None, classes):
+    if not classes or output.shape[1] == config.number("num_features", 0) != classes:
+        return replace(described, task="embed", embedding=Embed(output))
+    if output.shape[1] not in (None, classes):
         raise ModelError(f"{ORIGIN} has {classes:,} classes, but the output is {shapes([output])}")
-    labels = _labels(config, classes)
-    check_classes(labels, output, -1, ORIGIN)
-    return replace(described, task="classify", labels=labels, output=output, activation="softmax")
+    labels, last = _labels(config, classes), activation(model, output, "softmax")
+    check_classes(labels, output, 1, ORIGIN)
+    return replace(described, task="classify", labels=labels, output=output, activation=last)
 
 
 def _photo(config: Config, layout: Layout) -> PhotoInput:
-    _, height, width = config.sizes("input_size", (3, 224, 224), 3)
+    _, height, width = config.sizes("input_size", (), 3)
     size, fraction = layout.size or (width, height), config.number("crop_pct", 0.875, 0.1, 2)
-    if size == config.sizes("test_input_size", (1,), 3)[:0:-1] != (width, height):
+    _, test_height, test_width = config.sizes("test_input_size", (3, height, width), 3)
+    if size == (test_width, test_height) != (width, height):
         fraction = config.number("test_crop_pct", fraction, 0.1, 2)
     mean, std = (
-        tuple(255 * value for value in config.numbers(key, usual, layout.channels))
-        for key, pixels in (("mean", IMAGENET_MEAN), ("std", IMAGENET_STD))
-        for usual in [tuple(value / 255 for value in pixels[: layout.channels])]
+        tuple(255 * value for value in config.numbers(key, (), layout.channels))
+        for key in ("mean", "std")
     )
     if 0 in std:
         raise config.wrong("std", "other than 0")

@@ -7,7 +7,7 @@ from shoal.graph.ir import Tensor
 from shoal.graph.model import Model
 from shoal.jobs.families import detr, image_processors, text_models
 from shoal.jobs.families.config import Config, Folder
-from shoal.jobs.families.description import Description, check_classes, shapes
+from shoal.jobs.families.description import Description, activation, check_classes, shapes
 from shoal.jobs.postprocess.embedding import Embed
 
 ORIGIN = "its Hugging Face folder"
@@ -48,6 +48,8 @@ def describe(model: Model) -> Description:
     names = {tensor.name for tensor in model.outputs}
     if names & {*VECTORS, *TOKENS} and "logits" not in names:  # exported without its last layer
         task = "embed"
+    elif task == "embed" and "logits" in names:  # a last layer that the config does not name
+        task = None
     described = replace(described, family="transformers", origin=ORIGIN, task=task)
     if task is None:
         return described
@@ -59,16 +61,19 @@ def describe(model: Model) -> Description:
     scores = _output(model, ("logits",), (2,) if task == "classify" else (4,), architecture)
     check_classes(labels, scores, 1, CONFIG)
     described = replace(described, labels=labels, output=scores)
-    return _with_activation(described, config) if task == "classify" else described
+    return described if task == "segment" else _with_activation(model, described, scores, config)
 
 
-def _with_activation(described: Description, config: Config) -> Description:
+def _with_activation(
+    model: Model, described: Description, scores: Tensor, config: Config
+) -> Description:
     problem = config.text("problem_type")
     if problem == "regression":
         return described
-    is_alone = described.output is not None and described.output.shape[1] == 1
-    is_sigmoid = is_alone or problem == "multi_label_classification"
-    return replace(described, activation="sigmoid" if is_sigmoid else "softmax")
+    is_sigmoid = scores.shape[1] == 1 or problem == "multi_label_classification"
+    return replace(
+        described, activation=activation(model, scores, "sigmoid" if is_sigmoid else "softmax")
+    )
 
 
 def _embedding(model: Model, folder: Folder, described: Description) -> Embed:
