@@ -24,11 +24,11 @@ from shoal.graph.limits import TENSOR_BYTES
 from shoal.graph.model import Model
 from shoal.graph.shapes.binding import bind
 from shoal.graph.work import ASSUMED_SIZE
-from shoal.jobs.families.recognition import describe
+from shoal.jobs.families.recognition import describe, reads_text
 from shoal.jobs.options import JobOptions
 from shoal.jobs.preprocess.preprocessor import Preprocessor
 from shoal.jobs.preprocessor_choice import choose_preprocessor
-from shoal.jobs.sources.inputs import Inputs, are_arrays, find_inputs
+from shoal.jobs.sources.inputs import Inputs, find_inputs
 from shoal.jobs.task_choice import TaskChooser
 
 MOST_RANDOM, MOST_REAL = 16, 256  # items
@@ -87,8 +87,8 @@ def _real(model: Model, input_options: InputOptions) -> Workload:
     )
     names = [os.fspath(name) for name in given]
     options, remarks = JobOptions(mean=input_options.mean, std=input_options.std), list[str]()
-    described = describe(model, options, remarks.append, arrays=are_arrays(names))
-    inputs = find_inputs(names, any_file=described.text is not None, own=(), notify=remarks.append)
+    inputs = find_inputs(names, any_file=reads_text(model, options), own=(), notify=remarks.append)
+    described = describe(model, options, remarks.append, arrays=inputs.has_only_arrays)
     classifier = TaskChooser(model, described, options, remarks.append).scores is not None
     preprocessor = choose_preprocessor(
         model, described, inputs, options, classifier=classifier, notify=remarks.append

@@ -27,7 +27,7 @@ from shoal.graph.errors import InputError, ItemError, ShoalError
 from shoal.graph.model import Model
 from shoal.jobs.evaluation.truth import Truth
 from shoal.jobs.families.description import Description
-from shoal.jobs.families.recognition import describe
+from shoal.jobs.families.recognition import describe, reads_text
 from shoal.jobs.options import FileName, JobOptions
 from shoal.jobs.postprocess.tasks import Answer, Classify, Raw
 from shoal.jobs.preprocessor_choice import choose_preprocessor
@@ -37,7 +37,7 @@ from shoal.jobs.sinks.paths import Paths
 from shoal.jobs.sinks.record import Entry, Record
 from shoal.jobs.sinks.results import Results, State
 from shoal.jobs.sinks.saver import Saver
-from shoal.jobs.sources.inputs import are_arrays, find_inputs
+from shoal.jobs.sources.inputs import find_inputs
 from shoal.jobs.sources.items import Id, Item
 from shoal.jobs.summary import Progress, Summary
 from shoal.jobs.task_choice import TaskChooser
@@ -173,14 +173,14 @@ class Job:
         self.model, self.notify = model, notify
         given = [inputs] if isinstance(inputs, str | os.PathLike) else inputs
         names = [os.fspath(name) for name in given]
-        described = describe(model, options, notify, arrays=are_arrays(names))
+        any_file = options.preprocess is not None or reads_text(model, options)
+        self.inputs = find_inputs(names, any_file=any_file, own=paths.own(), notify=notify)
+        described = describe(model, options, notify, arrays=self.inputs.has_only_arrays)
         if described.family and not options.decoder and resumes and _predates_families(paths):
             notify(
                 f"ignoring {described.origin}, as the job did when it began; --overwrite uses it"
             )
             described = Description()
-        any_file = options.preprocess is not None or described.text is not None
-        self.inputs = find_inputs(names, any_file=any_file, own=paths.own(), notify=notify)
         self._tasks = TaskChooser(model, described, options, notify)
         classifier = self._tasks.scores is not None
         self.preprocessor = choose_preprocessor(

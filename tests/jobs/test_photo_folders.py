@@ -236,6 +236,16 @@ def test_a_model_that_takes_pixels_needs_no_flags_beside_an_unusable_config():
     assert row(top_k=1)["top"][0]["index"] == 1
 
 
+@pytest.mark.parametrize("config", [CLASSIFIER, TIMM | {"num_classes": 7}])
+def test_a_folder_of_arrays_gives_tensors(config):
+    save_classifier()
+    save_configs(config=config)
+    Path("in").mkdir()
+    np.save("in/a.npy", np.ones((1, 3, 8, 8), np.float32))
+    job("model", "in")
+    assert np.ravel(rows()[0]["outputs"]["logits"]).tolist() == [1, 1, 1]
+
+
 def test_a_job_that_predates_families_resumes_beside_an_unusable_config(photo):
     save_network()
     photo.save("b.png")

@@ -7,6 +7,7 @@ from shoal.graph.errors import InputError, ModelError
 from shoal.graph.model import Model
 from shoal.jobs.families import timm, transformers, ultralytics, yolox
 from shoal.jobs.families.description import Description
+from shoal.jobs.families.text_models import takes_text
 from shoal.jobs.families.yolo import cell_counts
 from shoal.jobs.options import JobOptions
 from shoal.jobs.postprocess.labels import read_labels
@@ -37,6 +38,11 @@ def describe(model: Model, options: JobOptions, notify: Notify, *, arrays: bool)
             raise type(error)(f"{model.name}: {error} ({hint})") from error
         notify(f"warning: ignoring what describes {model.name}: {error}")
         return Description()
+
+
+def reads_text(model: Model, options: JobOptions) -> bool:
+    """Known before the description, as it decides which files are inputs."""
+    return not options.decoder and takes_text(model) and transformers.recognises(model)
 
 
 def _can_be_fed(model: Model, options: JobOptions, arrays: bool) -> bool:

@@ -90,10 +90,6 @@ def find_inputs(
     return finder.inputs
 
 
-def are_arrays(arguments: Sequence[str]) -> bool:
-    return all(Path(argument).suffix.lower() in ARRAY_SUFFIXES for argument in arguments)
-
-
 def describe_skipped(skipped: Mapping[str, int]) -> str:
     return ", ".join(f"{number:,} {kind}" for kind, number in Counter(skipped).most_common())
 
