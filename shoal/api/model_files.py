@@ -1,11 +1,15 @@
 """Finds the file that a MODEL argument means: itself, one in a folder, or one on Hugging Face."""
 
+import glob
 import os
 import re
 from pathlib import Path, PurePosixPath
+from types import ModuleType
 
 from shoal.extras import import_extra
+from shoal.graph import importers
 from shoal.graph.errors import ModelError
+from shoal.graph.model import Model
 from shoal.wording import listing
 
 HUB_NAME = re.compile(r"hf:([\w.-]+/[\w.-]+)(?:/(.+))?")
@@ -15,11 +19,20 @@ USUAL = ("model.onnx", "onnx/model.onnx", "model.tflite")
 CONFIGS = ("*config*.json", "*modules.json", "*tokenizer.json", "*vocab.txt")
 
 
-def find_model(source: str | os.PathLike[str]) -> str | os.PathLike[str]:
+def load(source: str | os.PathLike[str] | bytes, signature: str | None = None) -> Model:
+    """Reads a `.tflite` or `.onnx` model: a file, its bytes, its folder, or `hf:OWNER/NAME`.
+
+    `signature` chooses among the entry points of a TFLite file that has several.
+    """
+    found = _find(source) if isinstance(source, str | os.PathLike) else source
+    return importers.load(found, signature)
+
+
+def _find(source: str | os.PathLike[str]) -> str | os.PathLike[str]:
     name = os.fspath(source)
-    if name.startswith("hf:") and not Path(name).exists():
+    if name.startswith("hf:") and not os.path.exists(name):  # noqa: PTH110 - never raises
         return _download(name)
-    if not Path(name).is_dir():
+    if not os.path.isdir(name):  # noqa: PTH112 - likewise, and "" is no folder
         return source
     return Path(name, _choose(_files(Path(name)), name))
 
@@ -48,12 +61,16 @@ def _download(name: str) -> Path:
     """Into the hub's own cache, which serves again where the hub is out of reach."""
     if not (match := HUB_NAME.fullmatch(name)) or ".." in name.split("/"):
         raise ModelError(f"{name} is not hf:OWNER/NAME, or hf:OWNER/NAME/FILE")
-    hub, (repository, file) = import_extra("huggingface_hub"), match.groups()
+    hub = import_extra("huggingface_hub", "hub", "a model written as hf:OWNER/NAME")
+    repository, file = match.groups()
     try:
-        file = file or _choose(_listed(repository), name)
+        file = file or _choose(_listed(hub, repository), name)
         # The pattern takes in the model's external data.
-        folder = hub.snapshot_download(repository, allow_patterns=[*CONFIGS, f"{file}*"])
-    except (OSError, ValueError) as error:
+        patterns = [*CONFIGS, f"{glob.escape(file)}*"]
+        folder = hub.snapshot_download(repository, allow_patterns=patterns)
+    except ModelError:
+        raise
+    except Exception as error:  # the library lets through those of its HTTP client
         cause = next((line for line in str(error).splitlines() if line.strip()), repr(error))
         raise ModelError(f"cannot download {name}: {cause}") from error
     if not Path(folder, file).is_file():
@@ -61,8 +78,7 @@ def _download(name: str) -> Path:
     return Path(folder, file)
 
 
-def _listed(repository: str) -> list[str]:
-    hub = import_extra("huggingface_hub")
-    folder = Path(hub.snapshot_download(repository, allow_patterns=list(CONFIGS)))
-    cached = _files(folder)
+def _listed(hub: ModuleType, repository: str) -> list[str]:
+    """Only the cache can be listed offline."""
+    cached = _files(Path(hub.snapshot_download(repository, allow_patterns=list(CONFIGS))))
     return cached if set(cached) & set(USUAL) else list(hub.list_repo_files(repository))

@@ -39,8 +39,8 @@ class BoxTruth:
     """Categories and classes are matched by name: COCO's ids have gaps that most models close."""
 
     def __init__(self, path: Path, inputs: Inputs, task: Detect, notify: Notify) -> None:
-        self._coco = import_extra("pycocotools.coco")
-        self._cocoeval = import_extra("pycocotools.cocoeval")
+        self._coco = import_extra("pycocotools.coco", "coco", "--truth for a detector")
+        self._cocoeval = import_extra("pycocotools.cocoeval", "coco", "--truth for a detector")
         self._path, self._notify = path, notify
         self._truth = Annotations(path)
         self._images = self._match_images(inputs)
