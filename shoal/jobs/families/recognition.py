@@ -1,6 +1,6 @@
 """Finds a model's family: from what the model says of itself, or from --decoder."""
 
-from dataclasses import replace
+from contextlib import suppress
 from pathlib import Path
 
 from shoal.graph.errors import ModelError
@@ -13,7 +13,7 @@ from shoal.jobs.postprocess.labels import read_labels
 from shoal.jobs.preprocess.pixels import Layout
 
 FAMILIES = (ultralytics, timm, transformers)  # what the file holds comes before what lies beside it
-MOST_QUERIES = 1000
+QUERIES = 300  # the rows of an export that suppresses for itself
 
 
 def describe(model: Model, options: JobOptions, *, arrays: bool) -> Description:
@@ -42,17 +42,14 @@ def _is_left_to_the_user(options: JobOptions, arrays: bool) -> bool:
 
 def _as_ultralytics(name: str, model: Model, options: JobOptions) -> Description:
     """What the file does say still counts, if it agrees."""
-    try:
-        own = ultralytics.describe(model) if ultralytics.recognises(model) else Description()
-    except ModelError:  # --decoder is the way round damaged metadata
-        own = Description()
-    if own.family == name:
-        return own
-    labels = own.labels
+    with suppress(ModelError):  # --decoder is the way round damaged metadata
+        own = ultralytics.describe(model, name) if ultralytics.recognises(model) else Description()
+        if own.family == name:
+            return own
+    classes = None
     if options.labels is not None and options.task == "pose":
-        labels = read_labels(Path(options.labels), None, lambda line: None)
-    described = ultralytics.describe_as(name, model, options.task, len(labels) or None)
-    return replace(described, labels=own.labels)
+        classes = len(read_labels(Path(options.labels), None, lambda line: None))
+    return ultralytics.describe_as(name, model, options.task, classes)
 
 
 def decoder_hint(model: Model) -> str:
@@ -68,8 +65,9 @@ def decoder_hint(model: Model) -> str:
         "yolov8": second in cells and first > 4,
         "yolox": first in cells and second > 5 and is_plain,
     }
-    if not any(fits.values()) and first <= MOST_QUERIES:
-        fits = {"end2end": second == 6 or not is_plain, "rtdetr": second > 4 and is_plain}
+    if not any(fits.values()) and first == QUERIES:
+        has_more = not is_plain or second == 7 or second % 3 == 0  # a mask, an angle or points
+        fits = {"end2end": second >= 6 and has_more, "rtdetr": second > 4 and is_plain}
     names = [f"--decoder {name}" for name, is_fit in fits.items() if is_fit]
     if len(names) > 1:
         return f"its outputs fit both {' and '.join(names)}: give the one that it was exported as"

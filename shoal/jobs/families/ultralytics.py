@@ -3,7 +3,6 @@
 import ast
 import io
 import json
-import re
 import zipfile
 import zlib
 from dataclasses import replace
@@ -50,7 +49,8 @@ def recognises(model: Model) -> bool:
     return found.get("author") == "Ultralytics" or {"names", "stride"} <= found.keys()
 
 
-def describe(model: Model) -> Description:
+def describe(model: Model, decoder: str | None = None) -> Description:
+    """`decoder` overrides the layout that the file names."""
     config = _config(model)
     labels, layout = config.labels("names"), picture_layout(model, ORIGIN)
     task = config.choice("task", (*BOX_FIELDS, "classify", "semantic"), _task_by_shape(model))
@@ -67,15 +67,29 @@ def describe(model: Model) -> Description:
     points = config.sizes("kpt_shape", COCO_POINTS, 2) if task == "pose" else (0, 0)
     if task == "pose" and points[1] not in (2, 3):
         raise config.wrong("kpt_shape", "points of 2 or 3 numbers")
-    for name in _layouts(model, config):
-        decoder = DECODERS[name].of(model, task, len(labels) or None, layout.channels_first, points)
-        if decoder:
-            photo = _photo(layout, config, name, (width, height))
-            return replace(_detector(name, decoder, photo, config.section("args")), labels=labels)
-    raise ModelError(
-        f"{ORIGIN} says {task} with {count(len(labels), 'label')}, but the outputs are "
-        f"{shapes(model.outputs)}"
-    )
+    fits = {
+        name: fit
+        for name in ([decoder] if decoder else _layouts(config))
+        if (
+            fit := DECODERS[name].of(
+                model, task, len(labels) or None, layout.channels_first, points
+            )
+        )
+    }
+    if not fits:
+        raise ModelError(
+            f"{ORIGIN} says {task} with {count(len(labels), 'label')}, but the outputs are "
+            f"{shapes(model.outputs)}"
+        )
+    # A row whose length is left open fits any layout.
+    name, *others = [name for name, fit in fits.items() if fit.row_length] or [*fits][:1]
+    if others:
+        raise ModelError(
+            f"{ORIGIN} and outputs fit both --decoder {name} and --decoder {others[0]}: "
+            "give the one that it was exported as"
+        )
+    photo = _photo(layout, config, name, (width, height))
+    return replace(_detector(name, fits[name], photo, config.section("args")), labels=labels)
 
 
 def describe_as(name: str, model: Model, task: str, classes: int | None) -> Description:
@@ -109,26 +123,27 @@ def _task_by_shape(model: Model) -> str:
     return "classify" if ranks == [2] else "segment" if ranks == [3, 4] else "detect"
 
 
-def _layouts(model: Model, config: Config) -> list[str]:
+def _layouts(config: Config) -> list[str]:
     """Those that the file may have, likeliest first. Older files say less."""
     if "task" not in config and "author" not in config:
         return ["yolov5"]
-    if re.search("rt-?detr", config.text("head") or config.text("description"), re.IGNORECASE):
+    # The description names the network, and then the path of its data.
+    network = (config.text("head") or config.text("description").split(" trained on")[0]).lower()
+    if "rtdetr" in network.replace("-", ""):
         return ["rtdetr"]
     if config.flag("end2end") or config.section("args").flag("nms"):
         return ["end2end"]
     if "end2end" in config:
         return ["yolov8"]
-    # Rows of six are then a YOLO's only if the file says that it is one.
-    is_yolo = "yolo" in config.text("description").lower()
-    return ["yolov8", "end2end" if is_yolo else "rtdetr"]
+    return ["yolov8", "end2end"] if "yolo" in network else ["yolov8", "end2end", "rtdetr"]
 
 
 def _photo(layout: Layout, config: Config, decoder: str, size: Size) -> PhotoInput:
     if decoder == "rtdetr":
         return PhotoInput(layout, Scaler(size, filter=OPENCV_LINEAR))
     (stride,) = config.sizes("stride", (32,), 1)
-    return PhotoInput(layout, Letterbox(size, stride=None if layout.size else stride))
+    is_padded_less = layout.size is None and decoder != "yolov5"
+    return PhotoInput(layout, Letterbox(size, stride=stride if is_padded_less else None))
 
 
 def _detector(name: str, decoder: YoloDecoder, photo: PhotoInput, args: Config) -> Description:

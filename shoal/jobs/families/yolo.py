@@ -44,11 +44,14 @@ class YoloDecoder(Decoder):
             return None
         prototypes = maps[0] if task == "segment" else None
         decoder = cls(rows[0], classes, task, prototypes, channels_first, keypoints)
-        width = rows[0].shape[cls.row_axis]
         added = decoder.added(prototypes.shape if prototypes else None)
-        if width is None or added is None:
+        if decoder.row_length is None or added is None:
             return decoder
-        return decoder.fitted(width - added)
+        return decoder.fitted(decoder.row_length - added)
+
+    @property
+    def row_length(self) -> int | None:
+        return self.rows.shape[self.row_axis]
 
     def added(self, prototypes: tuple[int | None, ...] | None) -> int | None:
         """How many numbers the task adds to a row, given the prototypes' shape."""
@@ -60,7 +63,9 @@ class YoloDecoder(Decoder):
         """For rows of which the box and the scores take `width` numbers."""
         classes = width - self.before_scores
         fits = classes > 0 and self.classes in (None, classes)
-        return replace(self, classes=classes) if fits else None
+        if not fits:
+            return None
+        return self if self.classes else replace(self, classes=classes)
 
     def read(self, rows: Array, size: Size, min_score: float) -> tuple[Array, Candidates]:
         """Which rows are candidates, and their boxes in the model's own units."""
@@ -83,10 +88,11 @@ class YoloDecoder(Decoder):
         added = rows[chosen, width:]
         if prototypes is not None:
             maps = prototypes[0] if self.channels_first else prototypes[0].transpose(2, 0, 1)
-            return found._replace(coefficients=added, prototypes=without_nan(maps, "masks"))
+            return found._replace(coefficients=added, prototypes=maps)
         if self.task == "pose":
             points = added.reshape(len(added), *self.keypoints).astype(np.float64)
-            if in_pixels or points[..., :2].max(initial=0) > MOST_FRACTION:
+            # Old TFLite exports give boxes in fractions, but points in pixels.
+            if in_pixels or (len(points) and np.median(points[..., :2]) > MOST_FRACTION):
                 points[..., :2] /= size
             return found._replace(keypoints=points)
         if self.task == "obb":
@@ -94,7 +100,7 @@ class YoloDecoder(Decoder):
         return found
 
     def in_pixels(self, rows: Array) -> bool:
-        return bool(rows[:, :2].max(initial=0) > MOST_FRACTION)
+        return bool((rows[:, :2] > MOST_FRACTION).any())
 
 
 class AnchorFree(YoloDecoder):

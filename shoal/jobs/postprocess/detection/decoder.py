@@ -58,4 +58,4 @@ class PostProcessDecoder(Decoder):
 def corners(boxes: Array) -> Array:
     """From [n, (centre x, centre y, width, height)]."""
     centres, halves = boxes[:, :2], boxes[:, 2:4] / 2
-    return np.hstack([centres - halves, centres + halves])
+    return np.concatenate([centres - halves, centres + halves], axis=1)

@@ -1,34 +1,49 @@
 """The outlines of objects: of a mask, and of a rotated box."""
 
+import math
+
 import numpy as np
-from contourpy import contour_generator
+from contourpy import FillType, LineType, SerialContourGenerator, ZInterp
 
 from shoal.graph.ir import Array
+from shoal.jobs.postprocess.tasks import without_nan
+from shoal.jobs.preprocess.decoding.photo import Size
 
 OUTSIDE = -1e4  # a mask's value beyond its edge, which closes every contour
 LEAST_AREA = 1 / 32  # of a prototype's cell, which is half a pixel of the input
 
 
-def mask_polygon(coefficients: Array, prototypes: Array, box: Array) -> Array | None:
+def mask_polygon(coefficients: Array, prototypes: Array, box: Array, size: Size) -> Array | None:
     """Where the weighted prototypes are over 0 inside the box, in fractions of the input.
 
     The contour is interpolated between the prototypes' cells, so no large mask is ever made.
     """
     cells = np.array(prototypes.shape[:0:-1])
-    low, high = (box.reshape(2, 2) * cells - 0.5).clip(-0.5, cells - 0.5)
-    first, last = np.floor(low).astype(int), np.ceil(high).astype(int)
-    (left, top), (right, bottom) = np.maximum(first, 0), np.minimum(last + 1, cells)
-    values = np.einsum("k,kyx->yx", coefficients, prototypes[:, top:bottom, left:right])
-    if not (values > 0).any():
+    pixels = np.ceil(box.reshape(2, 2) * size)  # a mask has whole pixels of an input of `size`
+    low, high = np.minimum(np.maximum(pixels / size, 0), 1) * cells - 0.5
+    left, top, right, bottom = *map(math.floor, low), *map(math.ceil, high)
+    x, y = max(left, 0), max(top, 0)
+    values = np.einsum("k,kyx->yx", coefficients, prototypes[:, y : bottom + 1, x : right + 1])
+    if not (without_nan(values, "masks") > 0).any():
         return None
     # Half a cell lies beyond the outer cells' centres. It has their values.
-    columns, rows = (np.arange(a, b + 1) for a, b in zip(first, last, strict=True))
-    grid = np.full((len(rows) + 2, len(columns) + 2), OUTSIDE)
-    grid[1:-1, 1:-1] = values.take(rows - top, 0, mode="clip").take(columns - left, 1, mode="clip")
-    contours = contour_generator(z=grid, line_type="Separate").lines(0)
-    rings = [(np.asarray(line)[:-1] + first - 1).clip(low, high) for line in contours]
+    columns, rows = np.arange(left - 1, right + 2), np.arange(top - 1, bottom + 2)
+    xs, ys, heights = np.full((3, len(rows), len(columns)), OUTSIDE)
+    xs[:], ys[:] = columns, rows[:, None]
+    values = values.take(rows[1:-1] - y, 0, mode="clip")
+    heights[1:-1, 1:-1] = values.take(columns[1:-1] - x, 1, mode="clip")
+    rings = [np.minimum(np.maximum(ring, low), high) for ring in _zero_contours(xs, ys, heights)]
     rings = [_without_straight_runs(ring) for ring in rings if area(ring) > LEAST_AREA]
     return (_joined(rings) + 0.5) / cells if rings else None
+
+
+def _zero_contours(xs: Array, ys: Array, heights: Array) -> list[Array]:
+    """`contour_generator` takes longer to check its arguments than this takes to draw."""
+    generator = SerialContourGenerator(
+        xs, ys, heights, np.zeros(heights.shape, bool), corner_mask=False, quad_as_tri=False,
+        line_type=LineType.Separate, fill_type=FillType.OuterOffset, z_interp=ZInterp.Linear,
+    )  # fmt: skip
+    return [np.asarray(line)[:-1] for line in generator.lines(0)]
 
 
 def area(polygon: Array) -> float:

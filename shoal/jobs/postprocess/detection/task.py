@@ -55,7 +55,7 @@ class Detect(Task):
         else:
             frame, size = context if isinstance(context, Frame) else WHOLE, self._fixed_size()
         found = self._choose(self.decoder(outputs, size, self.thresholds.min_score), size)
-        shapes = self._shapes(found, frame, size)
+        shapes = self._shapes(found, frame, size) if len(found.scores) else []
         boxes = [
             {"index": index, "label": self._label(index), "score": score, **shape}
             for index, score, shape in zip(
@@ -80,7 +80,7 @@ class Detect(Task):
         order = order[found.scores[order].astype(np.float64) >= min_score]
         if self.classes is not None:
             order = order[np.isin(found.classes[order], self.classes)]
-        if iou is None:
+        if iou is None or len(order) < 2:
             return found.take(order[:max_boxes])
         found = found.take(order[:MOST_CANDIDATES])
         groups, most = found.classes * (not across_classes), max_boxes or len(order)
@@ -110,7 +110,7 @@ class Detect(Task):
         if self.name == "segment":
             assert found.coefficients is not None and found.prototypes is not None
             polygons = (
-                mask_polygon(coefficients, found.prototypes, box)
+                mask_polygon(coefficients, found.prototypes, box, size)
                 for coefficients, box in zip(found.coefficients, boxes, strict=True)
             )
             added["polygon"] = [None if p is None else placed(p).tolist() for p in polygons]
