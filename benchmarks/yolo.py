@@ -33,7 +33,7 @@ from ai_edge_litert.interpreter import Interpreter
 from PIL import Image
 
 import shoal
-from shoal.jobs.families.recognition import describe
+from shoal.jobs.families.ultralytics import describe
 from shoal.jobs.options import JobOptions
 from shoal.jobs.preprocess.pixels import Normalizer
 from shoal.jobs.preprocess.resize import Photo
@@ -65,7 +65,7 @@ SEEDED = {
     "yolo11n-seg-dynamic.onnx": ("yolo11n-seg", {"dynamic": True}),
     "yolo11n-pose.onnx": ("yolo11n-pose", {}),
     "yolo11n-obb.onnx": ("yolo11n-obb", {}),
-    "yolo11n-cls.onnx": ("yolo11n-cls", {"imgsz": [96, 96]}),
+    "yolo11n-cls.onnx": ("yolo11n-cls", {"imgsz": [224, 224]}),
     "yolov5nu.onnx": ("yolov5n", {}),
     "yolov8n-nms.onnx": ("yolov8n", {"nms": True}),
     "yolo26n.onnx": ("yolo26n", {}),
@@ -79,7 +79,7 @@ SEEDED = {
     "yolov8n-int8.onnx": ("yolov8n", {"quantize": 8}),
     "yolo11n-seg.tflite": ("yolo11n-seg", {}),
     "yolo11n-pose.tflite": ("yolo11n-pose", {}),
-    "yolo11n-cls.tflite": ("yolo11n-cls", {"imgsz": [96, 96]}),
+    "yolo11n-cls.tflite": ("yolo11n-cls", {"imgsz": [224, 224]}),
     "yolo26n-obb.tflite": ("yolo26n-obb", {}),
     "yolo26n-end2end.tflite": ("yolo26n", {"nms": False}),
     "yolov8n-int8.tflite": ("yolov8n", {"quantize": 8}),
@@ -216,7 +216,7 @@ def summarise(name: str, values: list[float]) -> str:
 def parts(file: Path) -> tuple[shoal.Model, Callable, Callable]:
     """The model, with what a job does before it and after it."""
     model, options = shoal.load(file), JobOptions()
-    described = describe(model, options, arrays=False)
+    described = describe(model)
     photo = described.photo
     normalize = Normalizer(model.inputs[0], photo.layout, mean=photo.mean * 3, std=photo.std * 3)
 

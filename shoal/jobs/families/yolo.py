@@ -12,6 +12,7 @@ from shoal.graph.model import Model
 from shoal.jobs.postprocess.detection.decoder import Candidates, Decoder, corners
 from shoal.jobs.postprocess.tasks import Outputs, real, without_nan
 from shoal.jobs.preprocess.decoding.photo import Size
+from shoal.wording import count
 
 # TFLite exports give fractions or pixels, by their age. No centre is this far out in fractions,
 # and some centre always is in pixels.
@@ -140,7 +141,8 @@ class EndToEnd(YoloDecoder):
         rows = rows[chosen]
         classes = np.rint(without_nan(rows[:, 5], "classes")).astype(int)
         if self.classes and classes.max(initial=0) >= self.classes:
-            raise InputError(f"the model gave class {classes.max()}, but names {self.classes}")
+            labels = count(self.classes, "label")
+            raise InputError(f"the model gave class {classes.max()}, but has only {labels}")
         boxes = corners(rows) if self.has_centres else rows[:, :4]
         return chosen, Candidates(boxes, rows[:, 4], classes)
 
