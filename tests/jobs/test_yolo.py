@@ -55,10 +55,10 @@ def anchored(unit=1):
     return padded(rows, 3 * CELLS)
 
 
-def suppressed(unit=1):
+def suppressed(unit=1, objects=DISTINCT):
     rows = [
         [*np.divide([x - w / 2, y - h / 2, x + w / 2, y + h / 2], unit), score, index]
-        for (x, y, w, h), index, score in DISTINCT
+        for (x, y, w, h), index, score in objects
     ]
     return padded(rows, 300)
 
@@ -155,17 +155,18 @@ def test_a_mask_becomes_a_polygon(form):
     prototypes = np.ones((1, 2, HEIGHT // 4, WIDTH // 4), np.float32)
     prototypes[0, 0, :, 8:] = -1
     weights = [[1, 0], [0, -1]]
+    objects = [((29.5, 31.5, 20, 16), 0, 0.9), OBJECTS[2]]  # a mask starts at the next whole pixel
     if form == "end2end":
-        table = padded(np.hstack([suppressed()[0, :2], weights]), 300)
+        table = padded(np.hstack([suppressed(objects=objects)[0, :2], weights]), 300)
         model = save_onnx(table, prototypes, task="segment", end2end=True)
     elif form == "onnx":
-        table = columns(np.hstack([scored(DISTINCT[:2]), weights]))
+        table = columns(np.hstack([scored(objects), weights]))
         model = save_onnx(table, prototypes, task="segment")
     else:
-        table = columns(np.hstack([scored(DISTINCT[:2], FRACTIONS), weights]))
+        table = columns(np.hstack([scored(objects, FRACTIONS), weights]))
         model = save_tflite(prototypes.transpose(0, 2, 3, 1), table, task="segment")
     (cat,) = boxes(model)
-    assert cat["box"] == [40, 24, 80, 56]
+    assert cat["box"] == [39, 23, 79, 55]
     assert sorted(cat["polygon"]) == [[40, 24], [40, 56], [64, 24], [64, 56]]
     assert [list(box) for box in boxes(model, task="detect")] == 2 * [
         ["index", "label", "score", "box"]

@@ -19,8 +19,7 @@ def mask_polygon(coefficients: Array, prototypes: Array, box: Array, size: Size)
     The contour is interpolated between the prototypes' cells, so no large mask is ever made.
     """
     cells = np.array(prototypes.shape[:0:-1])
-    # A mask has whole pixels of an input of `size`. Rounding must not push an edge to the next.
-    pixels = np.ceil(box.reshape(2, 2) * size - 1e-4)
+    pixels = np.ceil(box.reshape(2, 2) * size)  # a mask has whole pixels of an input of `size`
     low, high = np.minimum(np.maximum(pixels / size, 0), 1) * cells - 0.5
     left, top, right, bottom = *map(math.floor, low), *map(math.ceil, high)
     x, y = max(left, 0), max(top, 0)
