@@ -301,3 +301,12 @@ def test_inner_graphs_are_simplified_too():
         else_branch = b () => (e) { e = Neg (x) }>"""
     (node,) = check(body, ROWS | {"flag": np.array(True)}).nodes
     assert kinds(node.op.then_branch) == {"Silu": 1}
+
+
+@pytest.mark.parametrize(
+    ("matrices", "vectors", "columns"),
+    [((1, 2, 4, 3), (5, 2, 3, 1), 5), ((2, 1, 4, 3), (2, 6, 3, 1), 6), ((5, 4, 3), (5, 3, 1), 1)],
+)
+def test_vectors_that_share_a_matrix_become_columns(matrices, vectors, columns):
+    graph = check("y = MatMul (a, b)", {"a": floats(*matrices), "b": floats(*vectors)})
+    assert [n.output.shape[-1] for n in graph.nodes if n.op.kind == "MatMul"] == [columns]
