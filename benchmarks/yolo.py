@@ -297,7 +297,10 @@ def save_photos(folder: Path, count: int) -> Path:
 
 
 def speed(peer: Peer, case: str, arguments: argparse.Namespace) -> str:
-    """Whole processes, with each one's defaults. A small job first warms each one's caches."""
+    """Whole processes, with each one's defaults. A small job first warms each one's caches.
+
+    Ultralytics gives LiteRT one thread fewer than there are cores.
+    """
     ours, theirs = peer.model(case), peer.own_model(case)
     with TemporaryDirectory() as scratch:
         results = Path(scratch, "out.jsonl")

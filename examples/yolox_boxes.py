@@ -1,4 +1,4 @@
-r"""Boxes from YOLOX, whose outputs Shoal has no built-in task for.
+r"""A detector as two hooks. It reads YOLOX, as the built-in `--decoder yolox` does.
 
     shoal run yolox_nano.onnx photos -o boxes.jsonl \
         --preprocess examples/yolox_boxes.py:prepare --postprocess examples/yolox_boxes.py:boxes
