@@ -23,19 +23,6 @@ _LAYERS = (ops.Conv, ops.ConvTranspose, ops.Dense)
 
 
 @rule(ops.MatMul)
-def columns_for_vectors(r: Rewriter, node: Node, op: ops.MatMul) -> Replacement:
-    """A batch of vectors that one matrix multiplies is the columns of one product."""
-    a, b = node.inputs
-    if not is_float(node) or a.rank != b.rank or b.shape[-1] != 1:
-        return None
-    for axis in range(b.rank - 2):
-        if a.shape[axis] == 1 and (b.shape[axis] or 0) > 1:
-            order = (*range(axis), b.rank - 1, *range(axis + 1, b.rank - 1), axis)
-            return r.transpose(r.apply(op, a, r.transpose(b, order)), order)
-    return None
-
-
-@rule(ops.MatMul)
 def dense_for_mat_mul(r: Rewriter, node: Node, op: ops.MatMul) -> Replacement:
     x, weights = node.inputs
     if not is_float(node) or weights.rank != 2 or not is_fixed(r, weights) or weights.quantization:
@@ -155,7 +142,6 @@ def fold_transpose_into_dense(r: Rewriter, node: Node, op: ops.Dense) -> Replace
 
 
 RULES = (
-    columns_for_vectors,
     dense_for_mat_mul,
     mat_mul_for_dense,
     fold_channel_arithmetic,
