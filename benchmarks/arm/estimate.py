@@ -1,7 +1,7 @@
 """Estimates CpuAcc's speed on four Arm cores, beside LiteRT and ONNX Runtime. No board is timed.
 
-It needs `make aarch64`, the corpus, and Debian's qemu-user, llvm-22 and gcc. Traces are kept in
-build/arm: a peer is traced once, and Shoal again when its code changes.
+It needs `make aarch64-peers`, the corpus, and Debian's qemu-user, llvm-22 and gcc. Traces are
+kept in build/arm: a peer is traced once, and Shoal again when its code changes.
 """
 
 import argparse
