@@ -107,6 +107,38 @@ def merge_slices(r: Rewriter, node: Node, op: ops.Slice) -> Replacement:
     return r.apply(ops.Slice(earlier.op.axes + op.axes), earlier.inputs[0], *bounds)
 
 
+@rule(ops.Concat)
+def join_parts(r: Rewriter, node: Node, op: ops.Concat) -> Replacement:
+    """Takes a tensor whole in place of all its parts in order, so it can be written in place."""
+    cuts = [_cut_from(r, part, op.axis) for part in node.inputs]
+    for first, (whole, start, end) in enumerate(cuts):
+        last = first
+        while last + 1 < len(cuts) and cuts[last + 1][0] is whole and cuts[last + 1][1] == end:
+            last, end = last + 1, cuts[last + 1][2]
+        if whole and last > first and (start, end) == (0, whole.shape[op.axis]):
+            return r.redo(node, op, *node.inputs[:first], whole, *node.inputs[last + 1 :])
+    return None
+
+
+def _cut_from(r: Rewriter, part: Tensor, axis: int) -> tuple[Tensor | None, int, int]:
+    """The tensor that this is a run of along the axis, if any, and the run's start and end."""
+    node = r.made_by(part, ops.Slice, ops.Split)
+    size = node and node.inputs[0].shape[axis]
+    if not node or not size or node.inputs[0].quantization != part.quantization:
+        return None, 0, 0
+    whole, *bounds = node.inputs
+    if isinstance(node.op, ops.Split):
+        sizes = [output.shape[axis] or 0 for output in node.outputs]
+        at = [output.name for output in node.outputs].index(part.name)
+        if node.op.axis == axis and sum(sizes) == size:
+            return whole, sum(sizes[:at]), sum(sizes[: at + 1])
+    elif node.op.axes == (axis,) and all(bound.value is not None for bound in bounds):
+        start, end, step = slice(*(bound.constant.item() for bound in bounds)).indices(size)
+        if step == 1 and start < end:
+            return whole, start, end
+    return None, 0, 0
+
+
 @rule(ops.Cast)
 def merge_casts(r: Rewriter, node: Node, op: ops.Cast) -> Replacement:
     """Skips a cast that loses nothing, and cannot change how the next one rounds or wraps."""
@@ -178,6 +210,7 @@ RULES = (
     drop_broadcast,
     drop_uncut_axes,
     merge_slices,
+    join_parts,
     merge_casts,
     drop_neutral_operand,
     cancel_scales,

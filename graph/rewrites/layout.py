@@ -151,6 +151,25 @@ def sink_through_reshape(r: Rewriter, node: Node, op: ops.Reshape) -> Replacemen
     return r.transpose(r.reshape(turn.inputs[0], *map(size, order)), _inverse(order))
 
 
+@rule(ops.MatMul)
+def stack_vectors(r: Rewriter, node: Node, op: ops.MatMul) -> Replacement:
+    """A batch of vectors that all meet one matrix is a matrix itself, so one product serves.
+
+    Converters from ONNX to TFLite write attention so.
+    """
+    rank = node.output.rank
+    shapes = [(1,) * (rank - x.rank) + x.shape for x in node.inputs]
+    for side, single in (0, rank - 2), (1, rank - 1):
+        vectors, matrix = shapes[side], shapes[1 - side]
+        shared = [axis for axis in range(rank - 2) if matrix[axis] == 1 != vectors[axis]]
+        if vectors[single] == 1 and shared and all(x.rank > 2 for x in node.inputs):
+            order, inputs = list(range(rank)), list(node.inputs)
+            order[single], order[shared[-1]] = shared[-1], single
+            inputs[side] = transposed(r, r.with_rank(inputs[side], rank), order)
+            return r.transpose(r.redo(node, op, *inputs)[0], order)
+    return None
+
+
 def _inverse(order: Order) -> list[int]:
     return sorted(range(len(order)), key=order.__getitem__)
 
@@ -205,4 +224,5 @@ RULES = (
     sink_through_dynamic_quantize,
     sink_through_unsqueeze,
     sink_through_reshape,
+    stack_vectors,
 )

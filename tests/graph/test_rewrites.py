@@ -301,3 +301,35 @@ def test_inner_graphs_are_simplified_too():
         else_branch = b () => (e) { e = Neg (x) }>"""
     (node,) = check(body, ROWS | {"flag": np.array(True)}).nodes
     assert kinds(node.op.then_branch) == {"Silu": 1}
+
+
+@pytest.mark.parametrize(
+    ("a", "b", "product"),
+    [
+        ((1, 2, 5, 4), (6, 2, 4, 1), (1, 2, 5, 6)),
+        ((2, 5, 4), (6, 2, 4, 1), (1, 2, 5, 6)),
+        ((3, 6, 1, 4), (3, 1, 4, 5), (3, 1, 6, 5)),
+        ((6, 5, 4), (6, 4, 1), (6, 5, 1)),
+    ],
+)
+def test_vectors_that_meet_one_matrix_are_one_product(a, b, product):
+    graph = check("y = MatMul (a, b)", {"a": floats(*a), "b": floats(*b)})
+    assert [node.output.shape for node in graph.nodes if node.op.kind == "MatMul"] == [product]
+
+
+SLICED = "a = Slice (x, first, cut, axes); b = Slice (x, cut, end, axes);"
+
+
+@pytest.mark.parametrize(
+    ("wanted", "body"),
+    [
+        ("Slice Neg Concat", SLICED + "c = Neg (b); y = Concat <axis = 2> (a, b, c)"),
+        ("Slice Slice Concat", SLICED + "y = Concat <axis = 2> (b, a)"),
+        ("Slice Slice Concat", SLICED + "y = Concat <axis = 1> (a, b)"),
+        ("Neg Concat", "a, b = Split <axis = 2> (x); c = Neg (x); y = Concat <axis = 2> (c, a, b)"),
+        ("Split Concat", "a, b = Split <axis = 2> (x); y = Concat <axis = 1> (a, b)"),
+    ],
+)
+def test_a_concatenation_takes_a_tensor_for_all_its_parts(wanted, body):
+    body = body.replace("> (x)", "> (x, halves)")
+    ends_in(wanted, body, ROWS, first=[0], cut=[4], end=[8], axes=[2], halves=[4, 4])
