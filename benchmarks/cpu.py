@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import Any
 
 from cpu_peak import operations_a_second
-from cpu_suite import SUITE, before_ranking, check, model_path, peers, random_inputs
+from cpu_suite import SUITE, check, model_path, peers, random_inputs
 
 import shoal
 from shoal.backends.cpu_acc import CpuAcc
@@ -97,7 +97,7 @@ def measure(name: str, peaks: Mapping[bool, float], seconds: float) -> dict[str,
         "peak": seconds_at_peak(graph, peaks) / times["Shoal"],
         "one_item": single["one"] / single["two"],
         "many_items": many["one"] / many["two"],
-        "memory": CpuAcc(2).compile(before_ranking(graph)).working_bytes / live_bytes(graph),
+        "memory": CpuAcc(2).compile(graph).working_bytes / live_bytes(graph),
     }
 
 

@@ -79,7 +79,7 @@ def random_inputs(model: Model, tokens: int = 128, seed: int = 0) -> list[Array]
 
 
 def before_ranking(graph: Graph) -> Graph:
-    """The part before a TopK, which CpuAcc leaves to CpuRef, and which may rank near ties apart."""
+    """The part before a TopK, which may rank near ties apart."""
     for at, node in enumerate(graph.nodes):
         if isinstance(node.op, TopK):
             used = {tensor.name for later in graph.nodes[at:] for tensor in later.inputs}

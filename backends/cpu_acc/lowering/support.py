@@ -19,6 +19,7 @@ from shoal.backends.cpu_acc.kernels import (
     pooling,
     reductions,
     resize,
+    top_k,
 )
 from shoal.backends.cpu_acc.kernels.epilogue import elementwise
 from shoal.backends.cpu_acc.kernels.epilogue.stages import Epilogue
@@ -197,6 +198,7 @@ RULES: dict[type[Op], Computes | Moves] = {
             reductions.position_of_extreme, lambda n, _: _unless(n.inputs[0].dtype != BOOL, n)
         ),
     ),
+    ops.TopK: Moves(top_k.top_k, lambda n, _: _unless(n.inputs[0].dtype not in (BOOL, I64), n)),
     ops.CumSum: Computes(reductions.cumulative_sum, _running),
     ops.Softmax: Computes(normalization.softmax, _softmax),
     ops.LogSoftmax: Computes(normalization.softmax, _floats),
