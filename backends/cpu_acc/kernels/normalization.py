@@ -9,6 +9,7 @@ from shoal.backends.cpu_acc.codegen.blocks import Block
 from shoal.backends.cpu_acc.codegen.instructions import doubling_high_product, rounding_shift
 from shoal.backends.cpu_acc.codegen.steps import Steps
 from shoal.backends.cpu_acc.codegen.values import F32, I32, U32, Value
+from shoal.backends.cpu_acc.kernels.epilogue import activations
 from shoal.backends.cpu_acc.kernels.epilogue.stages import Epilogue
 from shoal.backends.cpu_acc.kernels.lines import Lines, lines, total
 from shoal.backends.cpu_acc.kernels.reductions import largest
@@ -36,7 +37,7 @@ def _real_softmax(line: Lines, node: Node) -> None:
     kept = line.scratch(F32)
 
     def power(block: Block) -> Value:
-        kept(block).store(value := functions.bounded_exp(scaled(block) - top))
+        kept(block).store(value := activations.decay(scaled(block) - top))
         return value
 
     inverse = 1 / line.sum(power)

@@ -7,6 +7,7 @@ from typing import Any
 from shoal.backends.cpu_acc.codegen import functions
 from shoal.backends.cpu_acc.codegen.blocks import computed_as
 from shoal.backends.cpu_acc.codegen.values import BOOL, I32, I64, Value
+from shoal.backends.cpu_acc.kernels.epilogue import activations
 from shoal.graph import ops
 from shoal.graph.ir import Op
 
@@ -21,9 +22,8 @@ def _clip(op: ops.Clip, x: Value) -> Value:
 def _gelu(op: ops.Gelu, x: Value) -> Value:
     if op.approximate:
         slope = 2 * math.sqrt(2 / math.pi)
-        return functions.sigmoid(x * (x * x).fma(0.044715 * slope, slope), times=x)
-    half = x * 0.5
-    return half.fma(functions.erf(x * math.sqrt(0.5)), half)
+        return activations.sigmoid(x * (x * x).fma(0.044715 * slope, slope), times=x)
+    return activations.gelu(x)
 
 
 def _softplus(_: Op, x: Value) -> Value:
@@ -94,8 +94,8 @@ ON_FLOATS: Formulas = _ANY_NUMBER | {
     ops.LeakyRelu: lambda op, x: (x > 0).select(x, x * op.alpha),
     ops.PRelu: lambda _, a, b: (a >= 0).select(a, a * b),
     ops.Elu: lambda op, x: (x > 0).select(x, functions.expm1(x) * op.alpha),
-    ops.Sigmoid: _by(functions.sigmoid),
-    ops.Silu: lambda _, x: functions.sigmoid(x, times=x),
+    ops.Sigmoid: _by(activations.sigmoid),
+    ops.Silu: lambda _, x: activations.sigmoid(x, times=x),
     ops.Tanh: _by(functions.tanh),
     ops.Softplus: _softplus,
     ops.HardSigmoid: lambda op, x: x.fma(op.alpha, op.beta).at_least(0).at_most(1),
