@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from shoal.graph import ops
-from shoal.graph.ir import Node, Tensor
+from shoal.graph.ir import Node, Op, Tensor
 from shoal.graph.rewriter import Replacement, Rewriter, rule
 from shoal.graph.rewrites.layout import transposed
 from shoal.graph.rewrites.matching import (
@@ -90,9 +90,27 @@ def fuse_clamp(r: Rewriter, node: Node, op: ops.Clip) -> Replacement:
     return r.revise(earlier, fused, *earlier.inputs)
 
 
+@rule(ops.Conv)
+def fold_rounded_padding(r: Rewriter, node: Node, op: ops.Conv) -> Replacement:
+    """Zero is on the grid of every dynamic range, so padding with it may follow the rounding."""
+    x, *others = node.inputs
+    rounding = r.solely_from(x, ops.RoundToInt8)
+    if not rounding or rounding.op.axes != tuple(range(1, x.rank)):
+        return None
+    if not (found := _without_padding(r, node, op, rounding.inputs[0])):
+        return None
+    padded, source = found
+    return r.redo(node, padded, r.apply(rounding.op, source), *others)
+
+
 @rule(ops.Conv, ops.MaxPool)
 def fold_padding(r: Rewriter, node: Node, op: Any) -> Replacement:
-    x, *others = node.inputs
+    found = _without_padding(r, node, op, node.inputs[0])
+    return found and r.redo(node, *found, *node.inputs[1:])
+
+
+def _without_padding(r: Rewriter, node: Node, op: Any, x: Tensor) -> tuple[Op, Tensor] | None:
+    """The operator with the padding that made `x` as its own, and its new input."""
     turn = r.solely_from(x, ops.Transpose)  # a model's first padding precedes its change of layout
     pad = r.solely_from(turn.inputs[0] if turn else x, ops.Pad)
     if not pad or pad.op.mode != "constant" or op.padding in ("same", "same_lower"):
@@ -115,7 +133,7 @@ def fold_padding(r: Rewriter, node: Node, op: Any) -> Replacement:
     if not is_neutral:
         return None
     padded = replace(op, padding=tuple(map(tuple, total.tolist())))
-    return r.redo(node, padded, transposed(r, source, order), *others)
+    return padded, transposed(r, source, order)
 
 
 def _least(r: Rewriter, x: Tensor) -> float:
@@ -147,5 +165,6 @@ RULES = (
     fold_channel_arithmetic,
     fuse_clamp,
     fold_padding,
+    fold_rounded_padding,
     fold_transpose_into_dense,
 )

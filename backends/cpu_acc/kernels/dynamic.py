@@ -10,7 +10,7 @@ from shoal.backends.cpu_acc.kernels.epilogue.stages import Epilogue, Register
 from shoal.backends.cpu_acc.kernels.layer import Layer
 from shoal.backends.cpu_acc.kernels.lines import lines
 from shoal.backends.cpu_acc.kernels.mapping import apply
-from shoal.backends.cpu_acc.kernels.reductions import largest, smallest
+from shoal.backends.cpu_acc.kernels.reductions import range_with_zero
 from shoal.graph.ir import Node
 
 
@@ -19,8 +19,8 @@ def dynamic_quantize(steps: Steps, node: Node) -> None:
     stored, scales, zeros = map(steps.write, node.outputs)
     every_axis = range(len(x.shape))
     for line in lines(steps, x, every_axis, Epilogue(scales), 2):
-        low = line.fold(smallest(F32), line.load).at_most(0)
-        span = line.fold(largest(F32), line.load).at_least(0) - low
+        low, high = range_with_zero(line)
+        span = high - low
         step = (span > 0).select(span / 255, 1)
         line.write_one(step)
         zero_point = round_ties_even(-low / step).at_most(255).lane(0) + zeros.flip

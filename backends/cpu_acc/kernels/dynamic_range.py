@@ -15,7 +15,7 @@ from shoal.backends.cpu_acc.kernels.epilogue.stages import Epilogue, Register
 from shoal.backends.cpu_acc.kernels.layer import Layer
 from shoal.backends.cpu_acc.kernels.lines import Lines, lines
 from shoal.backends.cpu_acc.kernels.mapping import apply
-from shoal.backends.cpu_acc.kernels.reductions import largest, smallest
+from shoal.backends.cpu_acc.kernels.reductions import largest, range_with_zero
 from shoal.backends.cpu_acc.targets import Target
 from shoal.graph.ir import Array, Graph, Node
 from shoal.graph.ops import Conv, RoundToInt8
@@ -34,8 +34,8 @@ class _Grid(NamedTuple):
             reach = line.fold(largest(F32), lambda block: abs(line.load(block)))
             reach = (reach > 0).select(reach, 1)
             return cls(reach / 127, 127 / reach, reach.like(0))
-        low = line.fold(smallest(F32), line.load).at_most(0).to("f8")
-        span = line.fold(largest(F32), line.load).at_least(0).to("f8") - low
+        low, high = (end.to("f8") for end in range_with_zero(line))
+        span = high - low
         step = (span > 0).select(span, 1) / 255
         return cls(step.to(F32), 1 / step.to(F32), round_ties_away(-128 - low / step).to(F32))
 
@@ -57,16 +57,12 @@ def round_to_int8(steps: Steps, node: Node, epilogue: Epilogue) -> None:
 
 def integer_convs(graph: Graph, target: Target) -> dict[Node, Node]:
     """The convolutions that multiply bytes, each with the rounding that it does for itself."""
-    results = {tensor.name for tensor in graph.outputs}
     return {
         conv: node
         for node in graph.nodes
-        if isinstance(node.op, RoundToInt8)
-        and node.op.axes == (1, 2, 3)
-        and node.output.size
-        and node.output.name not in results
-        and all(_takes_bytes(user, target) for user in graph.consumers[node.output.name])
-        for conv in graph.consumers[node.output.name]
+        if isinstance(node.op, RoundToInt8) and node.op.axes == (1, 2, 3) and node.output.size
+        for conv in graph.consumers.get(node.output.name, ())
+        if _takes_bytes(conv, target)
     }
 
 

@@ -70,31 +70,31 @@ class Lines(NamedTuple):
 
     def fold(self, how: Fold, term: Callable[[Block], Value]) -> Value:
         """The terms of each line combined, in every lane of that line."""
-        kernel, lanes = self.kernel, self.kernel.target.lanes
-        start = kernel.number(how.start, how.dtype, lanes)
-
-        def masked(block: Block) -> Value:
-            if self.width or None not in block.cells:
-                return term(block)
-            return kernel.numbers(list(map(bool, block.cells)), BOOL).select(term(block), start)
-
-        *outer, size = self.sizes
+        lanes, (*outer, size) = self.kernel.target.lanes, self.sizes
         additions = math.prod(outer) * -(-size // (_CHAINS if self.width else _CHAINS * lanes))
-        if how == total(F32) and additions > _LONGEST_CHAIN:
-            wide = Variable(kernel.number(0, F64, lanes))
-            for blocks in self.groups():
-                wide.value += reduce(how.combine, map(masked, blocks)).to(F64)
-            result = wide.value.to(F32)
-        else:
-            chains, used = [Variable(start) for _ in range(_CHAINS)], 0
-            for blocks in self.groups():
-                used = max(used, len(blocks))
-                for chain, block in zip(chains, blocks, strict=False):
-                    chain.value = how.combine(chain.value, masked(block))
-            result = reduce(how.combine, (chain.value for chain in chains[:used]))
-        for distance in (1 << bit for bit in range(0 if self.width else lanes.bit_length() - 1)):
-            result = how.combine(result, result.pick([lane ^ distance for lane in range(lanes)]))
-        return result
+        if how != total(F32) or additions <= _LONGEST_CHAIN:
+            return self.folds([how], term)[0]
+        wide = Variable(self.kernel.number(0, F64, lanes))
+        for blocks in self.groups():
+            terms = (self._masked(how, block, term(block)) for block in blocks)
+            wide.value += reduce(how.combine, terms).to(F64)
+        return self._across_lanes(how, wide.value.to(F32))
+
+    def folds(self, hows: Sequence[Fold], term: Callable[[Block], Value]) -> list[Value]:
+        """Several in one pass. Unlike `fold`, it lets a long sum drift."""
+        kernel, used = self.kernel, 0
+        starts = [kernel.number(how.start, how.dtype, kernel.target.lanes) for how in hows]
+        chains = [[Variable(start) for start in starts] for _ in range(_CHAINS)]
+        for blocks in self.groups():
+            used = max(used, len(blocks))
+            for totals, block in zip(chains, blocks, strict=False):
+                value = term(block)
+                for how, so_far in zip(hows, totals, strict=True):
+                    so_far.value = how.combine(so_far.value, self._masked(how, block, value))
+        return [
+            self._across_lanes(how, reduce(how.combine, (part.value for part in parts)))
+            for how, *parts in zip(hows, *chains[:used], strict=True)
+        ]
 
     def sum(self, term: Callable[[Block], Value]) -> Value:
         return self.fold(total(F32), term)
@@ -117,6 +117,17 @@ class Lines(NamedTuple):
         cells = [(lane, *zeros) for lane in range(self.width or 1)]
         blocks = in_registers((*self.origin, *zeros), cells, self.kernel.target.lanes)
         self.epilogue.finish(self.kernel, blocks, [value])
+
+    def _masked(self, how: Fold, block: Block, value: Value) -> Value:
+        if self.width or None not in block.cells:
+            return value
+        return self.kernel.numbers(list(map(bool, block.cells)), BOOL).select(value, how.start)
+
+    def _across_lanes(self, how: Fold, value: Value) -> Value:
+        lanes = value.lanes
+        for distance in (1 << bit for bit in range(0 if self.width else lanes.bit_length() - 1)):
+            value = how.combine(value, value.pick([lane ^ distance for lane in range(lanes)]))
+        return value
 
 
 def lines(

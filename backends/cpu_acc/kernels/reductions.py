@@ -1,7 +1,7 @@
 """Sums, running sums, means, extremes and their positions."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import partial
 
 import numpy as np
@@ -10,7 +10,7 @@ from shoal.backends.cpu_acc.codegen.blocks import Block, computed_as, cover, loa
 from shoal.backends.cpu_acc.codegen.code import Variable
 from shoal.backends.cpu_acc.codegen.kernel import Extent
 from shoal.backends.cpu_acc.codegen.steps import Steps
-from shoal.backends.cpu_acc.codegen.values import I32, Value
+from shoal.backends.cpu_acc.codegen.values import F32, I32, Value
 from shoal.backends.cpu_acc.codegen.views import TensorView
 from shoal.backends.cpu_acc.kernels.epilogue.rescaling import fixed_multiplier, requantize
 from shoal.backends.cpu_acc.kernels.epilogue.stages import Epilogue
@@ -25,23 +25,30 @@ TOO_LONG = "its sums may pass 32 bits"
 def largest(dtype: DType, keeps_nan: bool = False) -> Fold:
     if dtype.kind != "f":
         return Fold(computed_as(dtype), np.iinfo(dtype).min, Value.at_least)
-    return Fold(computed_as(dtype), -math.inf, _larger if keeps_nan else Value.at_least)
-
-
-def _larger(a: Value, b: Value) -> Value:
-    """NaN if either is. On x86, LLVM's `maximum` would take more instructions."""
-    if a.code.target.is_arm:
-        return a.at_least(b)
-    if a.code.target.is_avx512:
-        return b.equals(b).select(a.at_least(b), b)
-    all_ones_if_nan = -(b.equals(b) ^ 1).to(I32)
-    return (a.at_least(b).bits_as(I32) | all_ones_if_nan.opaque()).bits_as(a.dtype)
+    combine = partial(_keeping_nan, Value.at_least) if keeps_nan else Value.at_least
+    return Fold(computed_as(dtype), -math.inf, combine)
 
 
 def smallest(dtype: DType) -> Fold:
     if dtype.kind != "f":
         return Fold(computed_as(dtype), np.iinfo(dtype).max, Value.at_most)
-    return Fold(computed_as(dtype), math.inf, lambda a, b: a.intrinsic("minimum", b))
+    return Fold(computed_as(dtype), math.inf, partial(_keeping_nan, Value.at_most))
+
+
+def _keeping_nan(extreme: Callable[[Value, Value], Value], a: Value, b: Value) -> Value:
+    """NaN if either is. On x86, LLVM's `maximum` and `minimum` would take more instructions."""
+    if a.code.target.is_arm:
+        return extreme(a, b)
+    if a.code.target.is_avx512:
+        return b.equals(b).select(extreme(a, b), b)
+    all_ones_if_nan = -(b.equals(b) ^ 1).to(I32)
+    return (extreme(a, b).bits_as(I32) | all_ones_if_nan.opaque()).bits_as(a.dtype)
+
+
+def range_with_zero(line: Lines) -> tuple[Value, Value]:
+    """The ends of the least range that holds the line's floats and zero."""
+    low, high = line.folds([smallest(F32), largest(F32)], line.load)
+    return low.at_most(0), high.at_least(0)
 
 
 def fold(steps: Steps, x: TensorView, axes: Iterable[int], how: Fold, epilogue: Epilogue) -> None:

@@ -47,13 +47,15 @@ def lower(graph: Graph, steps: Steps, halves: Collection[Node] = ()) -> Lowered:
                 if place.dtype == steps.dtype(tensor):
                     steps.destinations.setdefault(tensor.name, place)
     roundings = integer_convs(graph, steps.target)
+    reads = [t for node in graph.nodes if node not in roundings for t in node.inputs]
+    wanted = {tensor.name for tensor in (*reads, *graph.outputs)}
     for group in fuse(graph, partial(_joins, halves)):
         head, steps.nodes = group.head, tuple(node.name for node in group.nodes)
         steps.floats = F16 if head in halves else F32
         if rounding := roundings.get(head):
             steps.nodes = (rounding.name, *steps.nodes)
             integer_conv(steps, head, rounding, _epilogue(steps, group.epilogue, head.output))
-        elif head not in roundings.values():
+        elif head not in roundings.values() or head.output.name in wanted:
             _lower_group(steps, group)
     steps.floats = F32
     for tensor, buffer in zip(graph.outputs, outputs, strict=True):

@@ -22,6 +22,7 @@ from shoal.backends.cpu_acc.lowering.lower import lower
 from shoal.backends.cpu_acc.targets import TARGETS
 from shoal.graph.builder import Builder
 from shoal.graph.quantization import Quantization
+from shoal.graph.rewrites import simplify
 from shoal.testing import cases, check_backend
 
 from support.accelerated import cases_for
@@ -181,3 +182,38 @@ def test_a_dynamic_range_file_gets_integer_convolutions(name):
         if user.op.groups == 1
     ]
     assert len(integer_convs(graph, TARGETS["neon-dot"])) >= 0.9 * len(rounded) > 50
+
+
+def rounded_convs(fill):
+    """Each rounds the same image: one after padding it, and two by the same node."""
+    b, random = Builder(), np.random.default_rng(0)
+    x, rounding = b.input("x", (2, 6, 7, 8), np.float32), ops.RoundToInt8((1, 2, 3), True)
+    sides = b.constant(np.int64([[0, 0], [1, 1], [2, 0], [0, 0]]))
+    padded = b.apply(rounding, b.apply(ops.Pad(), x, sides, b.constant(fill)))
+    shared, bias = b.apply(rounding, x), b.constant(np.ones(8, np.float32))
+    weights = np.float32(random.choice([-127, -3, 50, 127], (8, 3, 3, 8)) / 128)
+    layers = {
+        "padded": (ops.Conv((2, 2)), padded, b.constant(weights)),
+        "full": (ops.Conv((2, 1)), shared, b.constant(weights)),
+        "depthwise": (ops.Conv(groups=8), shared, b.constant(weights[..., :1])),
+    }
+    return b.finish({name: b.apply(*layer, bias) for name, layer in layers.items()})
+
+
+@pytest.mark.parametrize("fill", [0, 9])
+def test_a_rounding_serves_convolutions_in_bytes_and_in_floats(fill):
+    graph = rounded_convs(np.float32(fill))
+    simple, x = simplify(graph), np.random.default_rng(1).random((2, 6, 7, 8), np.float32) + 1
+    assert sum(isinstance(node.op, ops.Pad) for node in simple.nodes) == bool(fill)
+    assert len(integer_convs(simple, CpuAcc().target)) == 2
+    assert_same(CpuAcc().compile(simple)(x), CpuRef().compile(graph)(x), 1e-4)
+
+
+@pytest.mark.parametrize("target", [target.name for target in host_targets()])
+@pytest.mark.parametrize("op", [ops.Sigmoid(), ops.Silu(), ops.Gelu()])
+def test_activations_are_close_over_all_floats(target, op):
+    sizes = np.concatenate([np.linspace(0, 20, 20_000), np.geomspace(1e-30, 3e38, 999), [np.inf]])
+    x, b = np.float32([*sizes, *-sizes, np.nan]), Builder()
+    graph = b.finish({"y": b.apply(op, b.input("x", x.shape, np.float32))})
+    (ours,), (exact,) = (backend.compile(graph)(x) for backend in (CpuAcc(1, target), CpuRef()))
+    np.testing.assert_allclose(ours, exact, rtol=1e-6, atol=2e-7)
