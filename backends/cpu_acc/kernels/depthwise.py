@@ -8,7 +8,7 @@ from shoal.backends.cpu_acc.codegen.blocks import Block
 from shoal.backends.cpu_acc.codegen.instructions import interleave
 from shoal.backends.cpu_acc.codegen.kernel import Kernel
 from shoal.backends.cpu_acc.codegen.steps import Steps
-from shoal.backends.cpu_acc.codegen.values import F32, I8, I16, I32, Value
+from shoal.backends.cpu_acc.codegen.values import F32, I8, I16, I32, Value, join
 from shoal.backends.cpu_acc.codegen.views import TensorView
 from shoal.backends.cpu_acc.kernels import multiply_add
 from shoal.backends.cpu_acc.kernels.axes import Axes
@@ -133,7 +133,7 @@ class _Dots(Combiner):
         return _by_channel(kernel, block, self._bias, I32)
 
     def operand(self, lines: Sequence[Value]) -> Value:
-        values = interleave([*lines, *[lines[-1]] * 3][:4]).to(self._madd.data)
+        values = _interleaved(lines).to(self._madd.data)
         return values ^ 128 if self._flips else values
 
     def add(self, kernel: Kernel, block: Block, total: Value, operand: Value, tap: Tap) -> Value:
@@ -147,3 +147,18 @@ class _Dots(Combiner):
                 weights = _by_channel(kernel, block, quads.view(I32), I32).bits_as(I8)
                 total = self._madd.step(total, operand, weights)
         return total
+
+
+def _interleaved(lines: Sequence[Value]) -> Value:
+    """A register with a byte of each line in every lane. Bytes of absent lines are arbitrary."""
+    code, dtype = lines[0].code, lines[0].dtype
+    if not code.target.is_avx512:
+        return interleave([*lines, *[lines[-1]] * 3][:4])
+    # Given these as plain shuffles, LLVM merges them, and then needs twice as many.
+    pairs = [join(lines[at : at + 2]).bits_as(I32) for at in range(0, len(lines), 2)]
+    tables = [pair.pick([*range(pair.lanes), *[None] * (16 - pair.lanes)]) for pair in pairs]
+    places = [start + part for part in range(4) for start in (0, 4, 16, 20)]
+    order = code.numbers(places, I32).opaque()
+    permute = "llvm.x86.avx512.vpermi2var.d.512"
+    words = code.call(permute, order, tables[0].frozen(), order, tables[-1].frozen())
+    return words.bits_as(dtype).pick([n // 16 * 16 + n % 4 * 4 + n % 16 // 4 for n in range(64)])
