@@ -151,7 +151,14 @@ def _plain(_: Steps, __: Epilogue, node: Node) -> Formula:
 
 
 def _select(*_: object) -> Formula:
-    return lambda _, values: values[0].equals(0).select(values[2], values[1])
+    def formula(register: Register, values: Sequence[Value]) -> Value:
+        condition, chosen, otherwise = values
+        target = register.kernel.target
+        if target.is_avx512 and condition.lanes == target.lanes:
+            condition = condition.opaque()  # from a repeated byte, LLVM builds a mask bit by bit
+        return condition.equals(0).select(otherwise, chosen)
+
+    return formula
 
 
 def _on_reals(_: Steps, __: Epilogue, node: Node) -> Formula:
