@@ -10,8 +10,9 @@ from shoal.backends.cpu_acc.codegen.values import F32, I8, I16, I32, Value
 from shoal.backends.cpu_acc.codegen.views import TensorView
 from shoal.backends.cpu_acc.kernels.axes import Axes, Axis, window_axes
 from shoal.backends.cpu_acc.kernels.convolution import convolve
+from shoal.backends.cpu_acc.kernels.dynamic import dequantize_sums
 from shoal.backends.cpu_acc.kernels.epilogue.rescaling import clamp, round_ties_away
-from shoal.backends.cpu_acc.kernels.epilogue.stages import Epilogue, Register
+from shoal.backends.cpu_acc.kernels.epilogue.stages import Epilogue
 from shoal.backends.cpu_acc.kernels.layer import Layer
 from shoal.backends.cpu_acc.kernels.lines import Lines, lines
 from shoal.backends.cpu_acc.kernels.mapping import apply
@@ -103,17 +104,8 @@ def integer_conv(steps: Steps, node: Node, rounding: Node, epilogue: Epilogue) -
     found = _as_bytes(weights.constant)
     assert found
     integers, scales = found
-    step, zero = epilogue.operand(grids.step), epilogue.operand(grids.zero)
-    totals = epilogue.constant(integers.sum((1, 2, 3)), I32)
-    weight_steps = epilogue.constant(scales, F32)
-    offset = epilogue.constant(bias.constant, F32)
-
-    def real(at: Register, sums: Value) -> Value:
-        exact = sums - zero(at).to(I32) * totals(at)
-        return exact.to(F32).fma(step(at) * weight_steps(at), offset(at))
-
     epilogue.begin_with(clamp(node))
-    epilogue.begin_with(real)
+    dequantize_sums(steps, epilogue, (grids.step, grids.zero), integers, scales, steps.read(bias))
     down, across = (
         Axis(size, axis.outputs, axis.taps, axis.stride, axis.dilation)
         for axis, size in zip(axes, padded.shape[1:3], strict=True)
