@@ -44,7 +44,10 @@ def conv_transpose(steps: Steps, node: Node, epilogue: Epilogue) -> None:
     cuts = [before for before, _ in op.cuts(window)]
     sizes = x.dims[1:-1], node.output.dims[1:-1]
     columns = *sizes, window.kernel, window.strides, window.dilations, cuts
-    for phase in product(*(_phases(Axis(*numbers)) for numbers in zip(*columns, strict=True))):
+    spreads = [Axis(*numbers) for numbers in zip(*columns, strict=True)]
+    if x.dims[-1] == layer.weights.shape[-1] and (joined := _joined(spreads[-1], layer, epilogue)):
+        spreads[-1], layer, epilogue = joined
+    for phase in product(*map(_phases, spreads)):
         axes, outputs, taps = zip(*phase, strict=True)
         part = epilogue.map(itemgetter((slice(None), *outputs)))
         source = steps.read(x)
@@ -133,6 +136,20 @@ def _multiply(
     layout = runs.shape, offset, madd, gemm.tile.columns, gemm.tile.unit
     panels = packed_once(weights, layout, partial(pack, runs, gemm.tile))
     gemm.generate(steps, constant_view(panels), constant_view(bias), offset)
+
+
+def _joined(spread: Axis, layer: Layer, epilogue: Epilogue) -> tuple[Axis, Layer, Epilogue] | None:
+    """Where the last axis's windows lie side by side, its taps can be more channels of output."""
+    size, taps = spread.inputs, spread.taps
+    if spread != Axis(size, size * taps, taps, taps):
+        return None
+    try:
+        epilogue = epilogue.map(reshaping((*epilogue.shape[:-2], size, taps * epilogue.shape[-1])))
+    except ValueError:  # an operand has one number for each channel, or the output has gaps
+        return None
+    weights = np.moveaxis(layer.weights, -2, 0)
+    weights = weights.reshape(-1, *weights.shape[2:-1], 1, weights.shape[-1])
+    return Axis(size, size), Layer(weights, np.tile(layer.bias, taps), layer.zero_point), epilogue
 
 
 def _phases(spread: Axis) -> Iterator[tuple[Axis, slice, list[int]]]:

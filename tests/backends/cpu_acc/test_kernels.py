@@ -217,3 +217,15 @@ def test_activations_are_close_over_all_floats(target, op):
     graph = b.finish({"y": b.apply(op, b.input("x", x.shape, np.float32))})
     (ours,), (exact,) = (backend.compile(graph)(x) for backend in (CpuAcc(1, target), CpuRef()))
     np.testing.assert_allclose(ours, exact, rtol=1e-6, atol=2e-7)
+
+
+@pytest.mark.parametrize("number_format", ["float32", "uint8"])
+@pytest.mark.parametrize(("channels", "taps"), [(1, (2, 2)), (5, (3, 2)), (16, (2, 3))])
+def test_side_by_side_taps_of_a_transposed_convolution_share_a_step(number_format, channels, taps):
+    def draw(s):
+        x = s.data((2, 5, 7, 6))
+        return s.layer(ops.ConvTranspose(taps), x, (channels, *taps, 6))
+
+    case, backend = Case("transposed", number_format, draw), CpuAcc()
+    assert len(lower(case.graph, Steps(backend.target)).steps) == taps[0]
+    assert str(check_backend(backend, [case])).startswith("1 passed")
