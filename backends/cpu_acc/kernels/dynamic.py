@@ -63,4 +63,4 @@ def dequantize_sums(
     scale = by_channel(step, weight_steps, F32)
     excess = by_channel(zero, weights.reshape(len(weights), -1).sum(1), I32)
     offset = epilogue.operand(bias)
-    epilogue.begin_with(lambda at, sums: (sums - excess(at)).to(F32) * scale(at) + offset(at))
+    epilogue.begin_with(lambda at, sums: (sums - excess(at)).to(F32).fma(scale(at), offset(at)))
