@@ -77,8 +77,12 @@ def measure(name: str, peaks: Mapping[bool, float], seconds: float) -> dict[str,
     arrays = random_inputs(model)
     graph = bind(model.graph, arrays)
     one, two = (shoal.compile(model, ["CpuAcc", "CpuRef"], threads) for threads in (1, 2))
-    for net in one, two:
-        check(graph, arrays, list(net.run(arrays).values()))
+    failure = ""
+    try:
+        for net in one, two:
+            check(graph, arrays, list(net.run(arrays).values()))
+    except AssertionError as error:
+        failure = f"{name} fails its check: {error}"
     others = {peer: lambda run=run: run(arrays) for peer, run in peers(path, arrays).items()}
     times = interleaved({"Shoal": lambda: one.run(arrays), **others}, seconds)
     peer = min(others, key=times.__getitem__)
@@ -91,6 +95,7 @@ def measure(name: str, peaks: Mapping[bool, float], seconds: float) -> dict[str,
     )
     return {
         "name": name,
+        "failure": failure,
         "shoal_ms": times["Shoal"] * 1e3,
         "peer": peer,
         "peer_ms": times[peer] * 1e3,
@@ -147,6 +152,7 @@ def main() -> None:
     print("MobileNet v2 int8 is ready in {:.2f} s cold, {:.2f} s cached".format(*compile_times()))
     if options.json:
         options.json.write_text(json.dumps({"cpu": cpu, "models": rows}, indent=1))
+    sys.exit("\n".join(row["failure"] for row in rows if row["failure"]) or None)
 
 
 if __name__ == "__main__":
