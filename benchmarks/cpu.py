@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import Any
 
 from cpu_peak import operations_a_second
-from cpu_suite import SUITE, before_ranking, check, model_path, peers, random_inputs
+from cpu_suite import SUITE, check, model_path, peers, random_inputs
 
 import shoal
 from shoal.backends.cpu_acc import CpuAcc
@@ -77,8 +77,12 @@ def measure(name: str, peaks: Mapping[bool, float], seconds: float) -> dict[str,
     arrays = random_inputs(model)
     graph = bind(model.graph, arrays)
     one, two = (shoal.compile(model, ["CpuAcc", "CpuRef"], threads) for threads in (1, 2))
-    for net in one, two:
-        check(graph, arrays, list(net.run(arrays).values()))
+    failure = ""
+    try:
+        for net in one, two:
+            check(graph, arrays, list(net.run(arrays).values()))
+    except AssertionError as error:
+        failure = f"{name} fails its check: {error}"
     others = {peer: lambda run=run: run(arrays) for peer, run in peers(path, arrays).items()}
     times = interleaved({"Shoal": lambda: one.run(arrays), **others}, seconds)
     peer = min(others, key=times.__getitem__)
@@ -91,13 +95,14 @@ def measure(name: str, peaks: Mapping[bool, float], seconds: float) -> dict[str,
     )
     return {
         "name": name,
+        "failure": failure,
         "shoal_ms": times["Shoal"] * 1e3,
         "peer": peer,
         "peer_ms": times[peer] * 1e3,
         "peak": seconds_at_peak(graph, peaks) / times["Shoal"],
         "one_item": single["one"] / single["two"],
         "many_items": many["one"] / many["two"],
-        "memory": CpuAcc(2).compile(before_ranking(graph)).working_bytes / live_bytes(graph),
+        "memory": CpuAcc(2).compile(graph).working_bytes / live_bytes(graph),
     }
 
 
@@ -147,6 +152,7 @@ def main() -> None:
     print("MobileNet v2 int8 is ready in {:.2f} s cold, {:.2f} s cached".format(*compile_times()))
     if options.json:
         options.json.write_text(json.dumps({"cpu": cpu, "models": rows}, indent=1))
+    sys.exit("\n".join(row["failure"] for row in rows if row["failure"]) or None)
 
 
 if __name__ == "__main__":

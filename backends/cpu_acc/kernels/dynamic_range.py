@@ -10,12 +10,13 @@ from shoal.backends.cpu_acc.codegen.values import F32, I8, I16, I32, Value
 from shoal.backends.cpu_acc.codegen.views import TensorView
 from shoal.backends.cpu_acc.kernels.axes import Axes, Axis, window_axes
 from shoal.backends.cpu_acc.kernels.convolution import convolve
+from shoal.backends.cpu_acc.kernels.dynamic import dequantize_sums
 from shoal.backends.cpu_acc.kernels.epilogue.rescaling import clamp, round_ties_away
-from shoal.backends.cpu_acc.kernels.epilogue.stages import Epilogue, Register
+from shoal.backends.cpu_acc.kernels.epilogue.stages import Epilogue
 from shoal.backends.cpu_acc.kernels.layer import Layer
 from shoal.backends.cpu_acc.kernels.lines import Lines, lines
 from shoal.backends.cpu_acc.kernels.mapping import apply
-from shoal.backends.cpu_acc.kernels.reductions import largest, smallest
+from shoal.backends.cpu_acc.kernels.reductions import largest, range_with_zero
 from shoal.backends.cpu_acc.targets import Target
 from shoal.graph.ir import Array, Graph, Node
 from shoal.graph.ops import Conv, RoundToInt8
@@ -34,8 +35,8 @@ class _Grid(NamedTuple):
             reach = line.fold(largest(F32), lambda block: abs(line.load(block)))
             reach = (reach > 0).select(reach, 1)
             return cls(reach / 127, 127 / reach, reach.like(0))
-        low = line.fold(smallest(F32), line.load).at_most(0).to("f8")
-        span = line.fold(largest(F32), line.load).at_least(0).to("f8") - low
+        low, high = (end.to("f8") for end in range_with_zero(line))
+        span = high - low
         step = (span > 0).select(span, 1) / 255
         return cls(step.to(F32), 1 / step.to(F32), round_ties_away(-128 - low / step).to(F32))
 
@@ -57,16 +58,12 @@ def round_to_int8(steps: Steps, node: Node, epilogue: Epilogue) -> None:
 
 def integer_convs(graph: Graph, target: Target) -> dict[Node, Node]:
     """The convolutions that multiply bytes, each with the rounding that it does for itself."""
-    results = {tensor.name for tensor in graph.outputs}
     return {
         conv: node
         for node in graph.nodes
-        if isinstance(node.op, RoundToInt8)
-        and node.op.axes == (1, 2, 3)
-        and node.output.size
-        and node.output.name not in results
-        and all(_takes_bytes(user, target) for user in graph.consumers[node.output.name])
-        for conv in graph.consumers[node.output.name]
+        if isinstance(node.op, RoundToInt8) and node.op.axes == (1, 2, 3) and node.output.size
+        for conv in graph.consumers.get(node.output.name, ())
+        if _takes_bytes(conv, target)
     }
 
 
@@ -107,17 +104,8 @@ def integer_conv(steps: Steps, node: Node, rounding: Node, epilogue: Epilogue) -
     found = _as_bytes(weights.constant)
     assert found
     integers, scales = found
-    step, zero = epilogue.operand(grids.step), epilogue.operand(grids.zero)
-    totals = epilogue.constant(integers.sum((1, 2, 3)), I32)
-    weight_steps = epilogue.constant(scales, F32)
-    offset = epilogue.constant(bias.constant, F32)
-
-    def real(at: Register, sums: Value) -> Value:
-        exact = sums - zero(at).to(I32) * totals(at)
-        return exact.to(F32).fma(step(at) * weight_steps(at), offset(at))
-
     epilogue.begin_with(clamp(node))
-    epilogue.begin_with(real)
+    dequantize_sums(steps, epilogue, (grids.step, grids.zero), integers, scales, steps.read(bias))
     down, across = (
         Axis(size, axis.outputs, axis.taps, axis.stride, axis.dilation)
         for axis, size in zip(axes, padded.shape[1:3], strict=True)
