@@ -11,6 +11,7 @@ from shoal.cli.display import err, print_table, remark, say
 from shoal.cli.status import Status
 from shoal.cluster.protocol.job_status import JobStatus
 from shoal.jobs import Accuracy, MeanAP, Progress, Summary
+from shoal.jobs.sinks.paths import STANDARD_OUTPUT
 from shoal.jobs.sources.inputs import describe_skipped
 from shoal.wording import count
 
@@ -22,7 +23,8 @@ LOG_SECONDS = (2.0, 60.0)
 class ProgressLine:
     """Redraws one line in a terminal. Elsewhere it prints a plain line now and then."""
 
-    def __init__(self) -> None:
+    def __init__(self, resumes: bool = True) -> None:
+        self._resumes = resumes
         self._live = Live("starting", console=err, auto_refresh=False, transient=True)
         self._latest: Progress | None = None
         self._next_log = 0.0
@@ -52,7 +54,7 @@ class ProgressLine:
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         self._live.stop()
-        if kind and (latest := self._latest):
+        if kind and self._resumes and (latest := self._latest):
             left = latest.total - latest.finished
             remark(f"{latest.finished:,} done, {left:,} left: run it again to continue")
 
@@ -89,8 +91,11 @@ def print_summary(summary: Summary) -> Status:
         say(f"skipped: {describe_skipped(summary.skipped)}")
     for id, cause in summary.errors:
         say(f"failed: {id}: {cause}")
-    failed = f", {summary.failed:,} failed (--retry-failed tries again)" if summary.failed else ""
-    say(f"{summary.results}: {count(summary.total, 'row')}{failed}")
+    streamed = str(summary.results) == STANDARD_OUTPUT
+    name = "standard output" if streamed else summary.results
+    hint = "" if streamed else " (--retry-failed tries again)"
+    failed = f", {summary.failed:,} failed{hint}" if summary.failed else ""
+    say(f"{name}: {count(summary.total, 'row')}{failed}")
     return Status.ITEMS_FAILED if summary.failed else Status.DONE
 
 

@@ -1,9 +1,10 @@
 """A batch job from start to end."""
 
 import os
+import sys
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, nullcontext, suppress
+from contextlib import closing, nullcontext, redirect_stdout, suppress
 from dataclasses import replace
 from functools import partial
 from itertools import chain, islice
@@ -29,7 +30,7 @@ from shoal.jobs.evaluation.mean_ap import BoxTruth
 from shoal.jobs.evaluation.truth import Truth
 from shoal.jobs.families.description import Description
 from shoal.jobs.families.recognition import describe, reads_text
-from shoal.jobs.options import FileName, FormatName, JobOptions
+from shoal.jobs.options import FileName, FormatName, JobOptions, flag
 from shoal.jobs.output_choice import OutputChooser
 from shoal.jobs.postprocess.detection.task import Detect
 from shoal.jobs.postprocess.tasks import Answer, Classify, Raw
@@ -40,8 +41,10 @@ from shoal.jobs.sinks.paths import Paths
 from shoal.jobs.sinks.record import Entry, Record
 from shoal.jobs.sinks.results import Results, State
 from shoal.jobs.sinks.saver import Saver
+from shoal.jobs.sinks.stream import Stream
 from shoal.jobs.sources.inputs import find_inputs
 from shoal.jobs.sources.items import Id, Item
+from shoal.jobs.sources.tables.rows import Columns
 from shoal.jobs.summary import Progress, Summary
 from shoal.jobs.task_choice import TaskChooser
 from shoal.scheduler.plan import Route
@@ -92,6 +95,11 @@ def run_job(
     paths, chosen = Paths.of(results, format, draw, crops), JobOptions(**options)
     if overwrite and keep_rows:
         raise InputError("--overwrite and --keep-rows exclude each other")
+    if paths.is_stream:
+        _refuse_for_stream(
+            format=format, draw=draw, crops=crops, truth=truth,
+            retry_failed=retry_failed, keep_rows=keep_rows, prune=prune, redo=redo,
+        )  # fmt: skip
     paths.check_apart(trace)
     check_writable([trace])
     where = NetworkOptions(
@@ -106,16 +114,23 @@ def run_job(
     scorer = None if truth is None else job.read_truth(Path(truth))
     total = min(limit or len(job.inputs), len(job.inputs))
     layout, folders = job.outputs.format(), job.outputs.folders()
-    store = Results(
-        paths, job.inputs, layout, folders, job.settings, overwrite=overwrite, prune=prune
+    if paths.is_stream and folders:
+        raise InputError("masks are kept beside the results, so they need a file, not -o -")
+    store = (
+        Stream(len(job.inputs))
+        if paths.is_stream
+        else Results(
+            paths, job.inputs, layout, folders, job.settings, overwrite=overwrite, prune=prune
+        )
     )
-    with closing(store):
-        if not overwrite:
+    # What a hook prints must not land among the rows.
+    with closing(store), redirect_stdout(sys.stderr) if paths.is_stream else nullcontext():
+        if isinstance(store, Results) and not overwrite:
             store.resume(total, retry_failed=retry_failed, keep_rows=keep_rows, redo=several(redo))
-        if redo:
-            notices.add(
-                f"redoing {count(store.redone, 'row')} made by {' or '.join(several(redo))}"
-            )
+            if redo:
+                notices.add(
+                    f"redoing {count(store.redone, 'row')} made by {' or '.join(several(redo))}"
+                )
         run = Run(job, store, total, progress)
         stats = None
         if run.left:
@@ -137,13 +152,20 @@ def run_job(
             notices.release()
             store.start()
             store.finish()
-        accuracy = scorer.score(store.rankings(run.total)) if isinstance(scorer, Truth) else None
-        mean_ap = scorer.score(store.rows(run.total)) if isinstance(scorer, BoxTruth) else None
+        accuracy = mean_ap = None
+        if isinstance(store, Results):
+            accuracy = scorer.score(store.rankings(total)) if isinstance(scorer, Truth) else None
+            mean_ap = scorer.score(store.rows(total)) if isinstance(scorer, BoxTruth) else None
     end, operators = run.progress(), _operators(job.model, stats) if stats else {}
     return Summary(
         Path(results), end.total, end.failed, end.ran, run.seconds, tuple(run.errors),
         stats, operators, accuracy, tuple(notices.lines), dict(job.inputs.skipped), mean_ap,
     )  # fmt: skip
+
+
+def _refuse_for_stream(**flags: object) -> None:
+    if given := [name for name, value in flags.items() if value]:
+        raise InputError(f"{flag(given[0])} needs results in a file, not -o -")
 
 
 class Notices:
@@ -183,7 +205,12 @@ class Job:
         given = [inputs] if isinstance(inputs, str | os.PathLike) else inputs
         names = [os.fspath(name) for name in given]
         any_file = options.preprocess is not None or reads_text(model, options)
-        self.inputs = find_inputs(names, any_file=any_file, own=paths.own(), notify=notify)
+        columns = None
+        if options.column is not None:
+            columns = Columns(options.column, options.id_column, options.column_type)
+        self.inputs = find_inputs(
+            names, any_file=any_file, own=paths.own(), notify=notify, columns=columns
+        )
         described = describe(model, options, notify, arrays=self.inputs.has_only_arrays)
         is_old = resumes and _predates_families(paths)
         if is_old and described.family and not options.decoder:
@@ -220,7 +247,7 @@ class Job:
 
     def read_truth(self, path: Path) -> Truth | BoxTruth:
         if isinstance(self.task, Detect):
-            if self.inputs.arrays:
+            if self.inputs.has_arrays:
                 raise InputError("--truth scores a detector on photos, not on arrays")
             return BoxTruth(path, self.inputs, self.task, self.notify)
         if isinstance(self.task, Classify):
@@ -245,7 +272,11 @@ class Run:
     """One go at what is left among a job's first `total` items."""
 
     def __init__(
-        self, job: Job, store: Results, total: int, report: Callable[[Progress], None] | None
+        self,
+        job: Job,
+        store: Results | Stream,
+        total: int,
+        report: Callable[[Progress], None] | None,
     ) -> None:
         self.total = total
         self.left = store.states.count(State.LEFT, 0, total)
@@ -266,7 +297,7 @@ class Run:
             changed = f" ({store.changed:,} changed since)" if store.changed else ""
             job.notify(f"resuming: {total - self.left:,} done, {self.left:,} left{changed}")
 
-    def _tell_of_missing(self, ids: list[Id]) -> None:
+    def _tell_of_missing(self, ids: Sequence[Id]) -> None:
         if not ids:
             return
         rows = f"{count(len(ids), 'earlier row')} whose input is gone or out of reach"

@@ -16,6 +16,7 @@ FileName = str | os.PathLike[str]
 TaskName = Literal["auto", "classify", "detect", "segment", "pose", "obb", "embed", "raw"]
 DecoderName = Literal["yolov5", "yolov8", "end2end", "rtdetr", "yolox", "none"]
 FormatName = Literal["coco", "yolo", "megadetector"]
+CellType = Literal["text", "path", "file", "array"]
 Resize = Literal["crop", "stretch", "letterbox"]
 
 PHOTO_OPTIONS = ("mean", "std", "bgr", "resize", "crop_fraction")
@@ -36,6 +37,10 @@ class JobOptions:
     output: str | Sequence[str] = ()
     fp16: bool = False
 
+    column: str | None = None
+    id_column: str | None = None
+    column_type: CellType | None = None
+
     mean: float | Sequence[float] | None = None
     std: float | Sequence[float] | None = None
     bgr: bool = False
@@ -53,6 +58,10 @@ class JobOptions:
             raise InputError(f"--resize must be one of {', '.join(get_args(Resize))}")
         if self.decoder not in (None, *get_args(DecoderName)):
             raise InputError(f"--decoder must be one of {', '.join(get_args(DecoderName))}")
+        if self.column_type not in (None, *get_args(CellType)):
+            raise InputError(f"--column-type must be one of {', '.join(get_args(CellType))}")
+        if self.column is None:
+            self.refuse("id_column", "column_type", because="no --column is given")
         check_count(self.top_k, "--top-k")
         check_count(self.max_boxes, "--max-boxes")
         if self.iou is not None and not 0 <= self.iou <= 1:

@@ -1,6 +1,7 @@
 """What a job writes, from the results' name, --format, --draw and --crops."""
 
 import os
+from collections.abc import Callable
 
 from shoal.graph.errors import InputError
 from shoal.jobs.options import FormatName
@@ -12,13 +13,16 @@ from shoal.jobs.sinks.coco import Coco
 from shoal.jobs.sinks.folders import CROPS, DRAWINGS, LABELS, MASKS, Folder
 from shoal.jobs.sinks.formats import Csv, Format, JsonLines
 from shoal.jobs.sinks.megadetector import MegaDetector
+from shoal.jobs.sinks.npy import Npy
 from shoal.jobs.sinks.npz import Npz
+from shoal.jobs.sinks.parquet import Parquet
 from shoal.jobs.sinks.paths import Paths
 from shoal.jobs.sinks.yolo import WithLabelFile, class_list
 from shoal.jobs.sources.inputs import Inputs
 from shoal.wording import Notify
 
 DOCUMENTS = {"coco": Coco, "megadetector": MegaDetector}
+BINARY: dict[str, Callable[[Task], Format]] = {".npz": Npz, ".npy": Npy, ".parquet": Parquet}
 
 
 class OutputChooser:
@@ -41,7 +45,7 @@ class OutputChooser:
             if not isinstance(task, (Detect, Segment) if flag == "--draw" else Detect):
                 needed = "boxes or masks" if flag == "--draw" else "boxes"
                 raise InputError(f"{flag} needs {needed}, but the task is {task.name}")
-            if inputs.arrays or not self._resizer:
+            if inputs.has_arrays or not self._resizer:
                 raise InputError(f"{flag} needs photos, not arrays or --preprocess")
 
     def settings(self) -> dict[str, str]:
@@ -59,7 +63,8 @@ class OutputChooser:
             return DOCUMENTS[self._format](self._task.labels)
         if self._paths.suffix == ".csv":
             return Csv(self._task, [folder.kind.field for folder in self._pictures.values()])
-        return Npz(self._task) if self._paths.suffix == ".npz" else JsonLines()
+        suffix = self._paths.suffix
+        return BINARY[suffix](self._task) if suffix in BINARY else JsonLines()
 
     def folders(self) -> list[Folder]:
         paths, folders = self._paths, list(self._pictures.values())

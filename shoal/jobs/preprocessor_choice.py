@@ -14,6 +14,7 @@ from shoal.jobs.families.description import Description, PhotoInput
 from shoal.jobs.families.recognition import decoder_hint
 from shoal.jobs.hooks import Hook
 from shoal.jobs.options import PHOTO_OPTIONS, JobOptions
+from shoal.jobs.preprocess.numbers import Numbers
 from shoal.jobs.preprocess.pixels import Layout, Normalizer, real_range, takes_pixels
 from shoal.jobs.preprocess.preprocessor import Preprocessor, quantized
 from shoal.jobs.preprocess.resize import Fit, Resizer
@@ -48,9 +49,11 @@ def choose_preprocessor(
         options.refuse(*PHOTO_OPTIONS, because="the model takes text")
         notify(f"text: {described.text}, from {described.origin}")
         return replace(plain, encoder=described.text)
+    if inputs.table and inputs.table.type == "text":
+        raise InputError("the model does not take text: --preprocess can make its inputs")
     if not inputs.has_files:
         options.refuse(*PHOTO_OPTIONS, because="the inputs are arrays, not photos")
-        return plain
+        return replace(plain, numbers=_choose_numbers(inputs, model.inputs, notify))
     photo = described.photo
     layout = Layout.of(model.inputs[0]) if len(model.inputs) == 1 else None
     if (layout := photo.layout if photo else layout) is None:
@@ -81,6 +84,17 @@ def _check_arrays(
         }
     for name, tensor in quantised.items():
         notify(f"arrays: floats are quantised to {tensor.dtype}, as input {name!r} asks")
+
+
+def _choose_numbers(inputs: Inputs, tensors: Sequence[Tensor], notify: Notify) -> Numbers | None:
+    if not inputs.table:
+        return None
+    quantised = [tensor for tensor in tensors if tensor.quantization]
+    are_real = bool(quantised) and inputs.table.has_floats
+    for tensor in quantised:
+        how = "floats are quantised to" if are_real else "whole numbers are taken as quantised"
+        notify(f"arrays: {how} {tensor.dtype}, as input {tensor.name!r} asks")
+    return Numbers(are_real)
 
 
 def _choose_resizer(

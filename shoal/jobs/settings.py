@@ -16,6 +16,7 @@ from shoal.jobs.preprocess.preprocessor import Preprocessor
 from shoal.jobs.preprocess.resize import Fit
 from shoal.jobs.sources.inputs import Inputs
 from shoal.jobs.sources.items import Id
+from shoal.jobs.sources.tables.source import TableSource
 from shoal.wording import Notify
 
 START_OVER = "use --overwrite to start over, or choose other results"
@@ -56,6 +57,7 @@ class Settings:
             MODEL: f"sha256 {model.sha256}",
             "the signature": model.signature,
             FAMILY: family,
+            **_of_table(inputs.table),
             **_of_preprocessor(preprocessor),
             **_of_task(task),
             **outputs,
@@ -139,6 +141,13 @@ class Settings:
         return found
 
 
+def _of_table(table: TableSource | None) -> dict[str, Any]:
+    if table is None:
+        return {}
+    columns = table.columns
+    return {"--column": columns.content, "--id-column": columns.id, "--column-type": table.type}
+
+
 def _of_preprocessor(preprocessor: Preprocessor) -> dict[str, Any]:
     resizer, normalize, hook = preprocessor.resizer, preprocessor.normalize, preprocessor.hook
     settings: dict[str, Any] = {"--preprocess": hook and hook.description}
@@ -153,6 +162,8 @@ def _of_preprocessor(preprocessor: Preprocessor) -> dict[str, Any]:
     if normalize:
         mean, std = list(normalize.mean), list(normalize.std)
         settings |= {"--mean": mean, "--std": std, "--bgr": normalize.bgr}
+    if preprocessor.numbers:
+        settings["quantising the arrays"] = preprocessor.numbers.are_real
     if preprocessor.encoder:
         settings["the text that is read"] = str(preprocessor.encoder)
     return settings

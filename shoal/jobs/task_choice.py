@@ -91,6 +91,8 @@ class TaskChooser:
         own = None if self._named_tensors else self._described.task
         if self._options.given("top_k", "softmax"):
             return "classify"
+        if suffix == ".npy":
+            return "embed"
         if suffix == ".npz" and own != "embed":
             return "raw"
         if own:

@@ -114,7 +114,7 @@ def test_a_list_file_keeps_its_order_however_it_is_saved(text):
 
 FIND_LISTED = """
 from shoal.jobs.sources.inputs import find_inputs
-from shoal.jobs.evaluation.names import normalized
+from shoal.jobs.text import normalized
 (item,) = find_inputs(["list.txt"], any_file=False, own=[], notify=print)
 assert item.read() == b""
 assert normalized(item.id) == "\\xe9.png"  # as a table of true classes has it

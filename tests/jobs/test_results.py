@@ -153,7 +153,7 @@ def test_a_warning_comes_before_huge_json_is_written():
 @pytest.mark.parametrize(
     ("results", "flags", "message"),
     [
-        ("out.txt", {}, "must be a .jsonl, .csv or .npz file"),
+        ("out.txt", {}, "must be a .jsonl, .csv, .parquet, .npz or .npy file"),
         ("out.csv", {"task": "raw"}, "raw tensors do not fit a .csv"),
         ("out.npz", {"top_k": 1}, "a .npz file holds raw tensors"),
         ("out.jsonl", {"task": "detect"}, "needs --decoder or --postprocess"),

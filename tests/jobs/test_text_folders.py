@@ -50,6 +50,11 @@ def embeddings():
     return np.array([row["embedding"] for row in rows()])
 
 
+def test_a_column_of_text_is_embedded_as_lines_are():
+    job("model", write("t.csv", "\n".join(["text", *LINES])), "o.npy", column="text")
+    assert np.load("o.npy") == means(*LINES.values())
+
+
 def means(*lines):
     return pytest.approx(np.array([TABLE[ids].mean(0) for ids in lines]), abs=1e-5)
 

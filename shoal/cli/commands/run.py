@@ -1,3 +1,5 @@
+import sys
+from contextlib import nullcontext, redirect_stdout
 from typing import Any
 
 import click
@@ -14,7 +16,14 @@ from shoal.cli.status import Status
     "--results",
     metavar="RESULTS",
     required=True,
-    help="A .jsonl, .csv or .npz file; or as --format says.",
+    help="A .jsonl, .csv, .parquet, .npz or .npy file; - for standard output; or as --format says.",
+)
+@click.option("--column", metavar="NAME", help="Read the INPUTs as tables, and run this column.")
+@click.option("--id-column", metavar="NAME", help="The rows' ids.  [default: their numbers]")
+@click.option(
+    "--column-type",
+    type=click.Choice(["text", "path", "file", "array"]),
+    help="What the column holds.  [default: what its cells and the model show]",
 )
 @click.option(
     "--format",
@@ -111,16 +120,20 @@ from shoal.cli.status import Status
 @options.in_process
 @options.plugin_dirs
 def command(detach: bool, **flags: Any) -> Status:
-    """Run a model over photos, text or arrays, as a job that resumes.
+    """Run a model over photos, text, arrays or tables, as a job that resumes.
 
     MODEL is a .tflite or .onnx file, a Hugging Face or timm folder, or hf:OWNER/NAME to download.
 
     An INPUT is a folder, a photo, a quoted glob, a .txt list of files, or a .npy or .npz file
-    whose axis 0 is items. For a text model, each line of a .txt file is an item. Run the same
-    command again to continue, or to pick up new files.
+    whose axis 0 is items. For a text model, each line of a .txt file is an item. With --column,
+    an INPUT is a CSV, JSON Lines or Parquet table. Run the same command again to continue, or to
+    pick up new files.
 
     Exit status: 0 all done, 1 the job failed, 2 bad usage, 3 some items failed, 130 interrupted.
     """
+    streams = flags["results"] == "-"
+    if detach and streams:
+        raise click.UsageError("--detach needs results in a file, not -o -")
     if detach:
         return _detach(flags)
     options.start_ray_early(flags)
@@ -128,9 +141,11 @@ def command(detach: bool, **flags: Any) -> Status:
     from shoal.cli.report import ProgressLine, print_summary
     from shoal.jobs import run_job
 
-    with ProgressLine() as progress:
+    is_shared = streams and sys.stdout.isatty()  # a progress line would tear the rows
+    with nullcontext() if is_shared else ProgressLine(resumes=not streams) as progress:
         summary = run_job(notify=remark, progress=progress, **flags)
-    return print_summary(summary)
+    with redirect_stdout(sys.stderr) if streams else nullcontext():
+        return print_summary(summary)
 
 
 def _detach(flags: dict[str, Any]) -> Status:

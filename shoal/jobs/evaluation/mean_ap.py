@@ -10,10 +10,11 @@ from typing import Any
 from shoal.extras import import_extra
 from shoal.graph.errors import InputError
 from shoal.jobs.evaluation.annotations import Annotations, Key
-from shoal.jobs.evaluation.names import ItemIndex, normalized
+from shoal.jobs.evaluation.names import ItemIndex
 from shoal.jobs.postprocess.detection.task import Detect
 from shoal.jobs.sinks.document import corner_and_size
 from shoal.jobs.sources.inputs import Inputs
+from shoal.jobs.text import normalized
 from shoal.wording import Notify, count, listing
 
 USUAL_MIN_SCORE = 0.001

@@ -2,7 +2,6 @@
 
 import os
 import re
-import unicodedata
 from collections import defaultdict
 from collections.abc import Sequence
 from operator import eq
@@ -10,6 +9,7 @@ from pathlib import Path
 
 from shoal.jobs.sources.inputs import Inputs
 from shoal.jobs.sources.items import Id
+from shoal.jobs.text import normalized
 
 Parts = tuple[str, ...]
 
@@ -84,12 +84,6 @@ class ItemIndex:
         depth = next((up for up, folder in enumerate(full.parents) if folder in origins), 0)
         is_foreign = ABSOLUTE.match(cell) and name[:2] != own[:2]
         return name[:-shared] if is_foreign and shared >= depth + 2 else None
-
-
-def normalized(name: str) -> str:
-    """Less Windows' slashes, split accents, odd spaces and the quote that guards a CSV's text."""
-    name = name.encode(errors="surrogateescape").decode(errors="surrogateescape")  # any locale
-    return unicodedata.normalize("NFKC", name).replace("\\", "/").removeprefix("'")
 
 
 def _parts(path: str) -> Parts:

@@ -8,9 +8,9 @@ import re
 from pathlib import Path
 
 from shoal.graph.errors import InputError
-from shoal.jobs.evaluation.names import ItemIndex, normalized
+from shoal.jobs.evaluation.names import ItemIndex
 from shoal.jobs.sources.inputs import Inputs
-from shoal.jobs.text import Row, read_text, split_rows
+from shoal.jobs.text import Row, normalized, plain, read_text, split_rows
 from shoal.wording import Notify, count
 
 DELIMITERS = "\t;,| "
@@ -116,7 +116,3 @@ def _is_wide(rows: list[Row]) -> bool:
 def _numbers_rows(rows: list[Row], column: int, matches: list[tuple[int, Row]]) -> bool:
     headed_as_class = any(CLASS_HEADER.fullmatch(plain(row.cell(column))) for row in rows[:10])
     return not headed_as_class and len(matches) == len(dict(matches))
-
-
-def plain(name: str) -> str:
-    return " ".join(normalized(name).casefold().replace("_", " ").split())

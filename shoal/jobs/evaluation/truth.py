@@ -7,9 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from shoal.graph.errors import InputError
-from shoal.jobs.evaluation.table import NUMBER, TruthTable, plain
+from shoal.jobs.evaluation.table import NUMBER, TruthTable
 from shoal.jobs.postprocess.labels import WITH_BACKGROUND, Labels
 from shoal.jobs.sources.inputs import Inputs
+from shoal.jobs.text import plain
 from shoal.wording import Notify
 
 GROUPED = re.compile(r"[1-9]\d{0,2}[.,]\d{3}")

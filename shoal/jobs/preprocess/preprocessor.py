@@ -10,6 +10,7 @@ from shoal.backends.host.hooks import Prepared
 from shoal.graph.errors import InputError
 from shoal.graph.ir import Array, Tensor
 from shoal.jobs.hooks import Hook
+from shoal.jobs.preprocess.numbers import Numbers
 from shoal.jobs.preprocess.pixels import Normalizer
 from shoal.jobs.preprocess.resize import Photo, Resizer
 from shoal.jobs.preprocess.tokenizer import TextEncoder
@@ -22,11 +23,12 @@ class Preprocessor:
     resizer: Resizer | None = None
     normalize: Normalizer | None = None
     encoder: TextEncoder | None = None
+    numbers: Numbers | None = None
     hook: Hook | None = None
     keeps_photo: bool = False  # whether the task gets the file too
 
     def __call__(self, item: Any) -> Prepared:
-        """`item` is a file's bytes, a line, an array's row, or the error from reading it."""
+        """`item` is a file's bytes, text, an array's row, or the error from reading it."""
         if isinstance(item, InputError):
             raise item
         if isinstance(item, bytes) and self.resizer and self.normalize:
@@ -39,7 +41,10 @@ class Preprocessor:
             return self.encoder(item)
         made = self.hook(item) if self.hook else item
         inputs, context = made if isinstance(made, Prepared) else (made, None)
-        return Prepared(list(map(quantized, self.check.values(inputs), self.tensors)), context)
+        values = self.check.values(inputs)
+        if self.numbers:
+            values = list(map(self.numbers, values, self.tensors))
+        return Prepared(list(map(quantized, values, self.tensors)), context)
 
 
 def _whole_mask(tensor: Tensor, height: int, width: int) -> Array:

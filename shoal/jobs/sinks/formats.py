@@ -62,7 +62,7 @@ class JsonLines(TextFormat):
     opening = b'{"id":'
 
     def encode(self, id: Id, fields: Mapping[str, Any]) -> bytes:
-        return _utf8(to_json({"id": id, **fields}) + "\n")
+        return utf8(to_json({"id": id, **fields}) + "\n")
 
     def renamed(self, row: bytes, old: Id, new: Id) -> bytes:
         before, after = (self.encode(id, {}).removesuffix(b"}\n") for id in (old, new))
@@ -158,13 +158,13 @@ def to_json(value: Any) -> str:
         return _encoder.encode(_finite(value))
 
 
-def _from_numpy(value: Any) -> Any:
+def from_numpy(value: Any) -> Any:
     if isinstance(value, np.ndarray | np.generic):
         return value.tolist()
     raise TypeError(f"a {type(value).__name__} cannot be written as JSON")
 
 
-_encoder = json.JSONEncoder(ensure_ascii=False, allow_nan=False, default=_from_numpy)
+_encoder = json.JSONEncoder(ensure_ascii=False, allow_nan=False, default=from_numpy)
 
 
 def _finite(value: Any) -> Any:
@@ -183,7 +183,7 @@ def _finite(value: Any) -> Any:
 def _csv(lines: Iterable[list[Any]]) -> bytes:
     text = io.StringIO()
     csv.writer(text).writerows(map(spreadsheet_safe, line) for line in lines)
-    return _utf8(text.getvalue())
+    return utf8(text.getvalue())
 
 
 def spreadsheet_safe(cell: Any) -> Any:
@@ -195,6 +195,6 @@ def _unguarded(cell: str) -> str:
     return cell[1:] if spreadsheet_safe(cell[1:]) == cell else cell
 
 
-def _utf8(text: str) -> bytes:
+def utf8(text: str) -> bytes:
     r"""A byte of a file name that is not UTF-8 becomes `\udcXX`, which JSON reads back."""
     return text.encode(errors="backslashreplace")

@@ -11,7 +11,8 @@ from shoal.graph.errors import InputError, ShoalError
 from shoal.jobs.options import FileName, FormatName
 from shoal.jobs.sinks.npz import is_results
 
-SUFFIXES = (".jsonl", ".csv", ".npz")
+SUFFIXES = (".jsonl", ".csv", ".parquet", ".npz", ".npy")
+STANDARD_OUTPUT = "-"
 
 
 class Paths(NamedTuple):
@@ -24,6 +25,7 @@ class Paths(NamedTuple):
     drawings: Path | None
     crops: Path | None
     labels: Path | None  # YOLO's
+    ids: Path | None  # of the rows of a .npy file
 
     @classmethod
     def of(
@@ -34,15 +36,23 @@ class Paths(NamedTuple):
         crops: FileName | None,
     ) -> "Paths":
         path, labels = _real(results), None
-        _check_name(results, path, format)
-        if format == "yolo":
-            path, labels = _real(path / "boxes.jsonl"), _real(path / "labels")
+        if os.fspath(results) == STANDARD_OUTPUT:
+            path = Path(STANDARD_OUTPUT)
+        else:
+            _check_name(results, path, format)
+            if format == "yolo":
+                path, labels = _real(path / "boxes.jsonl"), _real(path / "labels")
         if path.exists() and not path.is_file():
             raise InputError(f"{results} is not a regular file")
         endings = (".resume", ".resume-wal", ".resume-journal", ".draft", ".masks")
         record, log, journal, draft, masks = (path.with_name(path.name + end) for end in endings)
         drawings, cut = (None if folder is None else _real(folder) for folder in (draw, crops))
-        return cls(path, record, log, journal, draft, masks, drawings, cut, labels)
+        ids = path.with_name(f"{path.name}.ids.jsonl") if path.suffix.lower() == ".npy" else None
+        return cls(path, record, log, journal, draft, masks, drawings, cut, labels, ids)
+
+    @property
+    def is_stream(self) -> bool:
+        return self.results == Path(STANDARD_OUTPUT)
 
     def check_apart(self, trace: FileName | None) -> None:
         """No output is another, or lies in another's folder."""
@@ -58,7 +68,7 @@ class Paths(NamedTuple):
 
     @property
     def suffix(self) -> str:
-        return self.results.suffix.lower()
+        return ".jsonl" if self.is_stream else self.results.suffix.lower()
 
     def own(self) -> tuple[Path, ...]:
         """What a search for inputs passes over. A file of the user's that has the results' name
@@ -73,6 +83,9 @@ class Paths(NamedTuple):
 
     def files(self) -> Iterator[Path]:
         """All that the job may replace or remove."""
+        if self.is_stream:
+            yield Path("/dev/stdout")  # which the shell may have led to an input
+            return
         yield from filter(None, self)
         for folder, _ in self._folders():
             yield from folder.rglob("*.png" if folder is self.masks else "*")
@@ -86,10 +99,9 @@ def _check_name(results: FileName, path: Path, format: FormatName | None) -> Non
     suffix = path.suffix.lower()
     if format is None:
         if suffix not in SUFFIXES:
+            kinds = f"{', '.join(SUFFIXES[:-1])} or {SUFFIXES[-1]}"
             hint = "; a .json file needs --format coco or megadetector" * (suffix == ".json")
-            raise InputError(
-                f"the results must be a .jsonl, .csv or .npz file, not {results}{hint}"
-            )
+            raise InputError(f"the results must be a {kinds} file, not {results}{hint}")
     elif format not in get_args(FormatName):
         raise InputError(f"--format must be one of {', '.join(get_args(FormatName))}")
     elif format != "yolo":

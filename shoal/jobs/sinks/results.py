@@ -14,11 +14,12 @@ from shoal.jobs.postprocess.tasks import Answer
 from shoal.jobs.settings import START_OVER, Settings
 from shoal.jobs.sinks.folders import MASKS, Folder
 from shoal.jobs.sinks.formats import Format
+from shoal.jobs.sinks.npy import write_ids
 from shoal.jobs.sinks.paths import Paths, writing
 from shoal.jobs.sinks.record import Entry, Record
 from shoal.jobs.sinks.side_files import SideFiles
 from shoal.jobs.sources.inputs import Inputs
-from shoal.jobs.sources.items import Id, Item
+from shoal.jobs.sources.items import Id, Item, is_absent, is_same_file
 from shoal.scheduler.plan import Route
 
 
@@ -98,8 +99,8 @@ class Results:
         if not self._record.is_blank:
             return paths.results.exists()
         taken = [folder.path for folder in self._folders if folder.has_files()]
-        if paths.results.exists() and paths.results.stat().st_size:
-            taken.insert(0, paths.results)
+        files = filter(None, (paths.results, paths.ids))
+        taken[:0] = (file for file in files if file.exists() and file.stat().st_size)
         if taken:
             raise InputError(f"{taken[0]} exists, with no record that Shoal wrote it: {START_OVER}")
         return False
@@ -113,7 +114,10 @@ class Results:
                 continue
             found += 1
             stamp, failed, made_by = state
-            if stamp and not item.stamp:  # a list names it, but it is not there
+            is_same = is_same_file(stamp, item.stamp)
+            if (
+                is_same and is_absent(item.stamp) and not is_absent(stamp)
+            ):  # a list names it, but it is not there
                 self.missing.append(item.id)
                 again = self.prune
             elif position >= total:
@@ -129,7 +133,7 @@ class Results:
                 again = retry_failed
             else:
                 again = not self._files.are_whole(item.id)
-            self._has_good_row[position] = not failed
+            self._has_good_row[position] = is_same and not failed
             if not again:
                 self.states[position] = State.FAILED if failed else State.DONE
         return found
@@ -243,13 +247,22 @@ class Results:
             yield from self._unlisted.get(item.id, ())
 
     def _rewrite(self) -> None:
-        results, draft = self._paths.results, self._paths.draft
+        results, draft, ids = self._paths.results, self._paths.draft, self._paths.ids
+
+        def rows() -> Iterator[bytes]:
+            return self._record.rows(self._ids())
+
         with writing(results):
             draft.unlink(missing_ok=True)  # it may be a link to another file
             with replacing(results, draft, durable=True) as file:
                 if results.exists():
                     shutil.copymode(results, draft)
-                self._format.write(file, lambda: self._record.rows(self._ids()))
+                self._format.write(file, rows)
+                if ids:  # after a crash, no list is better than that of another matrix
+                    ids.unlink(missing_ok=True)
+            if ids:
+                with replacing(ids, draft, durable=True) as file:
+                    write_ids(file, rows)
         self._needs_rewrite = False
 
 

@@ -1,4 +1,4 @@
-"""Turns INPUT arguments into items: folders, files, globs and list files."""
+"""Turns INPUT arguments into items: folders, files, globs, list files and tables."""
 
 import glob
 import itertools
@@ -12,11 +12,13 @@ from pathlib import Path
 
 from shoal.graph.errors import InputError
 from shoal.jobs.sources.arrays import ArraySource
-from shoal.jobs.sources.items import FileSource, InputFile, Item, LineSource, Source
+from shoal.jobs.sources.items import FileSource, InputFile, Item, LineSource, Source, listed_file
+from shoal.jobs.sources.tables.rows import Columns
+from shoal.jobs.sources.tables.source import TABLE_SUFFIXES, Table, TableSource
 from shoal.jobs.text import read_text
 from shoal.wording import Notify, count, listing
 
-PHOTO_SUFFIXES = (
+PHOTO_SUFFIXES: tuple[str, ...] = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".heic", ".heif", ".hif", ".avif"),
     *(".png", ".apng", ".gif", ".bmp", ".webp", ".tif", ".tiff"),
 )
@@ -60,32 +62,62 @@ class Inputs:
 
     def files(self) -> Iterator[str | Path]:
         """All that are read: lists, and the files that hold items."""
-        return itertools.chain(self.origins, self.paths.values())
+        return itertools.chain(
+            self.origins, self.paths.values(), self.table.files() if self.table else ()
+        )
+
+    @property
+    def table(self) -> TableSource | None:
+        """A job over tables has no other source."""
+        return next((source for source in self.sources if isinstance(source, TableSource)), None)
 
     @property
     def arrays(self) -> list[ArraySource]:
         return [source for source in self.sources if isinstance(source, ArraySource)]
 
     @property
+    def has_arrays(self) -> bool:
+        return bool(self.arrays) or self.has_only_arrays
+
+    @property
     def has_only_arrays(self) -> bool:
+        if self.table:
+            return self.table.type == "array"
         return len(self.arrays) == len(self.sources)
 
     @property
     def has_files(self) -> bool:
+        if self.table:
+            return self.table.type in ("path", "file")
         return any(isinstance(source, FileSource) for source in self.sources)
 
 
 def find_inputs(
-    arguments: Sequence[str], *, any_file: bool, own: Sequence[Path], notify: Notify
+    arguments: Sequence[str],
+    *,
+    any_file: bool,
+    own: Sequence[Path],
+    notify: Notify,
+    columns: Columns | None = None,
 ) -> Inputs:
-    """`any_file` says that the job brings its own decoding. `own` are the paths that it writes."""
-    finder = Finder(several=len(arguments) > 1, any_file=any_file, own=own)
+    """`any_file` says that the job brings its own decoding. `own` are the paths that it writes.
+
+    With `columns`, the inputs are tables, and their rows are the items.
+    """
+    finder = Finder(len(arguments) > 1, any_file, own, columns)
     for argument in arguments:
         finder.add(argument)
+    if columns and finder.tables:
+        finder.inputs.sources.append(TableSource(finder.tables, columns, reads_text=any_file))
+        notify(f"table: {finder.inputs.table}")
+    elif arguments and all(_suffix(a) in TABLE_SUFFIXES and a in finder.named for a in arguments):
+        if not any_file:
+            raise InputError(f"{arguments[0]} is a table: say which column to read, with --column")
+        notify("each table is one item, as a whole file; with --column, each row would be")
     skipped = f"{describe_skipped(finder.inputs.skipped)}: {listing(finder.skipped)}"
     if not len(finder.inputs):
         raise InputError(
-            f"no photos or array rows in {listing(list(arguments))}"
+            f"no {'tables' if columns else 'photos or array rows'} in {listing(list(arguments))}"
             + (f" (skipped {skipped})" if finder.skipped else "")
         )
     if finder.skipped:
@@ -106,10 +138,15 @@ def _is_written(folder: str | Path) -> bool:
 
 
 class Finder:
-    def __init__(self, several: bool, any_file: bool, own: Sequence[Path]) -> None:
+    def __init__(
+        self, several: bool, any_file: bool, own: Sequence[Path], columns: Columns | None
+    ) -> None:
         self.inputs = Inputs()
         self.skipped: list[str] = []
         self.repeated: list[str] = []
+        self.named: set[str] = set()  # the arguments that are one file each
+        self.tables: list[Table] = []
+        self._columns = columns
         self._several = several
         self._any_file = any_file
         self._own = {str(path.resolve()) for path in own}
@@ -128,14 +165,18 @@ class Finder:
             prefix = argument.rstrip("/") + "/" if self._several else ""
             files = list(self._walk(str(path.resolve()), prefix, ()))
             self._add_files(path, prefix, self._choose(files))
+        elif self._columns:
+            self._add_table(InputFile.at(argument, name), name if self._several else None)
+            self._add_origin(path, f"{name}#" if self._several else "")
         elif suffix in ARRAY_SUFFIXES or (suffix == ".txt" and self._any_file):
             if self._is_new(InputFile.at(argument, name)):
                 source = ArraySource if suffix in ARRAY_SUFFIXES else LineSource
                 self.inputs.sources.append(source(path, name if self._several else None))
-                self.inputs.origins[path.resolve()] = f"{name}#" if self._several else ""
+                self._add_origin(path, f"{name}#" if self._several else "")
         elif suffix in LIST_SUFFIXES:
             self._add_list(path)
         else:
+            self.named.add(argument)
             self._add_files(
                 path.parent, name.removesuffix(path.name), [InputFile.at(argument, name)]
             )
@@ -207,6 +248,8 @@ class Finder:
         """The photos; failing those, the arrays; failing those, what the job's own code reads."""
         kinds = Counter(_suffix(file.id) for file in files)
         wanted = next((s for s in (PHOTO_SUFFIXES, ARRAY_SUFFIXES) if kinds.keys() & s), ())
+        if self._columns:
+            wanted, kinds = TABLE_SUFFIXES, Counter()  # nothing else could be meant
         if not wanted and self._any_file:
             return files
         taken = sum(kinds[suffix] for suffix in wanted)
@@ -220,7 +263,7 @@ class Finder:
                 )
         chosen = []
         for file in files:
-            if file.id.endswith("/") and wanted == ARRAY_SUFFIXES:
+            if file.id.endswith("/") and wanted in (ARRAY_SUFFIXES, TABLE_SUFFIXES):
                 raise InputError(f"cannot read the folder {file.path}")
             if _suffix(file.id) in wanted or file.id.endswith("/"):
                 chosen.append(file)
@@ -232,8 +275,22 @@ class Finder:
         self.skipped.append(id)
         self.inputs.skipped[kind] += 1
 
+    def _add_origin(self, origin: Path, prefix: str) -> None:
+        has_own_ids = self._columns and self._columns.id is not None
+        self.inputs.origins[origin.resolve()] = "" if has_own_ids else prefix
+
+    def _add_table(self, file: InputFile, name: str | None) -> None:
+        if _suffix(file.path) not in TABLE_SUFFIXES:
+            raise InputError(f"--column reads {', '.join(TABLE_SUFFIXES)} files, not {file.path}")
+        if self._is_new(file):
+            self.tables.append(Table(Path(file.path), name))
+
     def _add_files(self, origin: Path, prefix: str, files: list[InputFile]) -> None:
-        self.inputs.origins[origin.resolve()] = prefix
+        self._add_origin(origin, prefix)
+        if self._columns:
+            for file in files:
+                self._add_table(file, file.id)
+            return
         for is_array, run in itertools.groupby(
             filter(self._is_new, files), lambda file: file.id.lower().endswith(ARRAY_SUFFIXES)
         ):
@@ -255,19 +312,3 @@ class Finder:
 
 def _suffix(name: str) -> str:
     return os.path.splitext(name)[1].lower()  # noqa: PTH122 - a Path costs more than the call
-
-
-def listed_file(line: str, list_file: Path) -> InputFile:
-    """A relative path counts from the list's folder or from here, wherever the file is."""
-    line = os.fsdecode(line.encode(errors="surrogateescape"))  # the locale may not be UTF-8
-    tidy = line.strip().strip('"').replace("\\", "/")
-    for name in dict.fromkeys((line, tidy)):
-        beside, here = InputFile.at(str(list_file.parent / name), name), InputFile.at(name, name)
-        if beside.stamp and here.stamp and not Path(beside.path).samefile(name):
-            raise InputError(
-                f"{list_file} names {name}, which is both beside the list and in the current "
-                "folder: give its full path"
-            )
-        if beside.stamp or here.stamp:
-            return beside if beside.stamp else here
-    return beside

@@ -98,3 +98,32 @@ class LineSource:
 
 def row_id(name: str | None, number: int) -> Id:
     return number if name is None else f"{name}#{number}"
+
+
+def listed_file(line: str, list_file: Path) -> InputFile:
+    """A relative path counts from the list's folder or from here, wherever the file is."""
+    line = os.fsdecode(line.encode(errors="surrogateescape"))  # the locale may not be UTF-8
+    tidy = line.strip().strip('"').replace("\\", "/")
+    for name in dict.fromkeys((line, tidy)):
+        beside, here = InputFile.at(str(list_file.parent / name), name), InputFile.at(name, name)
+        if beside.stamp and here.stamp and not Path(beside.path).samefile(name):
+            raise InputError(
+                f"{list_file} names {name}, which is both beside the list and in the current "
+                "folder: give its full path"
+            )
+        if beside.stamp or here.stamp:
+            return beside if beside.stamp else here
+    return beside
+
+
+def named_stamp(name: str, file_stamp: str) -> str:
+    """For a file whose id does not name it, so that the id may come to mean another."""
+    return f"{name}@{file_stamp}"
+
+
+def is_same_file(stamp: str, other: str) -> bool:
+    return stamp.rpartition("@")[0] == other.rpartition("@")[0]
+
+
+def is_absent(stamp: str) -> bool:
+    return not stamp.rpartition("@")[2]
