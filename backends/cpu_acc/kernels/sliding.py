@@ -18,6 +18,7 @@ from shoal.backends.cpu_acc.kernels.axes import Axes, Axis
 from shoal.backends.cpu_acc.kernels.epilogue.stages import Epilogue
 
 _MOST_TERMS = 200  # in one tile, to bound the code
+_MOST_POINTERS = 16  # that a tile can keep in Arm's general registers
 
 Tap = tuple[
     tuple[int | None, ...], int
@@ -52,6 +53,18 @@ class _Tile(NamedTuple):
     channels: int
 
 
+class _Line(NamedTuple):
+    """A tile's line of input. By their offsets, some columns have pointers of their own."""
+
+    start: Pointer
+    edges: dict[int, Pointer]
+
+    def read(self, channel: Index, offsets: Offsets, padding: Value | None) -> Value:
+        if offsets[0] in self.edges:
+            return (self.edges[offsets[0]] + channel).load(len(offsets))
+        return (self.start + channel).gather(offsets, padding)
+
+
 def slide(steps: Steps, x: TensorView, axes: Axes, combiner: Combiner, epilogue: Epilogue) -> None:
     """`x [N, H, W, C]`, which is `forward`, into the epilogue's `[N, H', W', C]`."""
     kernel, (down, across) = steps.kernel(), axes
@@ -60,15 +73,23 @@ def slide(steps: Steps, x: TensorView, axes: Axes, combiner: Combiner, epilogue:
         {n * down.stride + k * down.dilation for n in range(tile.lines) for k in range(down.taps)}
     )
 
+    edges = _switched_columns(kernel, across, tile, len(needed), channels)
+    if edges:
+        padding = _padding(kernel, x, combiner.pad_value)
+
     for (image,) in kernel.positions(x.shape[:1], kernel.parts):
         for line in kernel.tiles(*kernel.rows, tile.lines):
             sources = line_pointers(kernel, x, down, (image, line), needed, combiner.pad_value)
-            for pixel, example in tiles_across(kernel, across, tile.pixels):
+            for pixel, padded in _tiles(kernel, across, tile.pixels, edges):
+                start = pixel * (across.stride * x.strides[-2])
+                lines = {step: _Line(pointer + start, {}) for step, pointer in sources.items()}
+                for column, (own, switched) in product(edges, lines.values()):
+                    is_outside = _is_outside(kernel.index(pixel * across.stride + column), across)
+                    offset = column * x.strides[-2]
+                    switched[offset] = (own + offset).unless(is_outside, padding)
                 for channel in kernel.tiles(0, channels, tile.channels):
                     origin = (image, line, pixel, channel)
-                    start = pixel * (across.stride * x.strides[-2]) + channel
-                    lines = {step: pointer + start for step, pointer in sources.items()}
-                    totals = _window(kernel, x, axes, combiner, tile, origin, example, lines)
+                    totals = _window(kernel, x, axes, combiner, tile, origin, padded, lines)
                     epilogue.finish(kernel, list(totals), totals.values())
 
     terms = math.prod(epilogue.shape) / kernel.target.lanes * (down.taps * across.taps + 8)
@@ -85,16 +106,23 @@ def line_pointers(
     pad_value: float,
 ) -> dict[int, Pointer]:
     """The lines of input at these offsets into the window of an image's line of output."""
-    (image, line), size = at, (x.shape[-2] - 1) * x.strides[-2] + x.shape[-1]
-    padding = constant_view(np.full(size, pad_value + x.flip), x.stored)
-    pointers = {}
+    (image, line), pointers = at, {}
+    padding = _padding(kernel, x, pad_value) if down.is_padded else None
     for step in offsets:
         source = kernel.index(line * down.stride + (step - down.before))
         pointers[step] = address(kernel, x, (image, source, 0, 0))
-        if down.is_padded:
-            is_outside = (source < 0) | (source >= down.inputs)
-            pointers[step] = pointers[step].unless(is_outside, kernel.pointer(padding))
+        if padding:
+            pointers[step] = pointers[step].unless(_is_outside(source, down), padding)
     return pointers
+
+
+def _padding(kernel: Kernel, x: TensorView, pad_value: float) -> Pointer:
+    size = (x.shape[-2] - 1) * x.strides[-2] + x.shape[-1]
+    return kernel.pointer(constant_view(np.full(size, pad_value + x.flip), x.stored))
+
+
+def _is_outside(position: Value, axis: Axis) -> Value:
+    return (position < 0) | (position >= axis.inputs)
 
 
 def _choose_tile(kernel: Kernel, axes: Axes, channels: int, combiner: Combiner) -> _Tile:
@@ -120,10 +148,8 @@ def tiles_across(kernel: Kernel, across: Axis, width: int) -> Iterator[tuple[Ind
     """Each tile's first pixel, and a known one whose tile meets the padding in the same way."""
     last = across.outputs - width
 
-    def padding(number: int) -> tuple[bool, ...]:
-        first = min(number * width, last)
-        pairs = product(range(first, first + width), range(across.taps))
-        return tuple(0 <= across.input(pixel, tap) < across.inputs for pixel, tap in pairs)
+    def padding(number: int) -> set[int]:
+        return _padded_columns(across, min(number * width, last), width)
 
     for _, group in groupby(range(-(-across.outputs // width)), padding):
         numbers = list(group)
@@ -135,6 +161,35 @@ def tiles_across(kernel: Kernel, across: Axis, width: int) -> Iterator[tuple[Ind
             )
 
 
+def _padded_columns(across: Axis, first: int, width: int) -> set[int]:
+    """Which columns of a tile's input are padding. They count from its first pixel's."""
+    columns = {across.input(*pair) for pair in product(range(width), range(across.taps))}
+    return {n for n in columns if not 0 <= first * across.stride + n < across.inputs}
+
+
+def _switched_columns(
+    kernel: Kernel, across: Axis, tile: _Tile, lines: int, channels: int
+) -> list[int]:
+    """The columns whose pointers each tile switches to the padding, so that one code serves all.
+
+    There are none unless the pointers fit the registers, and many channels share their cost.
+    """
+    ends = {0, across.outputs - tile.pixels}
+    edges = sorted({n for first in ends for n in _padded_columns(across, first, tile.pixels)})
+    fits = kernel.target.is_arm and lines * (1 + len(edges)) <= _MOST_POINTERS
+    return edges if fits and len(ends) > 1 and channels >= 4 * tile.channels else []
+
+
+def _tiles(
+    kernel: Kernel, across: Axis, width: int, switched: Sequence[int]
+) -> Iterator[tuple[Index, set[int]]]:
+    """Each tile's first pixel, and the columns that its code knows to be padding."""
+    if switched:
+        return ((pixel, set()) for pixel in kernel.tiles(0, across.outputs, width))
+    tiles = tiles_across(kernel, across, width)
+    return ((pixel, _padded_columns(across, example, width)) for pixel, example in tiles)
+
+
 def _window(
     kernel: Kernel,
     x: TensorView,
@@ -142,8 +197,8 @@ def _window(
     combiner: Combiner,
     tile: _Tile,
     origin: Position,
-    example: int,
-    lines: dict[int, Pointer],
+    padded: set[int],
+    lines: dict[int, _Line],
 ) -> dict[Block, Value]:
     """The tile's results. Each register of input is loaded once, and serves all that need it."""
     (down, across), lanes = axes, kernel.target.lanes * combiner.width
@@ -165,7 +220,7 @@ def _window(
         starts = {
             pixel: across.input(pixel, tap) * x.strides[-2]
             for pixel in range(tile.pixels)
-            if 0 <= across.input(example + pixel, tap) < across.inputs
+            if across.input(pixel, tap) not in padded
         }
         return tuple(
             starts[cell[1]] + cell[2] if cell and cell[1] in starts else None
@@ -190,7 +245,7 @@ def _window(
             )
             needs_padding = is_padded or len({blocks[at].cells.count(None) for at, _ in uses}) > 1
             operand = combiner.operand(
-                [lines[s].gather(read, padding if needs_padding else None) for s in group]
+                [lines[s].read(origin[-1], read, padding if needs_padding else None) for s in group]
             )
             for at, window_tap in uses:
                 totals[at] = combiner.add(kernel, blocks[at], totals[at], operand, window_tap)
