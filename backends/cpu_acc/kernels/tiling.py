@@ -13,6 +13,7 @@ L1_SHARE = 16 << 10  # bytes that one operand may count on keeping in the first 
 L2_SHARE = 256 << 10
 _LATENCY = 4  # of a multiply-add
 _L2_BYTES_A_CYCLE = 20
+_SECOND_BODY = 1.02  # what a narrower last panel must gain, as a board compiles it slowly
 _SET_PERIOD = 4096  # addresses this far apart compete for the same few lines of the first cache
 
 
@@ -74,6 +75,8 @@ class RegisterTile:
         each = panels * self._cycles(sizes, self.vectors)
         if rest:
             each += 1.02 * self._cycles(sizes, -(-rest // self.vector_columns))  # and more code
+            if panels and self.target.is_arm:
+                each *= _SECOND_BODY
         return each * -(-sizes.lines // self.lines) * -(-sizes.pixels // self.pixels)
 
     def _cycles(self, sizes: Sizes, vectors: int) -> float:
