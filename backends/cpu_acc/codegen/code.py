@@ -44,8 +44,11 @@ class Code(Emitter):
         with self.when(self.index(start) < stop), self.repeat() as again:
             current = position.value
             yield current
-            position.value = current + step
-            again.value = current + step < stop
+            following = current + step
+            if self.target.is_arm:  # LLVM's search for better counters is slow, and gains nothing
+                following = following.opaque()
+            position.value = following
+            again.value = following < stop
 
     @contextmanager
     def repeat(self) -> Iterator[Variable]:
@@ -75,9 +78,9 @@ class Code(Emitter):
 
     @contextmanager
     def _block(self) -> Iterator[None]:
-        self._known = self._known.new_child()
+        outer, self._known = self._known, self._known.copy()
         yield
-        self._known = self._known.parents
+        self._known = outer
 
     def _label(self) -> str:
         return f"b{next(self._numbers)}"

@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import struct
-from collections import ChainMap
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import cache, lru_cache
 from itertools import count
 
@@ -39,18 +37,14 @@ def literal(number: float, dtype: DType, lanes: int = 0) -> str:
     return f"splat ({type_name(dtype)} {text})" if lanes else text
 
 
-@dataclass(eq=False, slots=True)
 class Value:
     """The dtype's sign chooses between signed and unsigned instructions."""
 
-    code: Emitter
-    name: str
-    dtype: DType
-    lanes: int = 0
+    __slots__ = ("code", "dtype", "lanes", "name", "type")
 
-    @property
-    def type(self) -> str:
-        return type_name(self.dtype, self.lanes)
+    def __init__(self, code: Emitter, name: str, dtype: DType, lanes: int = 0) -> None:
+        self.code, self.name, self.dtype, self.lanes = code, name, dtype, lanes
+        self.type = type_name(dtype, lanes)
 
     @property
     def suffix(self) -> str:
@@ -59,7 +53,7 @@ class Value:
         return f"v{self.lanes}{element}" if self.lanes else element
 
     def __str__(self) -> str:
-        return f"{type_name(self.dtype, self.lanes)} {self.name}"
+        return f"{self.type} {self.name}"
 
     def __bool__(self) -> bool:
         raise TypeError("a generated value is not known while generating")
@@ -203,7 +197,7 @@ class Value:
 
     def opaque(self) -> Value:
         """The same register, which LLVM cannot see through to rearrange how it was made."""
-        register = "w" if self.code.target.is_arm else "v"
+        register = "r" if not self.lanes else "w" if self.code.target.is_arm else "v"
         return self._emit(f'call {self.type} asm "", "={register},0"({self}) memory(none) nounwind')
 
     def pinned(self, after: Value | None = None) -> Value:
@@ -289,7 +283,7 @@ class Emitter:
         self._lines: list[str] = []
         self._declarations: dict[str, str] = {}
         self._numbers = count()
-        self._known: ChainMap[str, str] = ChainMap()  # pure instructions, by enclosing block
+        self._known: dict[str, str] = {}  # the pure instructions of this block and those around it
 
     def text(self) -> str:
         bits = 8 * self.target.vector_bytes
@@ -314,10 +308,8 @@ class Emitter:
 
     def pure(self, instruction: str) -> str:
         """Like `assign`, but reuses the result if it is already at hand."""
-        for known in self._known.maps:
-            if instruction in known:
-                return known[instruction]
-        self._known[instruction] = name = self.assign(instruction)
+        if (name := self._known.get(instruction)) is None:
+            name = self._known[instruction] = self.assign(instruction)
         return name
 
     def call(self, function: str, like: Value, *arguments: object, pure: bool = True) -> Value:
@@ -346,7 +338,7 @@ class Emitter:
     def at_entry(self) -> Iterator[None]:
         """Generates at the function's start, so that the results can be used anywhere."""
         outer = self._lines, self._known
-        self._lines, self._known = self._entry, ChainMap()
+        self._lines, self._known = self._entry, {}
         yield
         self._lines, self._known = outer
 

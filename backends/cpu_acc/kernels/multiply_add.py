@@ -79,8 +79,9 @@ def _widening(sums: Value, data: Value, weights: Value) -> Value:
 
 
 def _byte_products(data: Value, weights: Value, first: int) -> Value:
-    like, halves = data.code.number(0, I16, 8), (weights.part(first, 8), data.part(first, 8))
-    return data.code.call("llvm.aarch64.neon.smull.v8i16", like, *halves)
+    # Given two plain halves, LLVM numbers all of the block's instructions, for each multiply.
+    halves = weights.part(first, 8), data.bits_as(I64).part(first // 8, 1).bits_as(I8)
+    return data.code.call("llvm.aarch64.neon.smull.v8i16", data.code.number(0, I16, 8), *halves)
 
 
 def _low_products(_: Value, data: Value, weights: Value) -> Value:
