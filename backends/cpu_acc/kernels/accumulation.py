@@ -50,10 +50,10 @@ def pack(weights: Array, tile: RegisterTile) -> Array:
     pads = [(0, 0)] * len(outer) + [(0, -columns % tile.columns), (0, 0), (0, -run % tile.unit)]
     padded = np.pad(weights.astype(tile.madd.weights, copy=False), pads)
     steps, pieces = runs * -(-run // tile.unit), tile.madd.pieces
-    units = padded.reshape(
-        -1, tile.vectors, tile.vector_columns, steps, pieces, tile.unit // pieces
-    )
-    panels = np.ascontiguousarray(units.transpose(0, 3, 1, 4, 2, 5))
+    # NumPy moves a piece much faster as one element than as a short row.
+    whole = np.ascontiguousarray(padded).view(f"V{tile.unit // pieces * padded.itemsize}")
+    units = whole.reshape(-1, tile.vectors, tile.vector_columns, steps, pieces)
+    panels = units.transpose(0, 3, 1, 4, 2).ravel().view(padded.dtype)
     return panels.reshape(*outer, -1, steps * tile.unit * tile.columns)
 
 
@@ -198,6 +198,7 @@ def _add_in_order(tile: RegisterTile, units: Sequence[_Unit], totals: list[Value
         for row in range(len(unit.rows))
     ]
     uses = [[unit.factors[vector], *unit.rows[row]] for unit, vector, _, row in multiplies]
+    spread: dict[int, Value] = {}
     carried: dict[int, Value] = {}
     latest = None
     for (unit, vector, stage, row), parts in zip(
@@ -206,7 +207,10 @@ def _add_in_order(tile: RegisterTile, units: Sequence[_Unit], totals: list[Value
         for part in parts:
             part()
         factor, at = unit.factors[vector], row * len(unit.factors) + vector
-        data = madd.spread([r.value for r in unit.rows[row]], unit.number, tile.split, tile.lanes)
+        if vector == stage == 0:
+            loaded = [load.value for load in unit.rows[row]]
+            spread[row] = madd.spread(loaded, unit.number, tile.split, tile.lanes)
+        data = spread[row]
         if stage:
             operand = carried[row].pinned(latest)
         else:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
+from functools import cached_property
 from weakref import WeakValueDictionary, finalize
 
 import numpy as np
@@ -37,14 +38,19 @@ class Layer:
         """The bias for data that was not centred, but has `pad_value` for its zero."""
         if not pad_value:
             return self.bias
-        return np.asarray(self.bias - pad_value * self.weights.reshape(len(self.bias), -1).sum(1))
+        return np.asarray(self.bias - pad_value * self.totals)
+
+    @cached_property
+    def totals(self) -> Array:
+        return np.asarray(self.weights.reshape(len(self.bias), -1).sum(1))
 
 
 def read_layer(node: Node, arrange: Callable[[Array], Array] = np.asarray) -> Layer:
     """`arrange` puts the weights' output channels first."""
     x, weights, *biases = node.inputs
     if x.quantization:
-        values = arrange(weights.quantized.centre(weights.constant).astype(I16))
+        _, zero_points = weights.quantized.broadcast(len(weights.shape))
+        values = arrange(weights.constant.astype(I16) - zero_points.astype(I16))
         is_summed = biases and biases[0].dtype != F32  # a float bias is the epilogue's
         bias = biases[0].constant.astype(np.int64) if is_summed else np.zeros(len(values), np.int64)
         return Layer(values, bias, x.quantized.zero_point)
@@ -68,7 +74,8 @@ def begin_epilogue(target: Target, epilogue: Epilogue, node: Node, layer: Layer 
     if layer is None:
         return epilogue.begin_with(requantize(target, epilogue, node, op.scales(node), op.rounding))
     limits, rows = np.iinfo(node.inputs[0].dtype), layer.weights.reshape(len(layer.bias), -1)
-    ups, downs = np.maximum(rows, 0).sum(1), np.minimum(rows, 0).sum(1)
+    ups = np.maximum(rows, 0).sum(1)
+    downs = layer.totals - ups
     low, high = limits.min - layer.zero_point, limits.max - layer.zero_point
     sums = layer.bias + ups * low + downs * high, layer.bias + ups * high + downs * low
     scales = np.broadcast_to(op.scales(node), layer.bias.shape)
