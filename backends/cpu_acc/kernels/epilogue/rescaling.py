@@ -57,7 +57,9 @@ def requantize(
     else:
         rescale = _in_float32(epilogue, scales)
     clamped = clamp(node)
-    return lambda register, value: clamped(register, rescale(register, value) + zero)
+    # Layers that go on to a sum or an activation differ in little else, and can share their code.
+    offset = epilogue.constant(zero, I32) if epilogue.stages else lambda _: zero
+    return lambda register, value: clamped(register, rescale(register, value) + offset(register))
 
 
 def fixed_multiplier(
