@@ -4,7 +4,7 @@ import ctypes
 import time
 
 from shoal.backends.cpu_acc.codegen.code import Code, Variable
-from shoal.backends.cpu_acc.codegen.compiler import Function, compile_object
+from shoal.backends.cpu_acc.codegen.compiler import Library, compile_object
 from shoal.backends.cpu_acc.codegen.memory import pointer_at
 from shoal.backends.cpu_acc.kernels.multiply_add import MultiplyAdd
 from shoal.backends.cpu_acc.targets import Target
@@ -27,7 +27,7 @@ def operations_a_second(target: Target, multiplier: MultiplyAdd) -> float:
                 total.value = multiplier.add(total.value, data, factor)
     for at, total in enumerate(total for row in sums for total in row):
         (memory + at * lanes).store(total.value)
-    function = Function(compile_object(code.text(), target))
+    function = Library(compile_object(code.text(), target)).function()
     run, zeros = (
         ctypes.CFUNCTYPE(None, ctypes.c_void_p)(function.address),
         ctypes.create_string_buffer(8192),

@@ -96,8 +96,8 @@ class CpuAcc(Backend):
         """Compiles into the cache, and loads nothing, so the target may be another CPU's."""
         lowered = lower(graph, Steps(self.target, winograd), set(halves))
         schedule, constants = make_schedule(lowered, len(graph.inputs), self.target)
-        sources = [step.source for step in lowered.steps] + task_runner.sources(self.target)
-        self._cache.add_functions(sources, self.threads)
+        self._cache.add_functions((step.source for step in lowered.steps), self.threads)
+        self._cache.add_functions(task_runner.sources(self.target))  # apart: all models use them
         for key, constant in zip(schedule.constants, constants, strict=True):
             self._cache.add_constant(key, constant)
         self._cache.disk.put(self._key(graph, winograd, halves), schedule.pack())
@@ -118,7 +118,7 @@ class CpuAcc(Backend):
         schedule = Schedule.unpack(packed)
         kernels = {call.function for chain, *_ in schedule.chains for call in chain}
         runner = (function_key(source, self.target) for source in task_runner.sources(self.target))
-        return [*kernels, *runner, key, *schedule.constants]
+        return [*self._cache.disk_keys([*kernels, *runner]), key, *schedule.constants]
 
     def _work_as(self, team: Team) -> None:
         self._team, self.target = team, replace(self.target, core=team.core)

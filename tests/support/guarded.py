@@ -15,7 +15,7 @@ import numpy as np
 
 from shoal.backends import Backend, Unsupported
 from shoal.backends.conformance.check import TOLERANCE
-from shoal.backends.cpu_acc.codegen.compiler import Function, compile_object
+from shoal.backends.cpu_acc.codegen.compiler import Library, compile_object
 from shoal.backends.cpu_acc.codegen.steps import Steps
 from shoal.backends.cpu_acc.cpu_features import host_targets
 from shoal.backends.cpu_acc.lowering.halves import candidates
@@ -80,7 +80,8 @@ class Guarded(Backend):
         )
         adapt = str if self.machine is self.target else without_vnni
         functions = {
-            s.source: Function(compile_object(adapt(s.source), self.machine)) for s in steps
+            s.source: Library(compile_object(adapt(s.source), self.machine)).function()
+            for s in steps
         }
         buffers = {*arguments, *(view.buffer for step in steps for view in step.arguments)}
         sides = cycle([True, False])

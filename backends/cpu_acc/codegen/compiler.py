@@ -2,7 +2,9 @@
 
 import hashlib
 import threading
+from collections.abc import Mapping, Sequence
 from ctypes import string_at
+from dataclasses import dataclass
 from functools import cache
 from itertools import count
 from typing import Any
@@ -21,6 +23,16 @@ _libraries = count()
 
 def function_key(source: str, target: Target) -> str:
     return hashlib.sha256(f"{LLVM_VERSION} {target} {source}".encode()).hexdigest()
+
+
+def combined(sources: Mapping[str, str]) -> str:
+    """One module, in which each source's `run` has the name that it is given here."""
+    declarations, definitions = dict[str, None](), []
+    for name, source in sources.items():
+        before, definition = source.split("define i64 @run(")
+        declarations |= dict.fromkeys(before.splitlines())
+        definitions.append(f'define i64 @"{name}"({definition}')
+    return "\n".join([*declarations, *definitions])
 
 
 def compile_object(source: str, target: Target) -> bytes:
@@ -45,14 +57,24 @@ def assembly(source: str, target: Target) -> str:
     return str(machine.emit_assembly(_optimised(source, machine)))
 
 
-class Function:
-    """The `run` of an object file, loaded for as long as this lives."""
+class Library:
+    """Named functions of an object file, loaded for as long as this lives."""
 
-    def __init__(self, object_code: bytes) -> None:
+    def __init__(self, object_code: bytes, names: Sequence[str] = ("run",)) -> None:
         with _lock:
-            library = llvm.JITLibraryBuilder().add_object_img(object_code).add_current_process()
-            self._library = library.export_symbol("run").link(_linker(), f"f{next(_libraries)}")
-        self.address: int = self._library["run"]
+            builder = llvm.JITLibraryBuilder().add_object_img(object_code).add_current_process()
+            for name in names:
+                builder.export_symbol(name)
+            self._library = builder.link(_linker(), f"f{next(_libraries)}")
+
+    def function(self, name: str = "run") -> "Function":
+        return Function(self._library[name], self)
+
+
+@dataclass(frozen=True)
+class Function:
+    address: int
+    library: Library  # which must outlive every use of the address
 
 
 def _optimised(source: str, machine: Any) -> Any:

@@ -1,6 +1,7 @@
 """Machine code and constants by the hash of their content, in memory once, and on disk."""
 
-from collections.abc import Iterable
+import math
+from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from copy import copy
 from itertools import repeat
@@ -11,6 +12,8 @@ import numpy as np
 from shoal.backends.cache import DiskCache
 from shoal.backends.cpu_acc.codegen.compiler import (
     Function,
+    Library,
+    combined,
     compile_object,
     function_key,
 )
@@ -18,16 +21,23 @@ from shoal.backends.cpu_acc.codegen.views import aligned_array
 from shoal.backends.cpu_acc.targets import Target
 from shoal.graph.ir import Array
 
+_MOST_FUNCTIONS = 16  # in an object file, which is loaded whole for any one of them
+
 
 class CodeCache:
-    """What is added stays in memory until `release`, and after that for as long as it is in use."""
+    """What is added stays in memory until `release`, and after that for as long as it is in use.
+
+    Functions are compiled several to an object file, since LLVM takes as long to start on one as
+    to compile a small kernel. A file's key lists its functions' keys, and is the entry of each.
+    """
 
     def __init__(self, target: Target) -> None:
         self.disk = DiskCache("cpu")
         self.target = target
         self._functions: WeakValueDictionary[str, Function] = WeakValueDictionary()
+        self._libraries: WeakValueDictionary[str, Library] = WeakValueDictionary()
         self._constants: WeakValueDictionary[str, Array] = WeakValueDictionary()
-        self._objects: dict[str, bytes] = {}  # added, and not yet loaded
+        self._entries: dict[str, bytes] = {}  # of code, which the disk may not keep
         self._held: list[object] = []
 
     def for_target(self, target: Target) -> "CodeCache":
@@ -42,15 +52,27 @@ class CodeCache:
             key = function_key(source, self.target)
             if function := self._functions.get(key):
                 self._held.append(function)
-            elif code := self._objects.get(key) or self.disk.get(key):
-                self._objects[key] = code
-            else:
+                continue
+            try:
+                self._entry(self._entry(key).decode())
+            except KeyError:
                 missing[key] = source
+        keys = sorted(missing, key=lambda key: len(missing[key]))
+        count = min(max(threads, math.ceil(len(keys) / _MOST_FUNCTIONS)), len(keys))
+        groups = [keys[first::count] for first in range(count)]
+        modules = (combined({key: missing[key] for key in group}) for group in groups)
         with ThreadPoolExecutor(threads, "CpuAcc compiler") as pool:
-            objects = pool.map(compile_object, missing.values(), repeat(self.target))
-            for key, code in zip(missing, objects, strict=True):
-                self._objects[key] = code
-                self.disk.put(key, code)
+            objects = pool.map(compile_object, modules, repeat(self.target))
+            for group, code in zip(groups, objects, strict=True):
+                file = " ".join(["object", *group])
+                for key, entry in {file: code, **dict.fromkeys(group, file.encode())}.items():
+                    self._entries[key] = entry
+                    self.disk.put(key, entry)
+
+    def disk_keys(self, functions: Sequence[str]) -> list[str]:
+        """The entries that hold these functions."""
+        files = {file.decode() for key in functions if (file := self.disk.get(key))}
+        return [*sorted(files), *functions]
 
     def add_constant(self, key: str, array: Array) -> None:
         try:
@@ -66,7 +88,10 @@ class CodeCache:
     def function(self, key: str) -> Function:
         """Raises KeyError if it has left the disk, as does `constant`."""
         if (function := self._functions.get(key)) is None:
-            function = self._functions[key] = Function(self._objects.get(key) or self._read(key))
+            file = self._entry(key).decode()
+            if (library := self._libraries.get(file)) is None:
+                library = self._libraries[file] = Library(self._entry(file), file.split()[1:])
+            function = self._functions[key] = library.function(key)
         return function
 
     def constant(self, key: str) -> Array:
@@ -75,8 +100,11 @@ class CodeCache:
         return array
 
     def release(self) -> None:
-        self._objects.clear()
+        self._entries.clear()
         self._held.clear()
+
+    def _entry(self, key: str) -> bytes:
+        return self._entries.get(key) or self._entries.setdefault(key, self._read(key))
 
     def _read(self, key: str) -> bytes:
         if (data := self.disk.get(key)) is None:

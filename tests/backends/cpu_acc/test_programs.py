@@ -1,5 +1,6 @@
 """Whole subgraphs: chains of strips, threads, memory, and the disk cache."""
 
+import ctypes
 import subprocess
 import sys
 import threading
@@ -15,6 +16,7 @@ from shoal.backends.cache import DiskCache
 from shoal.backends.conformance.case import Case
 from shoal.backends.conformance.check import assert_same
 from shoal.backends.cpu_acc import CpuAcc
+from shoal.backends.cpu_acc.codegen.code import Code
 from shoal.backends.cpu_acc.codegen.steps import Steps
 from shoal.backends.cpu_acc.lowering.lower import lower
 from shoal.backends.cpu_acc.runtime import code_cache
@@ -169,7 +171,7 @@ def test_a_second_compile_comes_from_the_disk(compiles):
 
 
 @pytest.mark.parametrize("harm", ["flip", "truncate", "delete"])
-def test_any_damaged_entry_is_rebuilt(compiles, harm):
+def test_any_damaged_entry_is_rebuilt(compiles, harm, monkeypatch):
     case = cases("dense/odd/int8")
     assert check_backend(CpuAcc(1), case)
     for path in sorted(DiskCache("cpu").folder.iterdir()):
@@ -178,7 +180,12 @@ def test_any_damaged_entry_is_rebuilt(compiles, harm):
         if harm == "delete":
             path.unlink()
         assert check_backend(CpuAcc(1), case)
-        assert path.read_bytes() == data
+        # A function may come back in another object file, so not every entry is as it was.
+        compiles.clear()
+        with monkeypatch.context() as patch:
+            patch.setattr(CpuAcc, "build", None)
+            assert check_backend(CpuAcc(1), case)
+        assert not compiles
 
 
 def test_names_never_reach_the_source():
@@ -217,3 +224,21 @@ def test_cached_detection_needs_no_numba():
     )
     done = subprocess.run([sys.executable, "-c", script, path], capture_output=True, text=True)
     assert done.stdout.split() == ["4", "False"], done.stderr
+
+
+def returning(number, target):
+    code = Code(target, parameters=0)
+    code.leave(code.number(number).opaque().at_most(1000))  # each declares the same intrinsic
+    return code.text()
+
+
+@pytest.mark.parametrize(("threads", "files"), [(1, 2), (4, 4)])
+def test_functions_share_object_files_and_are_found_alone(compiles, threads, files):
+    target = CpuAcc(1).target
+    sources = [returning(number, target) for number in range(20)]
+    code_cache.CodeCache(target).add_functions(sources, threads)
+    assert len(compiles) == files
+    for number, source in enumerate(sources):
+        function = code_cache.CodeCache(target).function_for(source)
+        assert ctypes.CFUNCTYPE(ctypes.c_int64)(function.address)() == number
+    assert len(compiles) == files
