@@ -1,6 +1,7 @@
 """From IR text to machine code, and from that to an address in this process."""
 
 import hashlib
+import re
 import threading
 from collections.abc import Mapping, Sequence
 from ctypes import string_at
@@ -16,6 +17,8 @@ from shoal.backends.cpu_acc.targets import Target
 
 LLVM_VERSION = ".".join(map(str, llvm.llvm_version_info))
 
+_DECLARATIONS = re.compile(r"(declare .*\n)*(?=define i64 @run\()")
+
 _lock = threading.RLock()
 _local = threading.local()
 _libraries = count()
@@ -25,14 +28,19 @@ def function_key(source: str, target: Target) -> str:
     return hashlib.sha256(f"{LLVM_VERSION} {target} {source}".encode()).hexdigest()
 
 
+def can_combine(source: str) -> bool:
+    """Whether it has only declarations beside its function, unlike a module from numba."""
+    return _DECLARATIONS.match(source) is not None
+
+
 def combined(sources: Mapping[str, str]) -> str:
     """One module, in which each source's `run` has the name that it is given here."""
-    declarations, definitions = dict[str, None](), []
+    declarations, bodies = dict[str, None](), []
     for name, source in sources.items():
-        before, definition = source.split("define i64 @run(")
-        declarations |= dict.fromkeys(before.splitlines())
-        definitions.append(f'define i64 @"{name}"({definition}')
-    return "\n".join([*declarations, *definitions])
+        start = found.end() if (found := _DECLARATIONS.match(source)) else 0
+        declarations |= dict.fromkeys(source[:start].splitlines())
+        bodies.append(source[start:].replace("@run(", f'@"{name}"('))
+    return "\n".join([*declarations, *bodies])
 
 
 def compile_object(source: str, target: Target) -> bytes:

@@ -13,6 +13,7 @@ from shoal.backends.cache import DiskCache
 from shoal.backends.cpu_acc.codegen.compiler import (
     Function,
     Library,
+    can_combine,
     combined,
     compile_object,
     function_key,
@@ -57,9 +58,7 @@ class CodeCache:
                 self._entry(self._entry(key).decode())
             except KeyError:
                 missing[key] = source
-        keys = sorted(missing, key=lambda key: len(missing[key]))
-        count = min(max(threads, math.ceil(len(keys) / _MOST_FUNCTIONS)), len(keys))
-        groups = [keys[first::count] for first in range(count)]
+        groups = _grouped(missing, threads)
         modules = (combined({key: missing[key] for key in group}) for group in groups)
         with ThreadPoolExecutor(threads, "CpuAcc compiler") as pool:
             objects = pool.map(compile_object, modules, repeat(self.target))
@@ -110,3 +109,11 @@ class CodeCache:
         if (data := self.disk.get(key)) is None:
             raise KeyError(key)
         return data
+
+
+def _grouped(sources: dict[str, str], threads: int) -> list[list[str]]:
+    """The keys for each object file: enough files for the threads, and of about equal sizes."""
+    alone = [key for key in sources if not can_combine(sources[key])]
+    others = sorted((key for key in sources if key not in alone), key=lambda key: len(sources[key]))
+    count = min(max(threads, math.ceil(len(others) / _MOST_FUNCTIONS)), len(others))
+    return [[key] for key in alone] + [others[first::count] for first in range(count)]

@@ -228,7 +228,7 @@ def test_cached_detection_needs_no_numba():
 
 def returning(number, target):
     code = Code(target, parameters=0)
-    code.leave(code.number(number).opaque().at_most(1000))  # each declares the same intrinsic
+    code.leave(code.number(number).at_most(1000))  # each declares the same intrinsic
     return code.text()
 
 
