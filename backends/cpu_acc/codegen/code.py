@@ -5,11 +5,14 @@ from contextlib import contextmanager
 
 from shoal.backends.cpu_acc.codegen.values import (
     BOOL,
+    I64,
     Emitter,
     Index,
     Value,
     least,
 )
+
+_SHORT_LOOP = 150  # instructions: up to here, LLVM soon finds better counters, and they matter
 
 
 class Variable:
@@ -42,11 +45,11 @@ class Code(Emitter):
             return
         position = Variable(self.index(start))
         with self.when(self.index(start) < stop), self.repeat() as again:
-            current = position.value
+            current, first_line = position.value, len(self._lines)
             yield current
             following = current + step
-            if self.target.is_arm:  # LLVM's search for better counters is slow, and gains nothing
-                following = following.opaque()
+            if len(self._lines) - first_line > _SHORT_LOOP:
+                following = Value(self, self.counter("i64", following.name), I64)
             position.value = following
             again.value = following < stop
 

@@ -130,5 +130,24 @@ class Pointer:
         return Value(self.code, self.code.pure(f"ptrtoint {self} to i64"), I64)
 
 
+class Cursor:
+    """A pointer that moves on in a loop."""
+
+    def __init__(self, start: Pointer) -> None:
+        self._start = start
+        with start.code.at_entry():
+            self._slot = start.code.assign("alloca ptr")
+        start.code.line(f"store {start}, ptr {self._slot}")
+
+    @property
+    def pointer(self) -> Pointer:
+        return replace(self._start, name=self._start.code.assign(f"load ptr, ptr {self._slot}"))
+
+    def advance(self, elements: int) -> None:
+        code = self._start.code
+        following = code.counter("ptr", (self.pointer + elements).name)
+        code.line(f"store ptr {following}, ptr {self._slot}")
+
+
 def pointer_at(address: Value, dtype: DType, constant: bool = False) -> Pointer:
     return Pointer(address.code, address.code.pure(f"inttoptr {address} to ptr"), dtype, constant)

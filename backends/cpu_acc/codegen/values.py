@@ -197,7 +197,7 @@ class Value:
 
     def opaque(self) -> Value:
         """The same register, which LLVM cannot see through to rearrange how it was made."""
-        register = "r" if not self.lanes else "w" if self.code.target.is_arm else "v"
+        register = "w" if self.code.target.is_arm else "v"
         return self._emit(f'call {self.type} asm "", "={register},0"({self}) memory(none) nounwind')
 
     def pinned(self, after: Value | None = None) -> Value:
@@ -222,14 +222,15 @@ class Value:
 
     def pick(self, lanes: Sequence[int | None], other: Value | None = None) -> Value:
         """These lanes of this vector followed by `other`. None is a lane that nothing reads."""
-        if other is None and list(lanes) == list(range(self.lanes)):
+        if other is None and len(lanes) == self.lanes and list(lanes) == list(range(self.lanes)):
             return self
         second = f"{self.type} poison" if other is None else other
         return self._emit(f"shufflevector {self}, {second}, {_mask(*lanes)}", lanes=len(lanes))
 
     def part(self, start: int, lanes: int) -> Value:
         """Consecutive lanes, which may run past the end."""
-        return self.pick([n if n < self.lanes else None for n in range(start, start + lanes)])
+        inside = range(start, min(start + lanes, self.lanes))
+        return self.pick([*inside, *[None] * (lanes - len(inside))])
 
 
 Index = Value | int  # a position that may be known only at run time
@@ -317,6 +318,14 @@ class Emitter:
         instruction = self._call(function, like.type, arguments)
         name = self.pure(instruction) if pure else self.assign(instruction)
         return Value(self, name, like.dtype, like.lanes)
+
+    def counter(self, kind: str, name: str) -> str:
+        """A loop's next count or address, of this type.
+
+        On Arm it is hidden from LLVM, whose search for better ones takes a sixth of a compile.
+        """
+        hidden = f'call {kind} asm "", "=r,0"({kind} {name}) memory(none) nounwind'
+        return self.pure(hidden) if self.target.is_arm else name
 
     def perform(self, function: str, *arguments: object) -> None:
         self.line(self._call(function, "void", arguments))

@@ -11,7 +11,7 @@ from shoal.backends.cpu_acc.codegen.blocks import Block, Cell, Position
 from shoal.backends.cpu_acc.codegen.code import Variable
 from shoal.backends.cpu_acc.codegen.in_order import Load, place_loads
 from shoal.backends.cpu_acc.codegen.kernel import Kernel
-from shoal.backends.cpu_acc.codegen.memory import Pointer
+from shoal.backends.cpu_acc.codegen.memory import Cursor, Pointer
 from shoal.backends.cpu_acc.codegen.values import F16, F32, Index, Value, least, power_of_two
 from shoal.backends.cpu_acc.kernels.tiling import RegisterTile
 from shoal.graph.ir import Array
@@ -20,8 +20,6 @@ _UNROLLED = 64  # multiply-adds that need no loop around them
 _IN_ORDER_PASS = 256  # multiplies in a pass of the loop, at most
 _LINE = 64
 _TERMS_A_RUN = {F32: 1024, F16: 256}
-
-Step = tuple[Index, Index, int]  # its number, its data's offset, and how many values it loads
 
 
 class Walk(NamedTuple):
@@ -82,8 +80,7 @@ class Sums:
     def add(
         self, walk: Walk, data: Pointer, weights: Pointer, prefetch: Prefetch | None = None
     ) -> None:
-        for steps in _steps(self._kernel, self._tile, walk, len(self._sums)):
-            self._add_steps(steps, walk, data, weights, prefetch)
+        self._add_all(walk, data, weights, prefetch)
 
     def add_in_runs(
         self, walk: Walk, data: Pointer, weights: Pointer, prefetch: Prefetch | None = None
@@ -104,45 +101,53 @@ class Sums:
                 length.value = self._kernel.number(0)
             length.value += terms
 
-        for steps in _steps(self._kernel, self._tile, walk, len(self._sums), make_room):
-            self._add_steps(steps, walk, data, weights, prefetch)
+        self._add_all(walk, data, weights, prefetch, make_room)
         for total, run in zip(totals, self._sums, strict=True):
             run.value = (run.value.to(F32) + total.load(lanes)).to(run.value.dtype)
 
-    def _add_steps(
+    def _add_all(
         self,
-        steps: Sequence[Step],
         walk: Walk,
         data: Pointer,
         weights: Pointer,
         prefetch: Prefetch | None,
+        make_room: Callable[[int], None] | None = None,
     ) -> None:
+        kernel, tile, factors = self._kernel, self._tile, Cursor(weights)
+        ahead = Cursor(prefetch.start) if prefetch else None
+        for offset in _runs(kernel, walk.loops):
+            values = Cursor(data + offset)
+            for count in _passes(kernel, tile, walk, len(self._sums), make_room):
+                steps = -(-count // tile.unit)
+                if prefetch and ahead:
+                    for start in range(0, steps * prefetch.step_bytes, _LINE):
+                        (ahead.pointer + start).prefetch()
+                    ahead.advance(steps * prefetch.step_bytes)
+                self._add_pass(walk, values.pointer, factors.pointer, count)
+                values.advance(count)
+                factors.advance(steps * tile.unit * tile.columns)
+
+    def _add_pass(self, walk: Walk, data: Pointer, weights: Pointer, count: int) -> None:
+        """Takes `count` values from each row."""
         tile, units = self._tile, list[_Unit]()
-        if prefetch and steps:
-            length = sum(-(-count // tile.unit) for _, _, count in steps) * prefetch.step_bytes
-            for start in range(0, length, _LINE):
-                (prefetch.start + steps[0][0] * prefetch.step_bytes + start).prefetch()
         size = tile.vector_columns * tile.unit
         span = tile.unit * tile.units_loaded
         # Where a 64-bit load is free beside a multiply, the data comes in those.
         piece = max(span // 2, tile.unit) if tile.target.core.has_free_loads else span
-        for step, offset, count in steps:
-            for first in range(0, count, piece):
-                values = min(piece, count - first)
-                lanes = power_of_two(-(-values // tile.unit) * tile.unit)
-                may_split = tile.units_loaded == 1
-                loads = {
-                    place: Load(
-                        data + offset + (first + walk.offset(*place)), values, lanes, may_split
-                    )
-                    for group in self._groups
-                    for place in group
-                }
-                rows = [[loads[place] for place in group] for group in self._groups]
-                for start in range(first, first + values, tile.unit):
-                    panel = weights + step * (tile.columns * tile.unit) + start * tile.columns
-                    factors = [Load(panel + at * size, size, size) for at in range(self._vectors)]
-                    units.append(_Unit(rows, (start - first) // tile.unit, factors))
+        for first in range(0, count, piece):
+            values = min(piece, count - first)
+            lanes = power_of_two(-(-values // tile.unit) * tile.unit)
+            may_split = tile.units_loaded == 1
+            loads = {
+                place: Load(data + (first + walk.offset(*place)), values, lanes, may_split)
+                for group in self._groups
+                for place in group
+            }
+            rows = [[loads[place] for place in group] for group in self._groups]
+            for start in range(first, first + values, tile.unit):
+                offsets = (start * tile.columns + at * size for at in range(self._vectors))
+                factors = [Load(weights + offset, size, size) for offset in offsets]
+                units.append(_Unit(rows, (start - first) // tile.unit, factors))
         # LLVM would start many products before it adds any, and run out of registers.
         add = _add_in_order if tile.target.core.in_order or tile.madd.products else _add
         totals = add(tile, units, [variable.value for variable in self._sums])
@@ -222,29 +227,31 @@ def _add_in_order(tile: RegisterTile, units: Sequence[_Unit], totals: list[Value
     return totals
 
 
-def _steps(
+def _runs(kernel: Kernel, loops: Sequence[tuple[int, int]]) -> Iterator[Index]:
+    """Loops over the offsets at which runs start."""
+    if not loops:
+        yield 0
+        return
+    count, stride = loops[-1]
+    for offset in _runs(kernel, loops[:-1]):
+        for index in kernel.range(0, count):
+            yield offset + index * stride
+
+
+def _passes(
     kernel: Kernel,
     tile: RegisterTile,
     walk: Walk,
     sums: int,
     make_room: Callable[[int], None] | None = None,
-) -> Iterator[list[Step]]:
-    """Loops over the depth. Each list of steps is generated in one piece.
+) -> Iterator[int]:
+    """Loops over a run, and gives the number of values for each piece of code.
 
     `make_room` is told, outside the innermost loop, how many terms each lane is about to get.
     """
     run = -(-walk.run // tile.unit) * tile.unit
     span, steps = tile.unit * tile.units_loaded, run // tile.unit
     length = run if walk.may_overrun else walk.run
-
-    def runs(loops: Sequence[tuple[int, int]]) -> Iterator[tuple[Index, Index]]:
-        if not loops:
-            yield 0, 0
-            return
-        count, stride = loops[-1]
-        for number, offset in runs(loops[:-1]):
-            for index in kernel.range(0, count):
-                yield number * count + index, offset + index * stride
 
     def passes(count: int, unroll: int) -> Iterator[Index]:
         if not make_room:
@@ -256,17 +263,13 @@ def _steps(
             make_room(min(steps, most))
             yield from kernel.range(start, least(start + stretch, count), unroll)
 
-    for number, offset in runs(walk.loops):
-        whole = length // span
-        unroll = _unrolling(tile, whole, sums)
-        looped = 0 if steps * sums <= _UNROLLED else whole - whole % unroll
-        for first in passes(looped, unroll):
-            step, start = number * steps + first * tile.units_loaded, offset + first * span
-            yield [(step + n * tile.units_loaded, start + n * span, span) for n in range(unroll)]
-        yield [
-            (number * steps + start // tile.unit, offset + start, min(span, length - start))
-            for start in range(looped * span, length, span)
-        ]
+    whole = length // span
+    unroll = _unrolling(tile, whole, sums)
+    looped = 0 if steps * sums <= _UNROLLED else whole - whole % unroll
+    for _ in passes(looped, unroll):
+        yield unroll * span
+    if length > looped * span:
+        yield length - looped * span
 
 
 def _unrolling(tile: RegisterTile, steps: int, sums: int) -> int:
