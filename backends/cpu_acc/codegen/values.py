@@ -74,7 +74,7 @@ class Value:
         return {"i": signed, "f": floating}.get(self.dtype.kind, unsigned)
 
     def _binary(self, instruction: str, other: Value | float, dtype: DType | None = None) -> Value:
-        return self._emit(f"{instruction} {self}, {self.like(other).name}", dtype)
+        return self._emit(f"{instruction} {self.type} {self.name}, {self.like(other).name}", dtype)
 
     def __add__(self, other: Value | float) -> Value:
         if not isinstance(other, Value) and other == 0 and self.dtype.kind != "f":
@@ -90,6 +90,8 @@ class Value:
         return self.like(other) - self
 
     def __mul__(self, other: Value | float) -> Value:
+        if not isinstance(other, Value) and other == 1 and self.dtype.kind != "f":
+            return self
         return self._binary(self._by_kind("mul", "mul", "fmul"), other)
 
     def __truediv__(self, other: Value | float) -> Value:
@@ -173,9 +175,11 @@ class Value:
     def to(self, dtype: DTypeLike) -> Value:
         """Converts as C does. Floats must be in the range of an integer that they become."""
         old, new = self.dtype, np.dtype(dtype)
-        widens = new.itemsize > old.itemsize or old == BOOL
+        if new == old:
+            return self
         if type_name(old) == type_name(new):
             return Value(self.code, self.name, new, self.lanes)
+        widens = new.itemsize > old.itemsize or old == BOOL
         if old.kind == "f":
             how = ("fpext" if widens else "fptrunc") if new.kind == "f" else "fptosi"
         elif new.kind == "f":

@@ -147,4 +147,5 @@ def byte_offset(weights: Array) -> int:
 def _pairs_fit(weights: Array) -> bool:
     """Two products overflow 16 bits only if all four factors are -128. They are 2 to 8 apart."""
     is_lowest = weights.reshape(len(weights), -1) == byte_offset(weights) - 128
+    is_lowest = is_lowest[is_lowest.any(1)]  # most models have none
     return not any((is_lowest[:, gap:] & is_lowest[:, :-gap]).any() for gap in (2, 4, 8))

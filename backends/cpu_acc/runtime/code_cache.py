@@ -22,7 +22,7 @@ from shoal.backends.cpu_acc.codegen.views import aligned_array
 from shoal.backends.cpu_acc.targets import Target
 from shoal.graph.ir import Array
 
-_MOST_FUNCTIONS = 16  # in an object file, which is loaded whole for any one of them
+_MOST_FUNCTIONS = 40  # in an object file, which is loaded whole for any one of them
 
 
 class CodeCache:

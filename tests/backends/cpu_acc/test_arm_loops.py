@@ -78,3 +78,15 @@ SPLIT = ["ldr d20, [x0]", "ldr x1, [x0, #8]", "mov v21.d[1], x2"]
 def test_the_model_of_in_order_cores_pairs_what_they_pair(listing, on_a53, on_a55):
     paces = [timing["cycles"]([100 * listing], core)[0] / 100 for core in ("A53", "A55")]
     assert paces == pytest.approx([on_a53, on_a55], abs=0.05)
+
+
+@pytest.mark.parametrize("kind", ["float32", "int8"])
+def test_a_depthwise_layers_borders_take_no_code_of_their_own(kind):
+    def stores(padding):
+        b, side = CaseBuilder(FORMATS[kind], seed=0), 24 if padding == "same" else 26
+        layer = Conv((1, 1), padding=padding, groups=64)
+        graph = b.finish({"y": b.layer(layer, b.data((1, side, side, 64)), (64, 3, 3, 1))})
+        (step,) = lower(graph, Steps(arm_target("neon", timing["BOARDS"]["A72"].part))).steps
+        return step.source.count("\nstore <")
+
+    assert stores("same") == stores("valid") > 0

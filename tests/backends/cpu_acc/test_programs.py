@@ -235,7 +235,7 @@ def returning(number, target):
 @pytest.mark.parametrize(("threads", "files"), [(1, 2), (4, 4)])
 def test_functions_share_object_files_and_are_found_alone(compiles, threads, files):
     target = CpuAcc(1).target
-    sources = [returning(number, target) for number in range(20)]
+    sources = [returning(number, target) for number in range(50)]
     code_cache.CodeCache(target).add_functions(sources, threads)
     assert len(compiles) == files
     for number, source in enumerate(sources):
