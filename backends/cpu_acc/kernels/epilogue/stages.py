@@ -1,6 +1,6 @@
 """What happens to a kernel's results in its registers, on their way to memory."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import NamedTuple
@@ -24,6 +24,7 @@ class Register(NamedTuple):
     kernel: Kernel
     block: Block
     operands: Sequence[TensorView]
+    constants: dict[Hashable, Value]  # those that the registers of its tile have loaded
 
 
 Operand = Callable[[Register], Value]
@@ -53,11 +54,20 @@ class Epilogue:
 
     def constant(self, numbers: ArrayLike, dtype: DType) -> Operand:
         values = np.asarray(numbers).astype(dtype)
-        if (values == values.flat[0]).all():
-            return lambda register: register.kernel.splat(
-                values.flat[0], dtype, len(register.block.cells)
-            )
-        return self.operand(constant_view(values))
+        is_uniform, at = (values == values.flat[0]).all(), len(self.operands)
+        operand = None if is_uniform else self.operand(constant_view(values))
+
+        def loaded(register: Register) -> Value:
+            kernel, block, operands, known = register
+            lanes = len(block.cells)
+            key = loaded, block.offsets(operands[at].strides) if operand else lanes
+            if key not in known:
+                known[key] = (
+                    operand(register) if operand else kernel.splat(values.flat[0], dtype, lanes)
+                )
+            return known[key]
+
+        return loaded
 
     def begin_with(self, stage: Stage) -> None:
         self.stages.insert(0, stage)
@@ -74,16 +84,19 @@ class Epilogue:
         return None if is_shared else reads, row_access(self.output, axis)
 
     def register(self, kernel: Kernel, block: Block) -> Register:
-        return Register(kernel, block, self.operands)
+        return Register(kernel, block, self.operands, {})
 
     def finish(self, kernel: Kernel, blocks: Sequence[Block], values: Iterable[Value]) -> None:
         """Halves fill a register, and stay halves if they are to be stored so."""
         if self.output.dtype != F16 and len(blocks[0].cells) > kernel.target.lanes:
             blocks, values = _widened(blocks, values, kernel.target.lanes)
 
+        constants: dict[Hashable, Value] = {}
+
         def finished(block: Block, value: Value) -> Value:
+            register = Register(kernel, block, self.operands, constants)
             for stage in self.stages:
-                value = stage(self.register(kernel, block), value)
+                value = stage(register, value)
             return value
 
         def in_groups() -> Iterator[Value]:
