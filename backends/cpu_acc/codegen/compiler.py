@@ -25,7 +25,7 @@ _libraries = count()
 
 
 def function_key(source: str, target: Target) -> str:
-    return hashlib.sha256(f"{LLVM_VERSION} {target} {source}".encode()).hexdigest()
+    return hashlib.sha256(f"function {LLVM_VERSION} {target} {source}".encode()).hexdigest()
 
 
 def can_combine(source: str) -> bool:
