@@ -1,11 +1,13 @@
 """What AArch64 Python runs under qemu: `on_arm.py TARGET CORE MODEL...`. It prints a report."""
 
 import sys
+from functools import partial
 
 import numpy as np
 
 import shoal
 from shoal.backends import CpuRef
+from shoal.backends.conformance.case import Case
 from shoal.backends.conformance.check import assert_same
 from shoal.backends.cpu_acc import CpuAcc
 from shoal.backends.cpu_acc.runtime.half_program import FIRST_CHECKS
@@ -20,10 +22,24 @@ from support.halves import hidden_overflow
 from support.odd_cases import odd_cases
 
 
+def border_cases():
+    """Depthwise layers with enough channels that tiles switch their edge columns to the padding."""
+
+    def draw(stride, width, b):
+        op = Conv((stride, stride), padding="same", groups=35)
+        return b.layer(op, b.data((1, 5, width, 35)), (35, 3, 3, 1))
+
+    return [
+        Case(f"borders/{stride}/{width}", kind, partial(draw, stride, width))
+        for kind in ("float32", "int8")
+        for stride, width in ((1, 19), (2, 37), (2, 40))
+    ]
+
+
 def arm_cases(target):
     """Each target has its own products. All else is the same on all, so they share the cases."""
     products = cases(*(f"{kind}/*int8*" for kind in ("conv", "depthwise", "dense", "matmul")))
-    products = [*products, *dynamic_range_cases()]
+    products = [*products, *dynamic_range_cases(), *border_cases()]
     share = ["neon", "neon-dot", "neon-i8mm"].index(target.name)
     if target.core.in_order:
         return [
