@@ -5,11 +5,14 @@ from contextlib import contextmanager
 
 from shoal.backends.cpu_acc.codegen.values import (
     BOOL,
+    I64,
     Emitter,
     Index,
     Value,
     least,
 )
+
+_SHORT_LOOP = 150  # instructions: up to here, LLVM soon finds better counters, and they matter
 
 
 class Variable:
@@ -42,10 +45,13 @@ class Code(Emitter):
             return
         position = Variable(self.index(start))
         with self.when(self.index(start) < stop), self.repeat() as again:
-            current = position.value
+            current, first_line = position.value, len(self._lines)
             yield current
-            position.value = current + step
-            again.value = current + step < stop
+            following = current + step
+            if len(self._lines) - first_line > _SHORT_LOOP:
+                following = Value(self, self.counter("i64", following.name), I64)
+            position.value = following
+            again.value = following < stop
 
     @contextmanager
     def repeat(self) -> Iterator[Variable]:
@@ -75,9 +81,9 @@ class Code(Emitter):
 
     @contextmanager
     def _block(self) -> Iterator[None]:
-        self._known = self._known.new_child()
+        outer, self._known = self._known, self._known.copy()
         yield
-        self._known = self._known.parents
+        self._known = outer
 
     def _label(self) -> str:
         return f"b{next(self._numbers)}"

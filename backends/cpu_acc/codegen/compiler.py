@@ -1,8 +1,11 @@
 """From IR text to machine code, and from that to an address in this process."""
 
 import hashlib
+import re
 import threading
+from collections.abc import Mapping, Sequence
 from ctypes import string_at
+from dataclasses import dataclass
 from functools import cache
 from itertools import count
 from typing import Any
@@ -14,13 +17,30 @@ from shoal.backends.cpu_acc.targets import Target
 
 LLVM_VERSION = ".".join(map(str, llvm.llvm_version_info))
 
+_DECLARATIONS = re.compile(r"(declare .*\n)*(?=define i64 @run\()")
+
 _lock = threading.RLock()
 _local = threading.local()
 _libraries = count()
 
 
 def function_key(source: str, target: Target) -> str:
-    return hashlib.sha256(f"{LLVM_VERSION} {target} {source}".encode()).hexdigest()
+    return hashlib.sha256(f"function {LLVM_VERSION} {target} {source}".encode()).hexdigest()
+
+
+def can_combine(source: str) -> bool:
+    """Whether it has only declarations beside its function, unlike a module from numba."""
+    return _DECLARATIONS.match(source) is not None
+
+
+def combined(sources: Mapping[str, str]) -> str:
+    """One module, in which each source's `run` has the name that it is given here."""
+    declarations, bodies = dict[str, None](), []
+    for name, source in sources.items():
+        start = found.end() if (found := _DECLARATIONS.match(source)) else 0
+        declarations |= dict.fromkeys(source[:start].splitlines())
+        bodies.append(source[start:].replace("@run(", f'@"{name}"('))
+    return "\n".join([*declarations, *bodies])
 
 
 def compile_object(source: str, target: Target) -> bytes:
@@ -45,14 +65,24 @@ def assembly(source: str, target: Target) -> str:
     return str(machine.emit_assembly(_optimised(source, machine)))
 
 
-class Function:
-    """The `run` of an object file, loaded for as long as this lives."""
+class Library:
+    """Named functions of an object file, loaded for as long as this lives."""
 
-    def __init__(self, object_code: bytes) -> None:
+    def __init__(self, object_code: bytes, names: Sequence[str] = ("run",)) -> None:
         with _lock:
-            library = llvm.JITLibraryBuilder().add_object_img(object_code).add_current_process()
-            self._library = library.export_symbol("run").link(_linker(), f"f{next(_libraries)}")
-        self.address: int = self._library["run"]
+            builder = llvm.JITLibraryBuilder().add_object_img(object_code).add_current_process()
+            for name in names:
+                builder.export_symbol(name)
+            self._library = builder.link(_linker(), f"f{next(_libraries)}")
+
+    def function(self, name: str = "run") -> "Function":
+        return Function(self._library[name], self)
+
+
+@dataclass(frozen=True)
+class Function:
+    address: int
+    library: Library  # which must outlive every use of the address
 
 
 def _optimised(source: str, machine: Any) -> Any:

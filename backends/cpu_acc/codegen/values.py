@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import struct
-from collections import ChainMap
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import cache, lru_cache
 from itertools import count
 
@@ -39,18 +37,14 @@ def literal(number: float, dtype: DType, lanes: int = 0) -> str:
     return f"splat ({type_name(dtype)} {text})" if lanes else text
 
 
-@dataclass(eq=False, slots=True)
 class Value:
     """The dtype's sign chooses between signed and unsigned instructions."""
 
-    code: Emitter
-    name: str
-    dtype: DType
-    lanes: int = 0
+    __slots__ = ("code", "dtype", "lanes", "name", "type")
 
-    @property
-    def type(self) -> str:
-        return type_name(self.dtype, self.lanes)
+    def __init__(self, code: Emitter, name: str, dtype: DType, lanes: int = 0) -> None:
+        self.code, self.name, self.dtype, self.lanes = code, name, dtype, lanes
+        self.type = type_name(dtype, lanes)
 
     @property
     def suffix(self) -> str:
@@ -59,7 +53,7 @@ class Value:
         return f"v{self.lanes}{element}" if self.lanes else element
 
     def __str__(self) -> str:
-        return f"{type_name(self.dtype, self.lanes)} {self.name}"
+        return f"{self.type} {self.name}"
 
     def __bool__(self) -> bool:
         raise TypeError("a generated value is not known while generating")
@@ -80,7 +74,7 @@ class Value:
         return {"i": signed, "f": floating}.get(self.dtype.kind, unsigned)
 
     def _binary(self, instruction: str, other: Value | float, dtype: DType | None = None) -> Value:
-        return self._emit(f"{instruction} {self}, {self.like(other).name}", dtype)
+        return self._emit(f"{instruction} {self.type} {self.name}, {self.like(other).name}", dtype)
 
     def __add__(self, other: Value | float) -> Value:
         if not isinstance(other, Value) and other == 0 and self.dtype.kind != "f":
@@ -96,6 +90,8 @@ class Value:
         return self.like(other) - self
 
     def __mul__(self, other: Value | float) -> Value:
+        if not isinstance(other, Value) and other == 1 and self.dtype.kind != "f":
+            return self
         return self._binary(self._by_kind("mul", "mul", "fmul"), other)
 
     def __truediv__(self, other: Value | float) -> Value:
@@ -179,9 +175,11 @@ class Value:
     def to(self, dtype: DTypeLike) -> Value:
         """Converts as C does. Floats must be in the range of an integer that they become."""
         old, new = self.dtype, np.dtype(dtype)
-        widens = new.itemsize > old.itemsize or old == BOOL
+        if new == old:
+            return self
         if type_name(old) == type_name(new):
             return Value(self.code, self.name, new, self.lanes)
+        widens = new.itemsize > old.itemsize or old == BOOL
         if old.kind == "f":
             how = ("fpext" if widens else "fptrunc") if new.kind == "f" else "fptosi"
         elif new.kind == "f":
@@ -228,14 +226,15 @@ class Value:
 
     def pick(self, lanes: Sequence[int | None], other: Value | None = None) -> Value:
         """These lanes of this vector followed by `other`. None is a lane that nothing reads."""
-        if other is None and list(lanes) == list(range(self.lanes)):
+        if other is None and len(lanes) == self.lanes and list(lanes) == list(range(self.lanes)):
             return self
         second = f"{self.type} poison" if other is None else other
         return self._emit(f"shufflevector {self}, {second}, {_mask(*lanes)}", lanes=len(lanes))
 
     def part(self, start: int, lanes: int) -> Value:
         """Consecutive lanes, which may run past the end."""
-        return self.pick([n if n < self.lanes else None for n in range(start, start + lanes)])
+        inside = range(start, min(start + lanes, self.lanes))
+        return self.pick([*inside, *[None] * (lanes - len(inside))])
 
 
 Index = Value | int  # a position that may be known only at run time
@@ -289,7 +288,7 @@ class Emitter:
         self._lines: list[str] = []
         self._declarations: dict[str, str] = {}
         self._numbers = count()
-        self._known: ChainMap[str, str] = ChainMap()  # pure instructions, by enclosing block
+        self._known: dict[str, str] = {}  # the pure instructions of this block and those around it
 
     def text(self) -> str:
         bits = 8 * self.target.vector_bytes
@@ -314,10 +313,8 @@ class Emitter:
 
     def pure(self, instruction: str) -> str:
         """Like `assign`, but reuses the result if it is already at hand."""
-        for known in self._known.maps:
-            if instruction in known:
-                return known[instruction]
-        self._known[instruction] = name = self.assign(instruction)
+        if (name := self._known.get(instruction)) is None:
+            name = self._known[instruction] = self.assign(instruction)
         return name
 
     def call(self, function: str, like: Value, *arguments: object, pure: bool = True) -> Value:
@@ -325,6 +322,14 @@ class Emitter:
         instruction = self._call(function, like.type, arguments)
         name = self.pure(instruction) if pure else self.assign(instruction)
         return Value(self, name, like.dtype, like.lanes)
+
+    def counter(self, kind: str, name: str) -> str:
+        """A loop's next count or address, of this type.
+
+        On Arm it is hidden from LLVM, whose search for better ones takes a sixth of a compile.
+        """
+        hidden = f'call {kind} asm "", "=r,0"({kind} {name}) memory(none) nounwind'
+        return self.pure(hidden) if self.target.is_arm else name
 
     def perform(self, function: str, *arguments: object) -> None:
         self.line(self._call(function, "void", arguments))
@@ -346,7 +351,7 @@ class Emitter:
     def at_entry(self) -> Iterator[None]:
         """Generates at the function's start, so that the results can be used anywhere."""
         outer = self._lines, self._known
-        self._lines, self._known = self._entry, ChainMap()
+        self._lines, self._known = self._entry, {}
         yield
         self._lines, self._known = outer
 

@@ -79,8 +79,9 @@ def _widening(sums: Value, data: Value, weights: Value) -> Value:
 
 
 def _byte_products(data: Value, weights: Value, first: int) -> Value:
-    like, halves = data.code.number(0, I16, 8), (weights.part(first, 8), data.part(first, 8))
-    return data.code.call("llvm.aarch64.neon.smull.v8i16", like, *halves)
+    # Given two plain halves, LLVM numbers all of the block's instructions, for each multiply.
+    halves = weights.part(first, 8), data.bits_as(I64).part(first // 8, 1).bits_as(I8)
+    return data.code.call("llvm.aarch64.neon.smull.v8i16", data.code.number(0, I16, 8), *halves)
 
 
 def _low_products(_: Value, data: Value, weights: Value) -> Value:
@@ -146,4 +147,5 @@ def byte_offset(weights: Array) -> int:
 def _pairs_fit(weights: Array) -> bool:
     """Two products overflow 16 bits only if all four factors are -128. They are 2 to 8 apart."""
     is_lowest = weights.reshape(len(weights), -1) == byte_offset(weights) - 128
+    is_lowest = is_lowest[is_lowest.any(1)]  # most models have none
     return not any((is_lowest[:, gap:] & is_lowest[:, :-gap]).any() for gap in (2, 4, 8))
