@@ -14,7 +14,7 @@ from shoal.backends.backend import Backend, Program, Unavailable, Unsupported
 from shoal.backends.cache import source_hash
 from shoal.backends.cpu_acc.codegen.compiler import LLVM_VERSION, function_key
 from shoal.backends.cpu_acc.codegen.steps import Steps
-from shoal.backends.cpu_acc.cores import Team, choose_teams
+from shoal.backends.cpu_acc.cores import ThreadGroup, choose_groups
 from shoal.backends.cpu_acc.cpu_features import host_targets
 from shoal.backends.cpu_acc.lowering.halves import candidates
 from shoal.backends.cpu_acc.lowering.lower import lower
@@ -57,13 +57,13 @@ class CpuAcc(Backend):
         self.disk_cache = self._cache.disk
         # Copies of this backend for little cores: with their own code, and with the big cores'.
         self._littles: Sequence[CpuAcc] = ()
-        big, *others = choose_teams(self.threads)
+        big, *others = choose_groups(self.threads)
         self._work_as(big)
         for little in others:
             own, borrowing = copy(self), copy(self)
             own._work_as(little)
             self.code_kind = borrowing.code_kind = f"{self.code_kind} {own.code_kind}"
-            borrowing._team = little
+            borrowing._group = little
             self._littles = own, borrowing
             self.batch_width = SLOWNESS * big.threads + little.threads
 
@@ -80,7 +80,7 @@ class CpuAcc(Backend):
             return program
         own, borrowing = self._littles
         little = own if has_room_for_two(graph) else borrowing
-        return BigLittleProgram((program, little.compile(graph)), (self._team, little._team))
+        return BigLittleProgram((program, little.compile(graph)), (self._group, little._group))
 
     def describe(self) -> str:
         return f"{self.target.name} kernels, {self.threads} thread{'s' * (self.threads > 1)}"
@@ -120,16 +120,16 @@ class CpuAcc(Backend):
         runner = (function_key(source, self.target) for source in task_runner.sources(self.target))
         return [*self._cache.disk_keys([*kernels, *runner]), key, *schedule.constants]
 
-    def _work_as(self, team: Team) -> None:
-        self._team, self.target = team, replace(self.target, core=team.core)
+    def _work_as(self, group: ThreadGroup) -> None:
+        self._group, self.target = group, replace(self.target, core=group.core)
         self._cache = self._cache.for_target(self.target)
         code = source_hash(Path(__file__).parent, Path(compiler.__file__).parent, _GRAPH_CODE)
-        self.code_kind = f"{code} {LLVM_VERSION} {self.target} {team.core.cache_bytes} {self.fp16}"
+        self.code_kind = f"{code} {LLVM_VERSION} {self.target} {group.core.cache_bytes} {self.fp16}"
 
     def _compile(self, graph: Graph, winograd: bool, halves: Sequence[Node] = ()) -> NativeProgram:
         try:
             linked = self._link(graph, winograd, halves)
-            self._pool = self._pool or ThreadPool(self._team, self._cache)
+            self._pool = self._pool or ThreadPool(self._group, self._cache)
             direct = _overflowed if halves else partial(self._compile, graph, winograd=False)
             return NativeProgram(linked, self._pool, direct)
         finally:

@@ -16,7 +16,7 @@ _ARM_LIMITED = 0x41  # other makers number their parts in their own ways
 _USUAL_SHARERS = 4  # of the cache of a core in the table
 
 
-class Team(NamedTuple):
+class ThreadGroup(NamedTuple):
     """Threads that run the same code."""
 
     core: Core
@@ -25,7 +25,7 @@ class Team(NamedTuple):
     shares_items: bool = True
 
 
-def choose_teams(threads: int) -> list[Team]:
+def choose_groups(threads: int) -> list[ThreadGroup]:
     """Among the cores that this process may use: the big ones, and then any little ones needed."""
     parts = _part_numbers()
     cores = {cpu: ARM_CORES.get(part, ANY_CORE) for cpu, part in parts.items()}
@@ -37,10 +37,14 @@ def choose_teams(threads: int) -> list[Team]:
         return sized(cores[newest], threads, _caches(newest))
 
     if not (big and little):
-        return [Team(core_of(big or little), threads)]
+        return [ThreadGroup(core_of(big or little), threads)]
     spare = min(max(threads - len(big), 0), len(little))
-    first = Team(core_of(big), threads - spare, big)
-    return [first, Team(core_of(little), spare, little, shares_items=False)] if spare else [first]
+    first = ThreadGroup(core_of(big), threads - spare, big)
+    return (
+        [first, ThreadGroup(core_of(little), spare, little, shares_items=False)]
+        if spare
+        else [first]
+    )
 
 
 def sized(core: Core, threads: int = 1, caches: list[tuple[int, int]] | None = None) -> Core:

@@ -84,9 +84,9 @@ def warm(boards, name):
 
 def test_each_kind_of_board_compiles_once(boards, monkeypatch):
     boards.add("a", "b")
-    (team,) = backend.choose_teams(1)
-    other = team._replace(core=replace(team.core, cache_bytes=123 << 10))
-    monkeypatch.setattr(backend, "choose_teams", lambda _: [other])
+    (group,) = backend.choose_groups(1)
+    other = group._replace(core=replace(group.core, cache_bytes=123 << 10))
+    monkeypatch.setattr(backend, "choose_groups", lambda _: [other])
     boards.add("c", "d")
     net = boards.open()
     boards.run()

@@ -7,7 +7,7 @@ from time import perf_counter
 from typing import Any
 
 from shoal.backends.backend import Program
-from shoal.backends.cpu_acc.cores import Team, stay_on
+from shoal.backends.cpu_acc.cores import ThreadGroup, stay_on
 from shoal.backends.host.resources import machine_memory
 from shoal.graph.ir import Array, Graph
 
@@ -20,8 +20,8 @@ Items = Sequence[Sequence[Array]]
 class BigLittleProgram:
     """Little cores take whole items of a batch, since sharing a layer would hold up the big."""
 
-    def __init__(self, programs: Sequence[Program], teams: Sequence[Team]) -> None:
-        (self._big, self._little), (self._big_team, self._little_team) = programs, teams
+    def __init__(self, programs: Sequence[Program], groups: Sequence[ThreadGroup]) -> None:
+        (self._big, self._little), (self._big_group, self._little_group) = programs, groups
         self._slowness: float = SLOWNESS
 
     def __call__(self, *arrays: Array) -> Sequence[Array]:
@@ -32,7 +32,7 @@ class BigLittleProgram:
         return getattr(self._big, name)
 
     def batch(self, items: Items) -> list[Sequence[Array]]:
-        big, little = self._big_team, self._little_team
+        big, little = self._big_group, self._little_group
         count = little_share(len(items), big.threads, little.threads, self._slowness)
         if not count:  # so that one slow measurement does not leave them idle for ever
             self._slowness = min(self._slowness, (self._slowness + SLOWNESS) / 2)

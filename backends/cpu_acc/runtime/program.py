@@ -27,7 +27,7 @@ class NativeProgram:
         if schedule.may_overflow:  # it keeps the graph alive
             self._direct = cache(direct)
         cycles = sum(call.cycles for calls, *_ in schedule.chains for call in calls)
-        self._shares = pool.team.shares_items and pool.threads > 1 and cycles > _WORTH_SHARING
+        self._shares = pool.group.shares_items and pool.threads > 1 and cycles > _WORTH_SHARING
         self._items = 0 if self._shares else 1
         self._task_list = make_task_list(schedule, 1)
         shared = make_task_list(schedule, pool.threads) if self._shares else self._task_list
@@ -37,7 +37,7 @@ class NativeProgram:
         )
         self._shares_batches = (
             self._shares
-            and pool.team.core.cache_bytes < min(self.working_bytes, AMPLE_CACHE)
+            and pool.group.core.cache_bytes < min(self.working_bytes, AMPLE_CACHE)
             and shared.cycles(pool.threads) * pool.threads < _MOST_LOST * cycles
         )
         pool.reserve(self.working_bytes)

@@ -1,4 +1,4 @@
-"""A team's threads and their working memory, which all of its programs share."""
+"""A group's threads and their working memory, which all of its programs share."""
 
 import ctypes
 import threading
@@ -9,7 +9,7 @@ import numpy as np
 
 from shoal.backends.cpu_acc.codegen.kernel import BAD_INDEX
 from shoal.backends.cpu_acc.codegen.views import aligned_bytes
-from shoal.backends.cpu_acc.cores import Team, stay_on
+from shoal.backends.cpu_acc.cores import ThreadGroup, stay_on
 from shoal.backends.cpu_acc.runtime import task_runner
 from shoal.backends.cpu_acc.runtime.builtin import builtin
 from shoal.backends.cpu_acc.runtime.code_cache import CodeCache
@@ -23,8 +23,8 @@ _WORD = ctypes.c_void_p
 class ThreadPool:
     """Workers start when they are first needed, and then live in native code, without the GIL."""
 
-    def __init__(self, team: Team, cache: CodeCache) -> None:
-        self.team, self.threads = team, team.threads
+    def __init__(self, group: ThreadGroup, cache: CodeCache) -> None:
+        self.group, self.threads = group, group.threads
         generators = task_runner.dispatch, task_runner.work, task_runner.worker_loop
         self._code = [cache.function_for(generate(cache.target)) for generate in generators]
         dispatch, work, worker_loop = self._code
@@ -32,9 +32,9 @@ class ThreadPool:
         self._worker_loop = ctypes.CFUNCTYPE(None, _WORD, _WORD)(worker_loop.address)
         words = task_runner.PoolField.CLAIMS + MOST_TASKS * task_runner.LINE
         self._state = aligned_bytes(8 * words).view(np.int64)
-        self._starts = np.zeros(team.threads, np.int64)
+        self._starts = np.zeros(group.threads, np.int64)
         self._state[:] = 0
-        self._state[:3] = work.address, team.threads, self._starts.ctypes.data
+        self._state[:3] = work.address, group.threads, self._starts.ctypes.data
         self._state[task_runner.PoolField.ARRAY_TYPE] = id(np.ndarray)
         self._address = self._state.ctypes.data
         self._workspaces: Sequence[Array] = [aligned_bytes(0)]
@@ -73,7 +73,7 @@ class ThreadPool:
 
     def _start_workers(self) -> None:
         for number in range(1, self.threads):
-            arguments = self._worker_loop, self._address, number, self.team.cpus
+            arguments = self._worker_loop, self._address, number, self.group.cpus
             worker = threading.Thread(target=_work, args=arguments, name="CpuAcc", daemon=True)
             worker.start()
             self._workers.append(worker)

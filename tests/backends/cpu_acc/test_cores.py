@@ -14,7 +14,7 @@ from shoal.backends.conformance.case import Case
 from shoal.backends.conformance.check import assert_same
 from shoal.backends.cpu_acc import CpuAcc, backend, cores
 from shoal.backends.cpu_acc.codegen.values import Value
-from shoal.backends.cpu_acc.cores import Team, choose_teams
+from shoal.backends.cpu_acc.cores import ThreadGroup, choose_groups
 from shoal.backends.cpu_acc.runtime import big_little, code_cache
 from shoal.backends.cpu_acc.runtime.big_little import BigLittleProgram, little_share
 from shoal.backends.cpu_acc.runtime.thread_pool import ThreadPool
@@ -41,7 +41,7 @@ def chip(tmp_path, monkeypatch):
 
 
 def kibibytes(threads):
-    return [team.core.cache_bytes >> 10 for team in choose_teams(threads)]
+    return [group.core.cache_bytes >> 10 for group in choose_groups(threads)]
 
 
 @pytest.mark.parametrize(
@@ -73,7 +73,7 @@ def test_threads_divide_the_reported_caches_or_else_the_usual(chip, tmp_path, ca
 )
 def test_big_cores_come_first_within_the_affinity_mask(chip, allowed, threads, expected):
     chip(RK3588, allowed)
-    assert [(t.core.name[-3:], t.threads, t.cpus) for t in choose_teams(threads)] == expected
+    assert [(t.core.name[-3:], t.threads, t.cpus) for t in choose_groups(threads)] == expected
 
 
 def test_boards_are_of_one_kind_only_if_all_their_code_is(chip):
@@ -99,7 +99,7 @@ def test_the_share_follows_the_measured_speed(monkeypatch):
         return list(items), seconds * len(items)
 
     monkeypatch.setattr(big_little, "_timed", timed)
-    program, shares = BigLittleProgram((1, 2), [Team(ANY_CORE, 1)] * 2), []
+    program, shares = BigLittleProgram((1, 2), [ThreadGroup(ANY_CORE, 1)] * 2), []
     for _ in range(10):
         assert program.batch(range(30)) == list(range(30))
     counts = [count for seconds, count in shares if seconds == 2]
@@ -118,11 +118,11 @@ def block(dtype):
 
 @pytest.fixture
 def runs(monkeypatch):
-    """For each native call, its team, its count of items, and the CPUs that its caller may use."""
+    """For each native call, its group, its count of items, and the CPUs that its caller may use."""
     calls, run = [], ThreadPool.run
 
     def spy(pool, task_list, arrays, items):
-        calls.append((pool.team, items, os.sched_getaffinity(0)))
+        calls.append((pool.group, items, os.sched_getaffinity(0)))
         return run(pool, task_list, arrays, items)
 
     monkeypatch.setattr(ThreadPool, "run", spy)
@@ -144,7 +144,7 @@ def test_little_cores_take_whole_items_with_their_own_code(two_kinds, runs):
     program, items = cpu_acc.compile(case.graph), case.items(cpu_acc.batch_width)
     expected = [program(*item) for item in items]
     assert_same(expected[0], CpuRef().compile(case.graph)(*items[0]))
-    assert {team.core.name for team, _, _ in runs} == {"cortex-a76"}
+    assert {group.core.name for group, _, _ in runs} == {"cortex-a76"}
     assert np.array_equal(program.batch(items), expected)
     assert [run[1:] for run in runs if run[0].core.name == "cortex-a55"] == [(1, {little})]
     assert program._little._linked._functions.keys().isdisjoint(program._big._linked._functions)
@@ -155,7 +155,7 @@ def test_map_makes_batches_that_little_cores_can_help_with(two_kinds, runs):
     with shoal.compile(MODEL, [two_kinds[0]], threads=2) as net:
         (tensor,) = net.inputs
         list(net.map([np.zeros([n or 1 for n in tensor.shape], tensor.dtype)] * 500))
-    assert {team.core.name for team, _, _ in runs} == {"cortex-a76", "cortex-a55"}
+    assert {group.core.name for group, _, _ in runs} == {"cortex-a76", "cortex-a55"}
 
 
 def test_large_weights_exist_once(two_kinds, monkeypatch):
@@ -177,15 +177,15 @@ def test_another_board_gets_the_code_of_both_kinds(two_kinds, monkeypatch, tmp_p
     assert isinstance(taker.compile(graph), BigLittleProgram)
 
 
-def on_team(monkeypatch, threads, cache_bytes, cpus=frozenset()):
-    team = Team(replace(ANY_CORE, cache_bytes=cache_bytes), threads, cpus)
-    monkeypatch.setattr(backend, "choose_teams", lambda _: [team])
+def on_group(monkeypatch, threads, cache_bytes, cpus=frozenset()):
+    group = ThreadGroup(replace(ANY_CORE, cache_bytes=cache_bytes), threads, cpus)
+    monkeypatch.setattr(backend, "choose_groups", lambda _: [group])
     return CpuAcc(threads)
 
 
 def test_workers_stay_on_their_kind_of_core(monkeypatch):
     cpus, case = frozenset([max(os.sched_getaffinity(0))]), block("int8")
-    before, cpu_acc = set(threading.enumerate()), on_team(monkeypatch, 2, AMPLE_CACHE, cpus)
+    before, cpu_acc = set(threading.enumerate()), on_group(monkeypatch, 2, AMPLE_CACHE, cpus)
     cpu_acc.compile(case.graph).batch(case.items(2))
     (worker,) = set(threading.enumerate()) - before
     eventually(lambda: os.sched_getaffinity(worker.native_id) == cpus)
@@ -195,7 +195,7 @@ def test_workers_stay_on_their_kind_of_core(monkeypatch):
 @pytest.mark.parametrize(("cache_bytes", "calls"), [(128 << 10, [0] * 4), (AMPLE_CACHE, [4])])
 def test_threads_share_an_item_where_their_cache_is_small(monkeypatch, runs, cache_bytes, calls):
     case = block("float32")
-    on_team(monkeypatch, 2, cache_bytes).compile(case.graph).batch(case.items(4))
+    on_group(monkeypatch, 2, cache_bytes).compile(case.graph).batch(case.items(4))
     assert [items for _, items, _ in runs] == calls
 
 
@@ -205,7 +205,7 @@ def test_threads_keep_whole_items_where_most_would_wait(monkeypatch, runs):
 
     case = Case("one task", "float32", drawing)
     monkeypatch.setattr("shoal.backends.cpu_acc.runtime.program._WORTH_SHARING", 0)
-    on_team(monkeypatch, 2, 1).compile(case.graph).batch(case.items(2))
+    on_group(monkeypatch, 2, 1).compile(case.graph).batch(case.items(2))
     assert [items for _, items, _ in runs] == [2]
 
 
@@ -217,7 +217,7 @@ def long_sum(s):
 def test_the_size_of_the_cache_changes_no_bit(monkeypatch, case):
     (item,) = case.items(1)
     sizes = 32 << 10, 128 << 10, AMPLE_CACHE
-    results = [on_team(monkeypatch, 1, size).compile(case.graph)(*item) for size in sizes]
+    results = [on_group(monkeypatch, 1, size).compile(case.graph)(*item) for size in sizes]
     assert all(np.array_equal(result, results[0]) for result in results)
 
 
