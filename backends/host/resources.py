@@ -8,6 +8,13 @@ from pathlib import Path
 
 MEMBERSHIPS = Path("/proc/self/cgroup")
 GROUPS = Path("/sys/fs/cgroup")
+MEMINFO = Path("/proc/meminfo")
+VMSTAT = Path("/proc/vmstat")
+# For each version of control groups: the controller, its limit, its use, and a prefix in its stats.
+MEMORY_FILES = (
+    ("", "memory.max", "memory.current", ""),
+    ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
+)
 
 
 def usable_cores() -> int:
@@ -22,14 +29,53 @@ def machine_memory() -> int:
     return min([installed, *(limit for (limit,) in limits)])
 
 
+def available_memory() -> int:
+    """What could be taken now without swapping. Cached files count, since they can be dropped."""
+    amounts = [
+        machine_memory(),
+        *(kilobytes << 10 for kilobytes in _field(MEMINFO, "MemAvailable:")),
+    ]
+    for controller, limit, used, prefix in MEMORY_FILES:
+        for group in _groups(controller):
+            with suppress(OSError, ValueError):
+                free = int((group / limit).read_text()) - int((group / used).read_text())
+                cached = _field(
+                    group / "memory.stat", f"{prefix}active_file", f"{prefix}inactive_file"
+                )
+                amounts.append(max(free + sum(cached), 0))
+    return min(amounts)
+
+
+def oom_kills() -> int:
+    """How many processes the kernel has killed for memory: in our group, or else on the machine."""
+    files = [
+        *(group / "memory.oom_control" for group in _groups("memory")),
+        *(group / "memory.events" for group in _groups("")),
+        VMSTAT,
+    ]
+    return next((count for file in files for count in _field(file, "oom_kill")), 0)
+
+
+def _field(file: Path, *names: str) -> list[int]:
+    """The numbers on the lines that start with these names. A missing file has none."""
+    with suppress(OSError):
+        lines = (line.split() for line in file.read_text().splitlines())
+        return [int(words[1]) for words in lines if words and words[0] in names]
+    return []
+
+
 def _limits(controller: str, *files: str) -> Iterator[list[int]]:
-    """The numbers in these files, for our group and each above it. Version 2 has no controller."""
+    """The numbers in these files, for each group that has them."""
+    for group in _groups(controller):
+        with suppress(OSError, ValueError):  # no such file, or "max"
+            yield [int(n) for file in files for n in (group / file).read_text().split()]
+
+
+def _groups(controller: str) -> Iterator[Path]:
+    """The folders of our group and of each above it. Version 2 has no controller."""
     with suppress(OSError):
         for line in MEMBERSHIPS.read_text().splitlines():
             _, controllers, path = line.split(":", 2)
-            if controller not in controllers.split(","):
-                continue
-            group = Path(path.lstrip("/"))
-            for folder in (GROUPS / controller / part for part in (group, *group.parents)):
-                with suppress(OSError, ValueError):  # no such file, or "max"
-                    yield [int(n) for file in files for n in (folder / file).read_text().split()]
+            if controller in controllers.split(","):
+                group = Path(path.lstrip("/"))
+                yield from (GROUPS / controller / part for part in (group, *group.parents))

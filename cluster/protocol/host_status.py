@@ -5,7 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from shoal.backends.host.resources import machine_memory, usable_cores
+from shoal.backends.host.resources import available_memory, machine_memory, usable_cores
 
 
 class HostStatus(NamedTuple):
@@ -18,14 +18,12 @@ class HostStatus(NamedTuple):
 
 
 def read_host_status(shoal_version: str, root: Path = Path("/")) -> HostStatus:
-    memory = machine_memory()
-    available = (root / "proc/meminfo").read_text().partition("MemAvailable:")[2].split()[0]
     millidegrees = []
     for zone in root.glob("sys/class/thermal/thermal_zone*/temp"):
         with suppress(OSError, ValueError):  # a sensor that is switched off
             millidegrees.append(int(zone.read_text()))
     celsius = max(millidegrees) / 1000 if millidegrees else None
-    free = min(int(available) << 10, memory)
+    memory, free = machine_memory(), available_memory()
     return HostStatus(
         usable_cores(), memory, free, celsius, round(os.getloadavg()[0], 2), shoal_version
     )

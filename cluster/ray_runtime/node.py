@@ -23,6 +23,7 @@ from ray.thirdparty_files import psutil
 
 from shoal.backends.files import scratch_folder
 from shoal.cluster.auth.address import CONNECT_SECONDS, LOOPBACK, Address
+from shoal.cluster.ray_runtime.memory import MEMORY_CONFIG, check_memory_for_node
 from shoal.cluster.ray_runtime.versions import VERSION_KEY, own_versions
 
 # Ray starts this many workers ahead of need: one for the controller and one for the first backend.
@@ -41,6 +42,7 @@ AGENT_PORTS = (
 )
 
 SYSTEM_CONFIG = {
+    **MEMORY_CONFIG,
     "enable_metrics_collection": False,
     "event_stats": False,
     "task_events_report_interval_ms": 0,
@@ -179,6 +181,8 @@ def running_node(
     name: str | None = None,
 ) -> Iterator[QuietNode]:
     """A node at `ip` that is the head, or joins it. It leaves nothing behind."""
+    if role is not Role.DRIVER:
+        check_memory_for_node()
     is_head = role in (Role.EMBEDDED, Role.HEAD)
     labels, store_bytes = node_resources
     config = SYSTEM_CONFIG | (HEALTH_CHECKS if role is Role.HEAD else NO_HEALTH_CHECKS)
@@ -196,6 +200,7 @@ def running_node(
             labels=labels,
             num_cpus=0 if role is Role.DRIVER else EARLY_WORKERS,
             num_gpus=0,
+            memory=0,  # no actor claims any. Unset, Ray wants the store's whole size to be free.
             object_store_memory=max(store_bytes, ray_constants.OBJECT_STORE_MINIMUM_MEMORY_BYTES),
             temp_dir=folder,
             raylet_socket_name=f"{sockets}/raylet",

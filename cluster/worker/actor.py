@@ -26,6 +26,7 @@ from shoal.cluster.protocol.state import ActorSpec
 from shoal.cluster.ray_runtime import object_store
 from shoal.cluster.ray_runtime.crash_log import fatal_signal, record_crashes
 from shoal.cluster.ray_runtime.errors import StageLost
+from shoal.cluster.ray_runtime.memory import be_killed_first
 from shoal.cluster.worker.loaded_hooks import LoadedHooks
 from shoal.cluster.worker.priorities import DriverPriorities
 from shoal.cluster.worker.watchdog import Heartbeat, Watchdog
@@ -59,6 +60,7 @@ class BackendActor:
         return os.getpid(), fatal_signal(previous) if previous else None
 
     def start(self, spec: ActorSpec, board: str, named: bool) -> StartResult:
+        be_killed_first()
         source, ids = spec.source, tuple[str, ...]()
         threads = spec.settings.threads or usable_cores()
         try:

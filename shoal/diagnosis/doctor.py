@@ -15,18 +15,20 @@ from typing import Literal, NamedTuple
 from packaging.requirements import Requirement
 
 from shoal.backends.cache import cache_folder
+from shoal.backends.host.resources import available_memory, machine_memory
 from shoal.bench.machine import (
     installed,
-    kilobytes,
     system_file,
     this_machine,
     versions,
 )
 from shoal.bench.throttling import CPUS, SINCE_BOOT, TOO_HOT, UNDER_VOLTAGE, pi_flags
+from shoal.cluster.ray_runtime.memory import NODE_BYTES
 from shoal.wording import count, size
 
 VERSION = 1
-LEAST_MEMORY = 600e6  # an embedded Ray with one actor, and a small model
+LEAST_MEMORY = NODE_BYTES + 130e6  # a driver takes the rest before it starts Ray
+AMPLE_MEMORY = 600e6
 LEAST_SHARED_MEMORY = 200e6
 LEAST_DISK = 200e6
 PROBE_SECONDS = 120
@@ -129,10 +131,16 @@ def opencl() -> Iterator[Finding]:
 
 
 def memory() -> Iterator[Finding]:
-    total = this_machine().memory_bytes
-    free = min(kilobytes("proc/meminfo", "MemAvailable") * 1024 or total, total)
-    text, fix = f"{size(free)} free of {size(total)}", "close other programs, or use --in-process"
-    yield _enough("memory", text, free >= LEAST_MEMORY, fix)
+    free, fix = available_memory(), "close other programs, or use --in-process"
+    text = f"{size(free)} free of {size(machine_memory())}"
+    if free < LEAST_MEMORY:
+        yield Finding(
+            "memory", "problem", f"{text}; a job needs {size(LEAST_MEMORY)} to start", fix
+        )
+    elif free < AMPLE_MEMORY:
+        yield Finding("memory", "note", f"{text}, which is enough only for small models", fix)
+    else:
+        yield Finding("memory", "ok", text)
 
 
 def shared_memory() -> Iterator[Finding]:

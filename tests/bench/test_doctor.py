@@ -15,6 +15,7 @@ from support.jobs import command, write
 def board(monkeypatch, tmp_path):
     """Its /proc and /sys are in the current folder."""
     monkeypatch.setattr(machine, "ROOT", tmp_path)
+    monkeypatch.setattr("shoal.backends.host.resources.MEMINFO", tmp_path / "proc/meminfo")
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(6)))
 
 
@@ -74,6 +75,12 @@ def test_too_little_memory_is_a_problem(board, monkeypatch):
     (memory,), (shared,) = doctor.memory(), doctor.shared_memory()
     assert (memory.state, shared.state) == ("problem", "problem")
     assert "102 MB free" in memory.text and "--shm-size" in shared.fix
+
+
+@pytest.mark.parametrize(("kilobytes", "state"), [(400_000, "note"), (600_000, "ok")])
+def test_a_small_share_of_free_memory_is_no_problem(board, kilobytes, state):
+    write("proc/meminfo", f"MemTotal: 8000000 kB\nMemAvailable: {kilobytes} kB\n")
+    assert [finding.state for finding in doctor.memory()] == [state]
 
 
 @pytest.mark.parametrize(

@@ -59,7 +59,8 @@ def test_the_record_of_plugins_keeps_its_format(tmp_path, caplog):
     assert "left out" in caplog.text
 
 
-def test_a_host_status_gives_the_hottest_zone_that_answers(tmp_path):
+def test_a_host_status_gives_the_hottest_zone_that_answers(tmp_path, monkeypatch):
+    monkeypatch.setattr("shoal.backends.host.resources.MEMINFO", tmp_path / "proc/meminfo")
     (tmp_path / "proc").mkdir()
     (tmp_path / "proc/meminfo").write_text("MemFree:  1 kB\nMemAvailable:   2048 kB\n")
     assert read_host_status("1.0", tmp_path).celsius is None

@@ -40,3 +40,33 @@ def test_threads_honour_the_tightest_limit(groups, membership, files, threads):
 def test_memory_honours_a_parent_group(groups):
     groups("0::/a/b", {"a/b/memory.max": "max", "a/memory.max": "2000000"})
     assert resources.machine_memory() == 2_000_000
+
+
+@pytest.mark.parametrize(
+    ("membership", "files"),
+    [
+        (
+            "0::/a/b",
+            {
+                "a/b/memory.max": "max",
+                "a/b/memory.events": "oom 9\noom_kill 3",
+                "a/memory.max": "9000",
+                "a/memory.current": "8000",
+                "a/memory.stat": "shmem 700\nactive_file 200\ninactive_file 30",
+                "a/memory.events": "oom_kill 5",
+            },
+        ),
+        (
+            "4:memory:/a\n0::/",
+            {
+                "memory/a/memory.limit_in_bytes": "9000",
+                "memory/a/memory.usage_in_bytes": "8000",
+                "memory/a/memory.stat": "active_file 1\ntotal_active_file 230",
+                "memory/a/memory.oom_control": "oom_kill_disable 0\noom_kill 3",
+            },
+        ),
+    ],
+)
+def test_a_group_tells_what_is_left_of_its_limit_and_its_kills(groups, membership, files):
+    groups(membership, files)
+    assert (resources.available_memory(), resources.oom_kills()) == (1230, 3)
