@@ -1,6 +1,7 @@
 """Starts one backend's actor on one board, watches its heartbeats, and restarts it."""
 
 import asyncio
+import itertools
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
@@ -12,9 +13,10 @@ from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from shoal.backends.host.plugins import Plugin
-from shoal.cluster.protocol.state import ActorSpec, Board, Hang, Seat, SeatState
-from shoal.cluster.ray_runtime.errors import actor_id, cause_of
-from shoal.cluster.worker.actor import BackendActor
+from shoal.cluster.protocol.state import ActorSpec, Board, Crash, Hang, Seat, SeatState
+from shoal.cluster.ray_runtime.errors import actor_id, cause_of, is_crash
+from shoal.cluster.ray_runtime.memory import BACKEND_BYTES
+from shoal.cluster.worker.actor import BackendActor, ProcessStatus
 from shoal.cluster.worker.watchdog import HEARTBEAT_SECONDS, Heartbeat
 
 # A backend is disabled after this many failures in a row, with no good batch between them.
@@ -24,6 +26,7 @@ HANG_WEIGHT = 2  # a hang wastes more time than a crash
 RESET_SECONDS = 600.0  # an actor that runs for this long resets the count too
 BUILT_IN_START_SECONDS = 300.0  # also for a process to start, on a board that is overloaded
 DRAIN_SECONDS = 30.0
+MEMORY_WAIT_SECONDS = 30  # for half of what the last actor had; then the least will do
 NOTICE_SECONDS = 0.2  # for drivers to hear of a hang before their calls fail
 CALLS_AT_ONCE = 32
 
@@ -58,7 +61,10 @@ class Supervisor:
         self.seat = Seat(board.name, name, spec.key, plugin=plugin, device=spec.device)
         self._changed = changed
         self._failures = 0
-        self._pid: int | None = None
+        self._actor: Any = None
+        self._status: ProcessStatus | None = (
+            None  # as it started, but with the latest count of kills
+        )
         self._task = asyncio.create_task(self._supervise())
 
     def drain(self) -> "asyncio.Task[None]":
@@ -79,39 +85,82 @@ class Supervisor:
     async def _supervise(self) -> None:
         if self.seat.device_type == "gpu" and not (self.named or self.board.may_have_gpu):
             return self._update(state=SeatState.ABSENT, reason="this board has no GPU")
-        while True:
-            here = NodeAffinitySchedulingStrategy(self.board.node, soft=False)
-            actor = _Actor.options(scheduling_strategy=here).remote()
-            try:
-                if not await self._start(actor):
-                    return None
-                reason = await self._follow(actor)
-            except RayError as error:
-                reason = cause_of(error, self.seat.signal)
-            except _Hung as hang:
-                reason = str(hang)
-                self._failures += HANG_WEIGHT - 1
-                self._update(hang=Hang(actor_id(actor), reason, hang.seconds))
-                await asyncio.sleep(NOTICE_SECONDS)
-            finally:
-                ray.kill(actor)
+        self._launch()
+        try:
+            while reason := await self._run(self._actor):
+                if self.seat.advert is None:
+                    reason += " as it started"
+                limit = MAX_FAILURES if self.seat.advert else MAX_START_FAILURES
+                if self._failures >= limit or self.seat.state is SeatState.DRAINING:
+                    self.is_disabled = True
+                    reason = f"disabled after repeated failures: {reason}"
+                    return self._update(state=SeatState.ABSENT, reason=reason, actor=None)
+                self._update(state=SeatState.RESTARTING, reason=reason, actor=None)
+        finally:
+            ray.kill(self._actor)
+
+    def _launch(self) -> None:
+        """A new actor takes the place of the last."""
+        if self._actor is not None:
+            ray.kill(self._actor)
+        here = NodeAffinitySchedulingStrategy(self.board.node, soft=False)
+        self._actor = _Actor.options(scheduling_strategy=here).remote()
+
+    async def _run(self, actor: Any) -> str | None:
+        """Returns why it failed, with the next one launched, or None if it cannot run here."""
+        try:
+            if not await self._start(actor):
+                return None
+            reason = await self._follow(actor)
+        except RayError as error:
+            if is_crash(error):
+                return await self._crashed(actor)
+            reason = cause_of(error)
+        except _Hung as hang:
+            reason = str(hang)
+            self._failures += HANG_WEIGHT - 1
+            self._update(hang=Hang(actor_id(actor), reason, hang.seconds))
+            await asyncio.sleep(NOTICE_SECONDS)
+        self._failures += 1
+        self._launch()
+        return reason
+
+    async def _crashed(self, actor: Any) -> str:
+        """Only the board knows the cause, so the next actor there is asked."""
+        crash = Crash(actor_id(actor))
+        if self.seat.state is SeatState.READY:
+            self._update(state=SeatState.RESTARTING, reason=crash.reason, actor=None)
+        self._launch()
+        if self._status:
+            with suppress(RayError, _Hung):
+                asking = self._actor.crash_of.remote(crash.actor, self._status)
+                crash = await _answer(asking, BUILT_IN_START_SECONDS)
+        self.seat = replace(self.seat, crash=crash)
+        # A backend that has run before is not broken for lack of memory.
+        if not (crash.is_out_of_memory and self.seat.advert):
             self._failures += 1
-            if self.seat.advert is None:
-                reason += " as it started"
-            limit = MAX_FAILURES if self.seat.advert else MAX_START_FAILURES
-            if self._failures >= limit or self.seat.state is SeatState.DRAINING:
-                self.is_disabled = True
-                return self._update(
-                    state=SeatState.ABSENT,
-                    reason=f"disabled after repeated failures: {reason}",
-                    actor=None,
-                )
-            self._update(state=SeatState.RESTARTING, reason=reason, actor=None)
+        return crash.reason
+
+    async def _wait_for_memory(self, actor: Any) -> None:
+        """After a kill for memory. If another program has it, good work would be killed again."""
+        crash, before = self.seat.crash, self._status
+        for waited in itertools.count():
+            self._status = now = await _answer(actor.status.remote(), BUILT_IN_START_SECONDS)
+            if not (before and crash and crash.is_out_of_memory):
+                return
+            is_expected = waited < MEMORY_WAIT_SECONDS  # drivers wait for a seat that restarts
+            wanted = max(before.available_memory // 2 if is_expected else 0, BACKEND_BYTES)
+            if now.available_memory >= wanted:
+                return
+            state = SeatState.RESTARTING if is_expected else SeatState.ABSENT
+            reason = f"out of memory: it waits for {wanted / 1e6:,.0f} MB to be available"
+            if (state, reason) != (self.seat.state, self.seat.reason):
+                self._update(state=state, reason=reason)
+            await asyncio.sleep(1)
 
     async def _start(self, actor: Any) -> bool:
         """Returns whether the backend can run here."""
-        self._pid, signal = await _answer(actor.identify.remote(self._pid), BUILT_IN_START_SECONDS)
-        self.seat = replace(self.seat, signal=signal)
+        await self._wait_for_memory(actor)
         seconds = self.spec.settings.start_timeout if self.seat.plugin else BUILT_IN_START_SECONDS
         starting = actor.start.remote(self.spec, self.board.name, self.named)
         started = await _answer(starting, seconds)
@@ -139,6 +188,8 @@ class Supervisor:
                 heartbeat = await _answer(ask.remote(), heartbeat.timeout, 2 * HEARTBEAT_SECONDS)
             except _Hung:
                 heartbeat = heartbeat._replace(has_worked=False, has_hung=True)
+            if self._status and not heartbeat.has_hung:
+                self._status = self._status._replace(oom_kills=heartbeat.oom_kills)
             if heartbeat.has_worked or monotonic() - started_at > RESET_SECONDS:
                 self._failures = 0
             if heartbeat.has_hung:

@@ -2,10 +2,12 @@
 
 import logging
 import math
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 from shoal.backends.host.device import Refusals
@@ -14,7 +16,7 @@ from shoal.backends.host.registry import BUILT_IN, SHIPPED
 from shoal.cluster.driver.actor_pool import ActorPool
 from shoal.cluster.driver.code_sharing import CodeSharing
 from shoal.cluster.driver.model_loader import ModelLoader, release
-from shoal.cluster.protocol.state import Seat, SeatState
+from shoal.cluster.protocol.state import Crash, Seat, SeatState
 from shoal.cluster.ray_runtime.errors import cause_of, failed_actor, is_crash, is_object_lost
 from shoal.graph.errors import BackendError, ClusterError, PlacementError, ShoalError
 from shoal.scheduler.dispatch.dispatcher import Dispatcher
@@ -28,6 +30,7 @@ from shoal.scheduler.stats import StatsCollector, Trip
 log = logging.getLogger(__name__)
 
 PLUGIN_WAIT_SECONDS = 5.0  # that `prepare` gives a plug-in to compile, once another lane is ready
+MEMORY_RETRY_SECONDS = 5.0  # doubles with each kill, which costs the actor's other networks too
 STARTED = SeatState.STARTING, SeatState.RESTARTING, SeatState.READY
 
 
@@ -83,6 +86,8 @@ class Deployment:
         self._asking: set[str] = set()
         self._crashed: set[str] = set()  # as they loaded this network
         self._troubles: dict[str, str] = {}  # by board that it does not use
+        self._memory_kills = defaultdict[str, set[Crash]](set)  # by actor, since its last load
+        self._short_of_memory: dict[str, str] = {}  # the reason, by actor that it does not use now
         self._specs: dict[str, str] = {}
         self._wanted: dict[str, bool] = {}
         self._with_last_resort = self._has_planned = self._is_dirty = False
@@ -257,7 +262,7 @@ class Deployment:
         boards.intersection_update(boards if options.boards is None else options.boards)
         if view.includes(options.shipped(with_last_resort=False)):
             uncovered = boards - awaited - self.reconciler.covered_boards()
-            self._with_last_resort |= bool(uncovered or (self.reconciler.error and not awaited))
+            self._with_last_resort |= bool(uncovered or (self.reconciler.is_stuck and not awaited))
         wanted = options.shipped(self._with_last_resort)
         if wanted != self._wanted:
             self._wanted = wanted
@@ -267,6 +272,7 @@ class Deployment:
     def _seats_in(self, *states: SeatState) -> list[Seat]:
         allows = self._options.allows
         seats = [s for s in self._actors.view.seats if allows(s) and s.board not in self._troubles]
+        seats = [seat for seat in seats if seat.name not in self._short_of_memory]
         return [seat for state in states for seat in seats if seat.state is state]
 
     def _placement_error(self) -> ShoalError | None:
@@ -274,7 +280,10 @@ class Deployment:
             return None
         gone = self._seats_in(SeatState.ABSENT, SeatState.RESTARTING)
         causes = [*((seat.backend, seat.reason) for seat in gone), *self._troubles.items()]
+        causes += self._short_of_memory.items()
         reasons = "; ".join(dict.fromkeys(f"{name}: {cause}" for name, cause in causes))
+        if not self.seats and self._short_of_memory:
+            return PlacementError(f"no board has the memory for it ({reasons})")
         if not self.seats:
             names = ", ".join(self._options.backends or ["any backend"])
             return BackendError(f"no board has {names}" + (f" ({reasons})" if reasons else ""))
@@ -307,6 +316,7 @@ class Deployment:
 
         def loaded(answer: Future[Any]) -> None:
             if self._succeeded(seat, stage, answer, asked):
+                self._memory_kills.pop(seat.name, None)
                 self.reconciler.loaded(stage, answer.result())
 
         answer: Future[Any] = self.loader.load(seat, stage).future()
@@ -328,6 +338,26 @@ class Deployment:
         hang = self._actors.hang_of(seat)
         if hang and self._actors.loop.now() - asked >= hang.seconds:
             self.reconciler.refuse(stage, hang.reason)
-        elif not is_transient or (is_crash(error) and self.reconciler.died(stage)):
-            self.reconciler.refuse(stage, cause_of(error, seat.signal))
+        elif is_crash(error):
+            self._actors.explain(seat, self._closing_on_error()(partial(self._load_crashed, stage)))
+        elif not is_transient:
+            self.reconciler.refuse(stage, cause_of(error))
         return False
+
+    def _load_crashed(self, stage: Stage, crash: Crash) -> None:
+        """A lack of memory is no refusal: from the second kill, the actor is left for a while."""
+        if not crash.is_out_of_memory:
+            if self.reconciler.died(stage):
+                self.reconciler.refuse(stage, crash.reason)
+            return
+        self._memory_kills[stage.actor].add(crash)
+        if (kills := len(self._memory_kills[stage.actor])) > 1:
+            log.warning("%s cannot load a network for now: %s", stage.actor, crash.reason)
+            self._short_of_memory[stage.actor] = crash.reason
+            self._actors.loop.later(
+                MEMORY_RETRY_SECONDS * 2**kills, partial(self._retry, stage.actor)
+            )
+
+    def _retry(self, actor: str) -> None:
+        self._short_of_memory.pop(actor, None)
+        self.view_changed()

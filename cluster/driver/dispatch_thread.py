@@ -7,6 +7,7 @@ import logging
 import math
 from collections.abc import Sequence
 from concurrent.futures import Future
+from functools import partial
 from time import thread_time
 from typing import Any, cast
 
@@ -17,6 +18,7 @@ from shoal.cluster.driver.controller_client import ControllerClient
 from shoal.cluster.driver.deployment import Deployment
 from shoal.cluster.driver.event_loop import EventLoop
 from shoal.cluster.driver.item_stream import ItemStream
+from shoal.cluster.protocol.state import Crash
 from shoal.cluster.ray_runtime.errors import (
     actor_id,
     cause_of,
@@ -35,6 +37,7 @@ from shoal.scheduler.dispatch.dispatcher import (
     Send,
 )
 from shoal.scheduler.dispatch.state import Batch, WorkItem
+from shoal.scheduler.plan import Stage
 
 log = logging.getLogger(__name__)
 
@@ -52,6 +55,7 @@ class DispatchThread:
         self.actors = ActorPool(controller, loop, self._view_changed)
         self._deployments: list[Deployment] = []
         self._calls: dict[Batch, BatchCall] = {}
+        self._crashed: set[Batch] = set()  # lost, once the cause is known
         self._error: ClusterError | None = None  # why it takes no more networks
         loop.start(self._step, self._recover)
 
@@ -125,7 +129,7 @@ class DispatchThread:
             elif is_store_full(error):
                 self._set_aside(batch, -1, cause_of(error), FULL_STORE_SECONDS)
             else:
-                self._lose(batch, self._crash_reason(batch, error))
+                self._failed(batch, error)
         except Exception as error:
             self._abort(batch, error)
 
@@ -158,22 +162,38 @@ class DispatchThread:
                 self.dispatcher.fail(batch.queue, item, failure)
         self._lose(batch)
 
-    def _crash_reason(self, batch: Batch, error: BaseException) -> str | None:
-        """Suspends the actor that failed. Returns how it did, if an item may be the cause."""
+    def _failed(self, batch: Batch, error: BaseException) -> None:
+        """Suspends the actor that failed, and loses the batch."""
         call, failed = self._calls[batch], failed_actor(error)
         if not failed:
-            return None if is_object_lost(error) else cause_of(error)
+            return self._lose(batch, None if is_object_lost(error) else cause_of(error))
         for stage, seat in zip(call.stages, call.seats, strict=True):
-            if failed == actor_id(seat.actor):
-                self.actors.suspend(seat)
-                if not is_crash(error):
-                    return None
-                hang = self.actors.hang_of(seat)
-                cause = hang.reason if hang else cause_of(error, seat.signal)
-                if batch.is_alone and call.stream.deployment.crashed(stage, cause):
-                    return None
-                return f"{seat.backend} {'failed' if hang else 'crashed'} on it: {cause}"
-        return None
+            if failed != actor_id(seat.actor):
+                continue
+            self.actors.suspend(seat)
+            if not is_crash(error):
+                break
+            if not batch.is_alone:  # nothing is blamed yet, so the cause does not matter
+                return self._lose(batch, cause_of(error))
+            if hang := self.actors.hang_of(seat):
+                return self._blame(batch, stage, "failed", hang.reason)
+            self._crashed.add(batch)
+            return self.actors.explain(seat, partial(self._explained, batch, stage))
+        return self._lose(batch)
+
+    def _explained(self, batch: Batch, stage: Stage, crash: Crash) -> None:
+        self._crashed.discard(batch)
+        if batch not in self.dispatcher.in_flight:
+            return
+        if crash.is_out_of_memory:  # another backend would have no more of it
+            self._lose(batch, f"{stage.backend} failed on it: {crash.reason}")
+        else:
+            self._blame(batch, stage, "crashed", crash.reason)
+
+    def _blame(self, batch: Batch, stage: Stage, verb: str, cause: str) -> None:
+        """Holds a lone item's failure against either the backend or the item."""
+        is_backend = self._calls[batch].stream.deployment.crashed(stage, cause)
+        self._lose(batch, None if is_backend else f"{stage.backend} {verb} on it: {cause}")
 
     def _deliver(self, batch: Batch, positions: Sequence[int]) -> None:
         call, items = self._calls.pop(batch), [batch.items[at] for at in positions]
@@ -204,7 +224,7 @@ class DispatchThread:
 
     def _give_up(self, batches: Sequence[Batch]) -> None:
         for batch in batches:
-            if batch in self.dispatcher.in_flight:
+            if batch in self.dispatcher.in_flight and batch not in self._crashed:
                 self._lose(batch)
 
     def _lose(self, batch: Batch, crash: str | None = None) -> None:

@@ -77,6 +77,12 @@ class Hang(NamedTuple):
     seconds: float  # the limit that a call overran
 
 
+class Crash(NamedTuple):
+    actor: str  # Ray's id
+    reason: str = "its process died"
+    is_out_of_memory: bool = False
+
+
 @dataclass(frozen=True)
 class Seat:
     """One backend on one board."""
@@ -92,7 +98,7 @@ class Seat:
     actor: Any = field(default=None, repr=False)  # Ray's handle, which is new after each restart
     device: int = 0
     hang: Hang | None = field(default=None, repr=False)  # the last for which it was restarted
-    signal: str | None = None  # that ended its previous process, if that is known
+    crash: Crash | None = field(default=None, repr=False)  # the last, once its cause is known
 
     @property
     def name(self) -> str:

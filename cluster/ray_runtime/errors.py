@@ -59,13 +59,13 @@ def is_store_full(error: BaseException) -> bool:
     return isinstance(root_of(error), ObjectStoreFullError | OutOfDiskError)
 
 
-def cause_of(error: BaseException, signal: str | None = None) -> str:
+def cause_of(error: BaseException) -> str:
     """One line. Ray's own messages are a paragraph of possible causes."""
     match root := root_of(error):
         case StageLost():
             return root.reason
         case RayActorError() if is_crash(root):
-            return "its process died" + (f" of {signal}" if signal else "")
+            return "its process died"
         case RayActorError():
             return "its board cannot be reached"
         case ObjectStoreFullError() | OutOfDiskError():

@@ -20,9 +20,9 @@ from shoal.backends.host.failures import Failure, FailureKind, describe
 from shoal.backends.host.hook_pool import NO_HOOKS
 from shoal.backends.host.plugins import Plugin
 from shoal.backends.host.registry import PEERS, shipped_class, start
-from shoal.backends.host.resources import usable_cores
+from shoal.backends.host.resources import available_memory, oom_kills, usable_cores
 from shoal.cluster.protocol.payloads import SerializedGraph
-from shoal.cluster.protocol.state import ActorSpec
+from shoal.cluster.protocol.state import ActorSpec, Crash
 from shoal.cluster.ray_runtime import object_store
 from shoal.cluster.ray_runtime.crash_log import fatal_signal, record_crashes
 from shoal.cluster.ray_runtime.errors import StageLost
@@ -45,6 +45,12 @@ class StartResult(NamedTuple):
     device_count: int = 1
 
 
+class ProcessStatus(NamedTuple):
+    pid: int
+    available_memory: int  # on its board
+    oom_kills: int  # there so far
+
+
 class BackendActor:
     def __init__(self) -> None:
         record_crashes()
@@ -55,9 +61,17 @@ class BackendActor:
         self._priorities = DriverPriorities()
         self._watchdog = Watchdog()
 
-    def identify(self, previous: int | None) -> tuple[int, str | None]:
-        """Its process id, and the signal that ended the `previous` process on this board."""
-        return os.getpid(), fatal_signal(previous) if previous else None
+    def status(self) -> ProcessStatus:
+        return ProcessStatus(os.getpid(), available_memory(), oom_kills())
+
+    def crash_of(self, actor: str, last: ProcessStatus) -> Crash:
+        """Why an earlier actor on this board died, given its last status."""
+        if signal := fatal_signal(last.pid):
+            return Crash(actor, f"its process died of {signal}")
+        if oom_kills() > last.oom_kills:
+            had = f"{last.available_memory / 1e6:,.0f} MB was available when it started"
+            return Crash(actor, f"its process was killed, out of memory ({had})", True)
+        return Crash(actor)
 
     def start(self, spec: ActorSpec, board: str, named: bool) -> StartResult:
         be_killed_first()

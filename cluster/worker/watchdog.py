@@ -7,6 +7,8 @@ from contextlib import contextmanager
 from time import monotonic, sleep
 from typing import NamedTuple
 
+from shoal.backends.host.resources import oom_kills
+
 HEARTBEAT_SECONDS = 1.0
 SILENCE_SECONDS = 15.0  # from a built-in backend, whose native code never holds the GIL
 QUIET_SECONDS = 0.3  # with no batch for so long, the drivers know that it is draining
@@ -18,6 +20,7 @@ class Heartbeat(NamedTuple):
     task: str = ""  # the call in progress that has that limit
     has_hung: bool = False
     loss: str = ""  # why the device is gone
+    oom_kills: int = 0  # on its board so far
 
 
 class _Call(NamedTuple):
@@ -50,7 +53,7 @@ class Watchdog:
         timeout = self._limit(task or "run")
         if not hung:  # a run may begin before the next heartbeat
             timeout = max(timeout, self._limit("run"))
-        return Heartbeat(self._has_worked, timeout, task, bool(hung), self.loss)
+        return Heartbeat(self._has_worked, timeout, task, bool(hung), self.loss, oom_kills())
 
     @contextmanager
     def watch(self, task: str) -> Iterator[None]:

@@ -185,6 +185,11 @@ class Reconciler:
         return {advert.board for _, advert, offer in candidates if not any(offer.refusals)}
 
     @property
+    def is_stuck(self) -> bool:
+        """Whether there is no plan, and nothing has changed that the next step could use."""
+        return self.error is not None and not self._is_stale
+
+    @property
     def is_complete(self) -> bool:
         """Whether there is a plan, and all its lanes can take work."""
         return bool(self.plan.lanes) and not self.loading

@@ -120,6 +120,7 @@ class FakeCluster(ExitStack):
         for module in (object_store, actor):
             self.enter_context(mock.patch.object(module, "ray", fake))
         self.enter_context(mock.patch.object(actor, "record_crashes"))  # it needs Ray's log folder
+        self.enter_context(mock.patch.object(actor, "be_killed_first"))
         self.calls, self.handles, self.on_send = [], {}, lambda data: None
         self.view = ClusterView(0, tuple(Board(name, self.node) for name in boards))
         self.loop = ManualLoop()
@@ -134,14 +135,14 @@ class FakeCluster(ExitStack):
     def is_connected(self):
         return True
 
-    def start(self, board, source):
-        """A new actor takes the place of the one that the board had."""
+    def start(self, board, source, crash=None):
+        """A new actor takes the place of the one that the board had, which `crash` may explain."""
         self.handles[board, source] = Handle(self, source, board)
         seats = (
             Seat(board, h.advert.backend, "", SeatState.READY, advert=h.advert, actor=h)
             for (board, _), h in self.handles.items()
         )
-        self._publish(seats=tuple(seats))
+        self._publish(seats=tuple(replace(seat, crash=crash) for seat in seats))
 
     def prepare(self, model, backends):
         dispatch = self.dispatch
