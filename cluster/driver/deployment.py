@@ -261,8 +261,10 @@ class Deployment:
         boards = {board.name for board in view.boards} - self._troubles.keys()
         boards.intersection_update(boards if options.boards is None else options.boards)
         if view.includes(options.shipped(with_last_resort=False)):
-            uncovered = boards - awaited - self.reconciler.covered_boards()
-            self._with_last_resort |= bool(uncovered or (self.reconciler.is_stuck and not awaited))
+            # One more process would not help a board that is out of memory.
+            spared = awaited | {seat.board for seat in view.seats if seat.waits_for_memory}
+            uncovered = boards - spared - self.reconciler.covered_boards()
+            self._with_last_resort |= bool(uncovered or (self.reconciler.is_stuck and not spared))
         wanted = options.shipped(self._with_last_resort)
         if wanted != self._wanted:
             self._wanted = wanted
@@ -351,7 +353,8 @@ class Deployment:
                 self.reconciler.refuse(stage, crash.reason)
             return
         self._memory_kills[stage.actor].add(crash)
-        if (kills := len(self._memory_kills[stage.actor])) > 1:
+        kills = len(self._memory_kills[stage.actor])
+        if kills > 1 and stage.actor not in self._short_of_memory:
             log.warning("%s cannot load a network for now: %s", stage.actor, crash.reason)
             self._short_of_memory[stage.actor] = crash.reason
             self._actors.loop.later(

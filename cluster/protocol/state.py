@@ -68,7 +68,7 @@ class SeatState(StrEnum):
     RESTARTING = "restarting"
     READY = "ready"
     DRAINING = "draining"  # it finishes what it has, and takes no more
-    ABSENT = "absent"  # the board lacks the device, or the backend was disabled
+    ABSENT = "absent"  # the board lacks the device or the memory, or the backend was disabled
 
 
 class Hang(NamedTuple):
@@ -103,6 +103,12 @@ class Seat:
     @property
     def name(self) -> str:
         return f"{self.board}/{self.backend}" + (f"#{self.device}" if self.device else "")
+
+    @property
+    def waits_for_memory(self) -> bool:
+        """Whether it is absent only until its board has memory again."""
+        was_killed = bool(self.advert and self.crash and self.crash.is_out_of_memory)
+        return was_killed and self.state is SeatState.ABSENT
 
     @property
     def device_type(self) -> str | None:

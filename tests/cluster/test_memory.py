@@ -3,13 +3,14 @@
 import os
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 
 import shoal
 from shoal.backends.host import resources
 from shoal.cluster.auth.address import LOOPBACK, Address
-from shoal.cluster.protocol.state import Crash
+from shoal.cluster.protocol.state import Crash, SeatState
 from shoal.cluster.ray_runtime.node import Role, running_node
 
 from support.cluster import assert_same, chain, numbered, plugin
@@ -66,11 +67,18 @@ def test_items_that_exhaust_memory_fail_alone_and_cost_no_backend(cluster, caplo
     assert "a/CpuRef: out of memory" in caplog.text and "cannot run" not in caplog.text
 
 
-def test_a_restart_does_not_start_the_last_resort():
+def test_neither_a_restart_nor_a_wait_for_memory_starts_the_last_resort():
     with FakeCluster(["a"], ["CpuAcc"], lane_timeout=1e9) as cluster:
         net = cluster.prepare(MODEL, ["CpuAcc", "CpuRef"])
         cluster.run_until_idle()
         cluster.dispatch.actors.suspend(cluster.view.seats[0])
+        cluster.run_until_idle()
+        cluster.start("a", "CpuAcc")
+        cluster.run_until_idle()
+        crash = Crash("", "out of memory", True)
+        cluster._publish(
+            seats=(replace(cluster.view.seats[0], state=SeatState.ABSENT, crash=crash),)
+        )
         cluster.run_until_idle()
         cluster.start("a", "CpuAcc")
         cluster.run_until_idle()
