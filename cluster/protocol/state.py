@@ -68,13 +68,19 @@ class SeatState(StrEnum):
     RESTARTING = "restarting"
     READY = "ready"
     DRAINING = "draining"  # it finishes what it has, and takes no more
-    ABSENT = "absent"  # the board lacks the device, or the backend was disabled
+    ABSENT = "absent"  # the board lacks the device or the memory, or the backend was disabled
 
 
 class Hang(NamedTuple):
     actor: str  # Ray's id
     reason: str
     seconds: float  # the limit that a call overran
+
+
+class Crash(NamedTuple):
+    actor: str  # Ray's id
+    reason: str = "its process died"
+    is_out_of_memory: bool = False
 
 
 @dataclass(frozen=True)
@@ -92,11 +98,17 @@ class Seat:
     actor: Any = field(default=None, repr=False)  # Ray's handle, which is new after each restart
     device: int = 0
     hang: Hang | None = field(default=None, repr=False)  # the last for which it was restarted
-    signal: str | None = None  # that ended its previous process, if that is known
+    crash: Crash | None = field(default=None, repr=False)  # the last, once its cause is known
 
     @property
     def name(self) -> str:
         return f"{self.board}/{self.backend}" + (f"#{self.device}" if self.device else "")
+
+    @property
+    def waits_for_memory(self) -> bool:
+        """Whether it is absent only until its board has memory again."""
+        was_killed = bool(self.advert and self.crash and self.crash.is_out_of_memory)
+        return was_killed and self.state is SeatState.ABSENT
 
     @property
     def device_type(self) -> str | None:
