@@ -6,7 +6,7 @@ from shoal.graph.errors import InputError
 from shoal.jobs.options import FormatName
 from shoal.jobs.postprocess.detection.task import Detect
 from shoal.jobs.postprocess.pictures import WithPictures
-from shoal.jobs.postprocess.tasks import Postprocess, Segment, Task
+from shoal.jobs.postprocess.tasks import HookTask, Postprocess, Segment, Task
 from shoal.jobs.preprocess.preprocessor import Preprocessor
 from shoal.jobs.sinks.coco import Coco
 from shoal.jobs.sinks.folders import CROPS, DRAWINGS, LABELS, MASKS, Folder
@@ -40,9 +40,18 @@ class OutputChooser:
         for flag in self.settings():
             if not isinstance(task, (Detect, Segment) if flag == "--draw" else Detect):
                 needed = "boxes or masks" if flag == "--draw" else "boxes"
-                raise InputError(f"{flag} needs {needed}, but the task is {task.name}")
+                raise InputError(f"{flag} needs {needed}, but {self._what_rows_hold()}")
             if inputs.arrays or not self._resizer:
                 raise InputError(f"{flag} needs photos, not arrays or --preprocess")
+
+    def _what_rows_hold(self) -> str:
+        if isinstance(self._task, HookTask):
+            return "--postprocess makes the rows"
+        if isinstance(self._task, Segment):
+            return "the model gives a class for each pixel"
+        if self._paths.suffix == ".npz":
+            return "a .npz file holds tensors"
+        return f"the task is {self._task.name}"
 
     def settings(self) -> dict[str, str]:
         """Rows name their pictures, so a job resumes only with the same folders."""

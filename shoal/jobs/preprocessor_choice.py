@@ -121,9 +121,10 @@ def _choose_normalizer(
             scaled = " for {:.4g} to {:.4g}".format(*ends) if ends else ""
             signed = "; --mean 128 --std 1 gives pixel - 128" if tensor.dtype == np.int8 else ""
             choices = f"the usual choices are {USUAL_CHOICES}{signed if is_unscaled else ''}"
+            wants_decoder = not options.given("decoder", "postprocess") and options.task != "raw"
             raise InputError(
                 f"the model takes {tensor.dtype}{scaled} and does not say how to normalise pixels; "
-                f"{decoder_hint(model) or choices}"
+                f"{(wants_decoder and decoder_hint(model)) or choices}"
             )
         rule = "as they are" if tensor.dtype == np.uint8 else "less 128"
         why = "for {:.3g} to {:.3g}".format(*ends) if ends else "with no scale"

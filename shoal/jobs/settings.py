@@ -23,6 +23,7 @@ PREFIXES = "id prefixes"
 FINGERPRINTS = "fingerprints"
 MODEL = "the model"
 FAMILY = "--decoder"
+CROP_DETAILS = ("--crop-fraction", "cropping photos of the model's size")
 
 
 class Settings:
@@ -85,6 +86,8 @@ class Settings:
             self._compare_hook(flag, before.get(FINGERPRINTS, {}).get(flag), found)
         if MODEL in found:  # the rest follows from it
             found = {MODEL: found[MODEL]}
+        if "--resize" in found:  # and so do the details of a crop
+            found = {name: text for name, text in found.items() if name not in CROP_DETAILS}
         may_keep = found.keys() <= {"INPUT", *hooks}
         if found and not (keep_rows and may_keep):
             keep = "if its good rows still hold, --keep-rows goes on from them; otherwise "
@@ -143,11 +146,8 @@ def _of_preprocessor(preprocessor: Preprocessor) -> dict[str, Any]:
     resizer, normalize, hook = preprocessor.resizer, preprocessor.normalize, preprocessor.hook
     settings: dict[str, Any] = {"--preprocess": hook and hook.description}
     if isinstance(resizer, Fit):
-        settings |= {
-            "--resize": resizer.resize,
-            "--crop-fraction": resizer.crop_fraction,
-            "cropping photos of the model's size": resizer.crop_exact,
-        }
+        settings["--resize"] = resizer.resize
+        settings |= zip(CROP_DETAILS, (resizer.crop_fraction, resizer.crop_exact), strict=True)
     elif resizer:
         settings["--resize"] = str(resizer)
     if normalize:

@@ -8,7 +8,7 @@ from shoal.graph.errors import InputError
 from shoal.graph.ir import Tensor
 from shoal.graph.model import Model
 from shoal.graph.ops import DetectionPostProcess
-from shoal.jobs.families.description import Description, shapes
+from shoal.jobs.families.description import Description, activation, shapes
 from shoal.jobs.families.recognition import decoder_hint
 from shoal.jobs.hooks import Hook
 from shoal.jobs.options import BOX_OPTIONS, JobOptions
@@ -30,6 +30,7 @@ from shoal.wording import Notify
 TOP_K = 5
 MIN_SCORE = 0.5
 LARGE_ROW = 100_000  # numbers
+NO_BOXES_IN_NPZ = "a .npz file holds raw tensors; a .jsonl or .csv file holds boxes"
 JSON_BYTES = {"f": 20, "i": 4, "u": 4, "b": 6}  # for a typical number, by its kind
 
 
@@ -77,13 +78,15 @@ class TaskChooser:
             return HookTask(self.tensors, hook, self.scores)
         name = self._guess(suffix) if options.task == "auto" else options.task
         has_boxes = name in BOX_FIELDS and (name != "segment" or self._described.decoder)
+        if name == "raw" and suffix == ".npz" and self._decoder():
+            options.refuse("min_score", *BOX_OPTIONS, because=NO_BOXES_IN_NPZ)
         if name != "classify":
             options.refuse("top_k", "softmax", because=f"the task is {name}, not classify")
         if name not in BOX_FIELDS:
             options.refuse("min_score", because=f"the task is {name}, not detect")
         if has_boxes:
             return self._detect(name)
-        options.refuse(*BOX_OPTIONS, because="the model gives no boxes")
+        options.refuse(*BOX_OPTIONS, because=f"the task is {name}, which gives no boxes")
         build = {"classify": self._classify, "segment": self._segment, "embed": self._embed}
         return build[name]() if name in build else self._raw(suffix)
 
@@ -123,12 +126,15 @@ class TaskChooser:
         if self.scores is None:
             hint = ": choose one with --output" if len(self.tensors) > 1 else ""
             raise InputError(f"classes need one vector of scores, not {shapes(self.tensors)}{hint}")
-        classes, activation = self._class_count(), self._described.activation
-        activation = "softmax" if self._options.softmax else activation
+        classes, last = self._class_count(), self._described.activation
+        if self._options.softmax:
+            last = "softmax"
+            if not activation(self._model, self.scores, last):
+                self._notify("warning: the model gives probabilities, which --softmax flattens")
         top_k = min(self._options.top_k or TOP_K, classes)
-        after = f", after {activation}" if activation else ""
+        after = f", after {last}" if last else ""
         self._notify(f"task: classify, the best {top_k} of {classes:,}{after}")
-        return Classify(self.scores, self.class_labels(), top_k, activation)
+        return Classify(self.scores, self.class_labels(), top_k, last)
 
     def _class_count(self) -> int:
         assert self.scores is not None
@@ -173,6 +179,8 @@ class TaskChooser:
             raise InputError(f"--task {name} does not apply: the model's task is {own}")
         thresholds = self._thresholds(decoder)
         self._notify(f"task: {name}, {thresholds}")
+        if thresholds.min_score > 1:
+            self._notify("warning: scores run from 0 to 1, so --min-score keeps no box")
         named = decoder.indices if isinstance(decoder, PostProcessDecoder) else None
         labels = self._labels(named, decoder.classes)
         classes = None if options.classes is None else choose_classes(options.classes, labels)

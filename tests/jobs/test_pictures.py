@@ -11,6 +11,9 @@ from PIL import Image
 
 from shoal import InputError
 from shoal.jobs.postprocess.drawing import Drawing, colour
+from shoal.jobs.postprocess.pictures import WithPictures
+from shoal.jobs.postprocess.tasks import Answer
+from shoal.jobs.preprocess.resize import Photo
 from shoal.jobs.sinks.record import Record
 
 from support.finders import BLUE, BOXES, GREY, RED, finder, save_scenes
@@ -159,6 +162,7 @@ def test_no_id_or_label_shares_a_file_or_leaves_the_folder():
     named = [name for r in rows() for name in (r["drawing"], *(b["crop"] for b in r["boxes"]))]
     assert sorted(named) == pictures("cut", "seen")
     assert len({name.casefold() for name in named}) == 3 * len(names)
+    assert all(row["boxes"][0]["crop"].startswith("cut/0_up/") for row in rows())
 
 
 def test_a_later_job_reads_the_pictures_only_if_told_to():
@@ -210,3 +214,27 @@ def test_a_folder_belongs_to_one_job():
     job(finder(), "b.png", "other.jsonl", draw="seen", overwrite=True)
     assert pictures("seen") == ["seen/b.png.jpg"]
     assert [box["box"] for box in rows("other.jsonl")[0]["boxes"]] == BOXES
+
+
+@pytest.mark.parametrize(
+    ("box", "size"),
+    [
+        ({"box": [0, 0, 70_000, 4]}, (65_500, 4)),
+        (
+            {"angle": 0, "polygon": [[0, -2000], [4000, -2000], [4000, 2000], [0, 2000]]},
+            (1058,) * 2,
+        ),
+    ],
+)
+def test_a_crop_of_a_very_wide_photo_is_reduced(box, size):
+    task = WithPictures(lambda *_: Answer({"boxes": [box]}), False, True, 10**6)
+    (crop,) = task({}, Photo(None, None, encoded(Image.new("RGB", (70_000, 4))))).files
+    assert Image.open(io.BytesIO(crop.data)).size == size
+
+
+def test_a_table_with_a_long_polygon_resumes(monkeypatch):
+    outline = np.random.default_rng(0).random((20_000, 2))
+    monkeypatch.setattr("shoal.jobs.postprocess.detection.task.mask_polygon", lambda *_: outline)
+    save_scenes("a.png")
+    assert [job(finder("segment"), "a.png", "out.csv", crops="cut").ran for _ in "12"] == [1, 0]
+    assert Path("out.csv").stat().st_size > 500_000

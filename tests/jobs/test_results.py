@@ -169,3 +169,11 @@ def test_results_that_cannot_be_made_are_refused(results, flags, message, tmp_pa
     with pytest.raises(InputError, match=message):
         job(echo((1, 2)), "x.npz", results, **flags)
     assert [path.name for path in tmp_path.iterdir()] == ["x.npz"]
+
+
+def test_a_second_softmax_gets_a_warning():
+    save_digits("in/a.png")
+    np.save("x.npy", np.ones((1, 2)))
+    warning = "warning: the model gives probabilities, which --softmax flattens"
+    assert warning in digit_job("in", softmax=True).notices
+    assert warning not in job(echo((1, 2), np.float64), "x.npy", "x.jsonl", softmax=True).notices

@@ -232,7 +232,8 @@ def test_the_files_thresholds_come_before_the_defaults():
 def test_the_job_says_what_it_will_do(capsys):
     opening = said(capsys, save_onnx(columns(scored()))).err
     assert "letterbox to 96x64" in opening
-    assert "up to 300 boxes that score at least 0.25 and have an IoU of at most 0.7" in opening
+    assert "boxes that score at least 0.25 and have an IoU of at most 0.7" in opening
+    assert "at most 300 a photo" in opening
     assert "labels: 3, from its Ultralytics metadata" in opening
 
 
@@ -389,3 +390,31 @@ def test_trained_yolox_finds_the_cat():
     best = rows()[0]["boxes"][0]
     assert best["label"] == "cat"
     np.testing.assert_allclose(best["box"], [46.7, 36.8, 364.1, 336.0], atol=25)
+
+
+@pytest.mark.parametrize(
+    ("results", "options", "cause"),
+    [
+        ("out.npz", {"min_score": 0.5}, "a .jsonl or .csv file holds boxes"),
+        ("out.npz", {"classes": "cat"}, "a .jsonl or .csv file holds boxes"),
+        ("out.npz", {"draw": "seen"}, "a .npz file holds tensors"),
+        ("out.jsonl", {"task": "raw", "classes": "cat"}, "the task is raw"),
+        ("out.jsonl", {"draw": "seen", "postprocess": len}, "--postprocess makes the rows"),
+        ("out.jsonl", {"decoder": "none"}, "the usual choices are --mean"),
+    ],
+)
+def test_a_refusal_names_the_choice_that_rules_boxes_out(results, options, cause):
+    with pytest.raises(InputError, match=cause):
+        job(save_onnx(columns(scored())), "in", results, **options)
+
+
+def test_a_score_in_percent_gets_a_warning():
+    notices = job(save_onnx(columns(scored())), "in", min_score=25).notices
+    assert "warning: scores run from 0 to 1, so --min-score keeps no box" in notices
+
+
+def test_another_resize_is_the_only_difference_named():
+    model = save_onnx(columns(scored()))
+    job(model, "in")
+    with pytest.raises(InputError, match="now stretch; use --overwrite"):
+        job(model, "in", resize="stretch")

@@ -8,13 +8,14 @@ from typing import Any
 
 from PIL import Image
 
-from shoal.jobs.postprocess.drawing import Drawing
+from shoal.jobs.postprocess.drawing import JPEG_SIDE, Drawing
 from shoal.jobs.postprocess.tasks import Answer, Outputs, SideFile, Task
 from shoal.jobs.preprocess.decoding.photo import Size, decode
 from shoal.jobs.preprocess.resize import Photo
 
 COMMENT = b"Made by Shoal"  # in each JPEG, so that starting over removes no other
 QUALITY = 90
+MOST_AREA = 4  # of a crop, in areas of its photo
 
 
 @dataclass(frozen=True)
@@ -54,14 +55,22 @@ def _crop(photo: Image.Image, box: Mapping[str, Any], scale: float) -> Image.Ima
     """A rotated box is turned upright."""
     if "angle" in box:
         first, right, last, below = ((x * scale, y * scale) for x, y in box["polygon"])
-        width, height = (max(1, round(math.dist(first, corner))) for corner in (right, below))
+        size = _bounded(math.dist(first, right), math.dist(first, below), photo)
         corners = (*first, *below, *last, *right)
-        return photo.transform(
-            (width, height), Image.Transform.QUAD, corners, Image.Resampling.BILINEAR
-        )
+        return photo.transform(size, Image.Transform.QUAD, corners, Image.Resampling.BILINEAR)
     left, top, right, bottom = (round(value * scale) for value in box["box"])
     left, top = min(left, photo.width - 1), min(top, photo.height - 1)
-    return photo.crop((left, top, max(right, left + 1), max(bottom, top + 1)))
+    crop = photo.crop((left, top, max(right, left + 1), max(bottom, top + 1)))
+    size = _bounded(*crop.size, photo)
+    return crop if size == crop.size else crop.resize(size)
+
+
+def _bounded(width: float, height: float, photo: Image.Image) -> Size:
+    """A JPEG's sides have a limit, and a rotated box may lie mostly beyond a narrow photo."""
+    width, height = max(1, width), max(1, height)
+    room = MOST_AREA * photo.width * photo.height / (width * height)
+    scale = min(1, JPEG_SIDE / max(width, height), math.sqrt(room))
+    return max(1, round(width * scale)), max(1, round(height * scale))
 
 
 def _jpeg(image: Image.Image) -> bytes:

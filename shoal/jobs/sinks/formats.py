@@ -109,6 +109,7 @@ class Csv(TextFormat):
         return (b"\r\n" + row).replace(before, after, lines)[2:]
 
     def decode(self, row: bytes) -> dict[str, Any]:
+        csv.field_size_limit(max(csv.field_size_limit(), len(row)))  # a polygon may be that long
         cells = (
             map(_unguarded, line) for line in csv.reader(io.StringIO(row.decode(), newline=""))
         )

@@ -70,8 +70,8 @@ class SideFiles:
                 fields = {field: self._place(id, folder, folder.kind.name(id), data), **fields}
             else:
                 box = fields["boxes"][at]
-                name = f"{_class_folder(box)}/{folder.kind.name(f'{id}.{at + 1}')}"
-                box[field] = self._place(id, folder, name, data)
+                name = folder.kind.name(f"{id}.{at + 1}")
+                box[field] = self._place(id, folder, name, data, f"{_class_folder(box)}/")
         return fields
 
     def sync(self, ids: Iterable[Id]) -> None:
@@ -91,19 +91,27 @@ class SideFiles:
     def _path(self, name: str) -> Path:
         return Path(os.path.normpath(self._root / name))
 
-    def _place(self, id: Id, folder: Folder, wanted: str, data: bytes) -> str:
-        """Writes the file as `wanted`, or under a hash of that where the name cannot be had."""
-        name = f"{folder.name}/{_inside(wanted)}"
+    def _place(self, id: Id, folder: Folder, wanted: str, data: bytes, group: str = "") -> str:
+        """Writes the file as `wanted`, or under a hash of that where the name cannot be had.
+
+        A hash stays in `group`, a crop's class folder, unless that cannot be had either.
+        """
+        name = f"{folder.name}/{_inside(group + wanted)}"
         with writing(self._path(name)):
             if not self._try_name(id, folder, name, data):
                 if not folder.kind.may_hash:
                     raise ValueError(f"the name {name} is taken, or the disk forbids it")
-                names = (f"{folder.name}/{n}{folder.kind.suffix}" for n in _digests(id, wanted))
-                name = next(name for name in names if self._is_free(id, name))
-                self._write(name, data)
+                name = self._hashed(id, folder, group, wanted)
+                if not self._try_name(id, folder, name, data):
+                    name = self._hashed(id, folder, "", wanted)
+                    self._write(name, data)
         self._names.setdefault(id, {})[name] = folder
         self._owners[_folded(name)] = id
         return name
+
+    def _hashed(self, id: Id, folder: Folder, group: str, wanted: str) -> str:
+        names = (f"{folder.name}/{group}{n}{folder.kind.suffix}" for n in _digests(id, wanted))
+        return next(name for name in names if self._is_free(id, name))
 
     def _is_free(self, id: Id, name: str) -> bool:
         return self._owners.get(_folded(name), id) == id

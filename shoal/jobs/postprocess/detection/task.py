@@ -33,10 +33,10 @@ class Thresholds(NamedTuple):
     across_classes: bool = False  # whether a box suppresses those of other classes too
 
     def __str__(self) -> str:
-        most = f"up to {self.max_boxes:,} " if self.max_boxes else ""
+        most = f"; at most {self.max_boxes:,} a photo" if self.max_boxes else ""
         rivals = "" if self.across_classes else " of their class"
         overlap = f" and have an IoU of at most {self.iou} with better ones{rivals}"
-        return f"{most}boxes that score at least {self.min_score}{overlap * (self.iou is not None)}"
+        return f"boxes that score at least {self.min_score}{overlap * (self.iou is not None)}{most}"
 
 
 @dataclass(frozen=True)
