@@ -125,3 +125,20 @@ def test_a_data_sets_own_labels_are_never_replaced():
 def test_refusals(results, options, cause):
     with pytest.raises(InputError, match=cause):
         job(finder(), "in", results, **options)
+
+
+def test_corrected_labels_outlast_a_lost_drawing_but_not_starting_over():
+    options = {"format": "yolo", "draw": "seen"}
+    job(finder(), "in", "set", **options)
+    files = [Path("set/labels/a.txt"), Path("set/labels/classes.txt")]
+    made, before = [file.read_text() for file in files], rows("set/boxes.jsonl")
+    corrected = ["3 0.5 0.5 0.1 0.1\n", made[1] + "fox\n"]
+    for file, text in zip(files, corrected, strict=True):
+        file.write_text(text)
+    Path("seen/a.png.jpg").unlink()
+    assert job(finder(), "in", "set", **options).ran == 1
+    assert Path("seen/a.png.jpg").exists()
+    assert [file.read_text() for file in files] == corrected
+    assert rows("set/boxes.jsonl") == before
+    job(finder(), "in", "set", overwrite=True, **options)
+    assert [file.read_text() for file in files] == made

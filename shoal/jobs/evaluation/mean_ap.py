@@ -80,8 +80,9 @@ class BoxTruth:
         used = {self._names[box.category] for box in self._truth.boxes}
         labels = set(self._labels.values())
         if not used & labels:
+            whose = "the model's classes" if task.classes is None else "the --classes"
             raise InputError(
-                f"{self._path} has no box of the model's classes ({listing(sorted(labels))}): "
+                f"{self._path} has no box of {whose} ({listing(sorted(labels))}): "
                 f"it has {listing(sorted(used)) or 'none'}"
             )
         if (others := sorted(used - labels)) and task.classes is None:

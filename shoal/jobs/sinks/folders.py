@@ -29,6 +29,7 @@ class Kind(NamedTuple):
     is_whole: Callable[[Path], bool]
     is_ours: Callable[[Path], bool]
     may_hash: bool = True  # False where readers find the file by its name alone
+    may_be_corrected: bool = False  # by hand, so it lasts as long as its row
 
 
 class Folder:
@@ -66,7 +67,9 @@ class Folder:
         for name, data in reversed(self.notes.items()):  # the owner first
             path = self.path / name
             with writing(path):
-                if not (path.is_file() and path.read_bytes() == data):
+                found = path.read_bytes() if path.is_file() else b""
+                is_corrected = name != OWNER_FILE and not data.startswith(found)
+                if found != data and not is_corrected:
                     self.path.mkdir(parents=True, exist_ok=True)
                     path.unlink(missing_ok=True)  # it may be a link to another file
                     path.write_bytes(data)
@@ -86,6 +89,8 @@ class Folder:
                 self.path.rmdir()
 
     def _is_ours(self, path: Path) -> bool:
+        if path.parent == self.path and path.name in self.notes:
+            return path.name != OWNER_FILE
         if path.suffix.lower() != self.kind.suffix or not path.is_file():
             return False
         return not path.stat().st_size or self.kind.is_ours(path)  # a power cut leaves it empty
@@ -138,4 +143,12 @@ MASKS = Kind("mask", ".png", "{}.png".format, _is_whole_png, _is_mask)
 DRAWINGS = Kind("drawing", ".jpg", _jpeg_name, _is_whole_jpeg, _is_our_jpeg)
 CROPS = DRAWINGS._replace(field="crop")
 # Any file counts as whole, so that labels which were corrected by hand stay.
-LABELS = Kind("label_file", ".txt", _label_name, Path.is_file, _is_label_file, may_hash=False)
+LABELS = Kind(
+    "label_file",
+    ".txt",
+    _label_name,
+    Path.is_file,
+    _is_label_file,
+    may_hash=False,
+    may_be_corrected=True,
+)

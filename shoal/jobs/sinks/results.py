@@ -128,7 +128,7 @@ class Results:
             elif failed:
                 again = retry_failed
             else:
-                again = not self._files.are_whole(item.id)
+                again = self._files.need_repair(item.id)
             self._has_good_row[position] = not failed
             if not again:
                 self.states[position] = State.FAILED if failed else State.DONE

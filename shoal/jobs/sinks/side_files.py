@@ -29,6 +29,7 @@ class SideFiles:
         self._root = root
         self._names: dict[Id, dict[str, Folder]] = {}
         self._incomplete: set[Id] = set()  # their rows name a file that is not theirs
+        self._repairs: set[Id] = set()  # they run again only for a file that is lost or torn
         self._owners: dict[str, Id | None] = {  # by folded name
             _folded(f"{folder.name}/{name}"): None for folder in folders for name in folder.notes
         }
@@ -55,24 +56,39 @@ class SideFiles:
         self._names[new] = self._names.pop(old, {})
         self._owners |= dict.fromkeys(map(_folded, self._names[new]), new)
 
-    def are_whole(self, id: Id) -> bool:
-        return id not in self._incomplete and all(
-            folder.kind.is_whole(self._path(name))
-            for name, folder in self._names.get(id, {}).items()
-        )
+    def need_repair(self, id: Id) -> bool:
+        """Whether a row that still holds must run again for its files."""
+        if id in self._incomplete:
+            return True
+        names = self._names.get(id, {}).items()
+        if not all(folder.kind.is_whole(self._path(name)) for name, folder in names):
+            self._repairs.add(id)
+        return id in self._repairs
 
     def write(self, id: Id, fields: dict[str, Any], files: Iterable[SideFile]) -> dict[str, Any]:
         """Replaces the id's files. Returns the fields with the files' names among them."""
-        self.remove(id)
+        kept = self._corrections(id)
+        self.remove(id, but=kept.values())
         for field, data, at in files:
             folder = self._folders[field]
-            if at is None:
+            if field in kept:
+                fields = {field: kept[field], **fields}
+            elif at is None:
                 fields = {field: self._place(id, folder, folder.kind.name(id), data), **fields}
             else:
                 box = fields["boxes"][at]
                 name = folder.kind.name(f"{id}.{at + 1}")
                 box[field] = self._place(id, folder, name, data, f"{_class_folder(box)}/")
         return fields
+
+    def _corrections(self, id: Id) -> dict[str, str]:
+        """By field, the files that a repair leaves, as someone may have corrected them."""
+        names = self._names.get(id, {}) if id in self._repairs else {}
+        return {
+            folder.kind.field: name
+            for name, folder in names.items()
+            if folder.kind.may_be_corrected and self._path(name).is_file()
+        }
 
     def sync(self, ids: Iterable[Id]) -> None:
         paths = [self._path(name) for id in ids for name in self._names.get(id, ())]
@@ -83,8 +99,10 @@ class SideFiles:
             with writing(path):
                 sync(path)
 
-    def remove(self, id: Id) -> None:
-        for name in self._names.pop(id, ()):
+    def remove(self, id: Id, but: Iterable[str] = ()) -> None:
+        names = self._names.get(id, {})
+        for name in names.keys() - but:
+            del names[name]
             with writing(self._path(name)):
                 self._path(name).unlink(missing_ok=True)
 
