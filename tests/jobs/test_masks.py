@@ -8,7 +8,6 @@ import pytest
 from PIL import Image
 
 from shoal import InputError
-from shoal.jobs.sinks.record import Record
 
 from support.jobs import echo, encoded, job, rows, write
 
@@ -67,20 +66,10 @@ def test_a_damaged_mask_is_made_again(results):
         assert (segment("in", results).ran, mask.read_bytes()) == (1, whole)
 
 
-def test_a_mask_and_its_folders_are_synced_before_its_row_is_recorded(monkeypatch):
+def test_a_mask_and_its_folders_are_synced_before_its_row_is_recorded(synced_before_rows):
     save_photos("in/day/a.png")
-    synced, fsync, add = set(), os.fsync, Record.add
-    recorded = []
-
-    def spy(record, entries):
-        entries = list(entries)
-        recorded.extend(set(synced) for _ in entries)
-        add(record, entries)
-
-    monkeypatch.setattr(os, "fsync", lambda file: synced.add(os.fstat(file).st_ino) or fsync(file))
-    monkeypatch.setattr(Record, "add", spy)
     segment("in")
-    (before,) = recorded
+    (before,) = synced_before_rows
     assert {path.stat().st_ino for path in (MASKS, *MASKS.rglob("*"))} <= before
 
 

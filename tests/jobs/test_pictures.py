@@ -2,7 +2,6 @@
 
 import csv
 import io
-import os
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +13,6 @@ from shoal.jobs.postprocess.drawing import Drawing, colour
 from shoal.jobs.postprocess.pictures import WithPictures
 from shoal.jobs.postprocess.tasks import Answer
 from shoal.jobs.preprocess.resize import Photo
-from shoal.jobs.sinks.record import Record
 
 from support.finders import BLUE, BOXES, GREY, RED, finder, save_scenes
 from support.jobs import command, digit_job, echo, encoded, ids, job, rows, save_digits, write
@@ -123,19 +121,10 @@ def test_a_table_names_the_drawing_of_a_photo_without_boxes():
     assert (line["drawing"], line["crop"], line["photo_width"]) == ("seen/a.png.jpg", "", "1280")
 
 
-def test_pictures_are_synced_before_their_row_is_recorded(monkeypatch):
+def test_pictures_are_synced_before_their_row_is_recorded(synced_before_rows):
     save_scenes("in/day/a.png")
-    synced, recorded, fsync, add = set(), [], os.fsync, Record.add
-
-    def spy(record, entries):
-        entries = list(entries)
-        recorded.extend(set(synced) for _ in entries)
-        add(record, entries)
-
-    monkeypatch.setattr(os, "fsync", lambda file: synced.add(os.fstat(file).st_ino) or fsync(file))
-    monkeypatch.setattr(Record, "add", spy)
     job(finder(), "in", "rows/out.jsonl", draw="out/seen", crops="out/cut")
-    assert {path.stat().st_ino for path in Path("out").rglob("*")} <= recorded[0]
+    assert {path.stat().st_ino for path in Path("out").rglob("*")} <= synced_before_rows[0]
     assert rows("rows/out.jsonl")[0]["drawing"] == "../out/seen/day/a.png.jpg"
     assert job(finder(), "in", "rows/out.jsonl", draw="out/seen", crops="out/cut").ran == 0
 

@@ -17,13 +17,13 @@ _LN2_HIGH = 0.693359375  # so few bits that its product with an exponent is exac
 
 
 @cache
-def _fit(function: Callable[[float], float], low: float, high: float, degree: int) -> list[float]:
+def fit(function: Callable[[float], float], low: float, high: float, degree: int) -> list[float]:
     """The coefficients, constant first, of a polynomial that is near the function on a range."""
     series = Chebyshev.interpolate(np.vectorize(function), degree, domain=[low, high])
     return [float(c) for c in series.convert(kind=Polynomial).coef]
 
 
-def _horner(x: Value, coefficients: Sequence[float]) -> Value:
+def horner(x: Value, coefficients: Sequence[float]) -> Value:
     result = x.like(coefficients[-1])
     for coefficient in reversed(coefficients[:-1]):
         result = result.fma(x, coefficient)
@@ -45,7 +45,7 @@ def _reduced(x: Value) -> tuple[Value, Value, Value]:
     biased = x.fma(math.log2(math.e), ROUNDER + 127)
     power = biased - (ROUNDER + 127)
     rest = power.fma(_LN2_HIGH - math.log(2), power.fma(-_LN2_HIGH, x))
-    slope = _horner(rest, _fit(_expm1_over_x, -0.35, 0.35, 4))
+    slope = horner(rest, fit(_expm1_over_x, -0.35, 0.35, 4))
     return biased.bits_as(I32), rest, slope
 
 
@@ -82,7 +82,7 @@ def _one_plus_exp_of_halves(x: Value) -> Value:
     biased = x.fma(math.log2(math.e), rounder)
     rest = (biased - rounder).fma(-math.log(2), x)
     scale = (biased.bits_as(I16) << 10).bits_as(F16)
-    return scale.fma(rest.fma(_horner(rest, _fit(_expm1_over_x, -0.35, 0.35, 2)), 1), 1)
+    return scale.fma(rest.fma(horner(rest, fit(_expm1_over_x, -0.35, 0.35, 2)), 1), 1)
 
 
 def tanh(x: Value) -> Value:
@@ -96,7 +96,7 @@ def _log_erfc_over_x(x: float) -> float:
 
 def erf(x: Value) -> Value:
     size = abs(x).at_most(4)
-    return expm1(size * _horner(size, _fit(_log_erfc_over_x, 0, 4, 10))).intrinsic("copysign", x)
+    return expm1(size * horner(size, fit(_log_erfc_over_x, 0, 4, 10))).intrinsic("copysign", x)
 
 
 def log(x: Value) -> Value:
@@ -105,7 +105,7 @@ def log(x: Value) -> Value:
     power = (bits - int(np.float32(math.sqrt(0.5)).view(np.int32))) >> 23
     fraction = (bits - (power << 23)).bits_as(F32)  # between sqrt(1/2) and sqrt(2)
     ratio = (fraction - 1) / (fraction + 1)
-    series = ratio * _horner(ratio * ratio, [2 / n for n in (1, 3, 5, 7, 9)])
+    series = ratio * horner(ratio * ratio, [2 / n for n in (1, 3, 5, 7, 9)])
     result = is_tiny.select(power - 23, power).to(F32).fma(math.log(2), series)
     at_edge = (x > 0).select(x, x.equals(0).select(x.like(-math.inf), math.nan))
     return ((x > 0) & (x < math.inf)).select(result, at_edge)

@@ -14,7 +14,7 @@ from shoal.jobs.evaluation.names import ItemIndex
 from shoal.jobs.postprocess.detection.task import Detect
 from shoal.jobs.sinks.document import corner_and_size
 from shoal.jobs.sources.inputs import Inputs
-from shoal.jobs.text import normalized
+from shoal.jobs.text import plain
 from shoal.wording import Notify, count, listing
 
 USUAL_MIN_SCORE = 0.001
@@ -45,9 +45,9 @@ class BoxTruth:
         self._path, self._notify = path, notify
         self._truth = Annotations(path)
         self._images = self._match_images(inputs)
-        self._names = {key: _plain(entry["name"]) for key, entry in self._truth.categories.items()}
+        self._names = {key: plain(entry["name"]) for key, entry in self._truth.categories.items()}
         self._labels = {
-            index: _plain(label)
+            index: plain(label)
             for index, label in enumerate(task.labels)
             if label and (task.classes is None or index in task.classes)
         }
@@ -146,7 +146,3 @@ class BoxTruth:
         data.dataset = {"images": images, "categories": categories, "annotations": annotations}
         data.createIndex()
         return data
-
-
-def _plain(name: str) -> str:
-    return " ".join(normalized(name).replace("_", " ").casefold().split())

@@ -54,7 +54,7 @@ def describe(model: Model) -> Description:
     if task is None:
         return described
     if task == "embed":
-        return replace(described, embedding=_embedding(model, folder, described))
+        return replace(described, embedding=_embedding(model, folder, config, described))
     labels = config.labels("id2label")
     if task == "detect":
         return replace(described, labels=labels, decoder=detr.decoder(model, config, labels))
@@ -76,7 +76,7 @@ def _with_activation(
     )
 
 
-def _embedding(model: Model, folder: Folder, described: Description) -> Embed:
+def _embedding(model: Model, folder: Folder, config: Config, described: Description) -> Embed:
     by_name = {tensor.name: tensor for tensor in model.outputs}
     for name in (*VECTORS, *(["pooler_output"] if described.photo else [])):
         if name in by_name:
@@ -87,7 +87,7 @@ def _embedding(model: Model, folder: Folder, described: Description) -> Embed:
     if described.text:
         return Embed(tensor, *text_models.pooling(folder))
     # A convolutional network has no class token, and neither has Swin or SigLIP.
-    kind = folder.config(CONFIG).text("model_type")
+    kind = config.text("model_type")
     averages = tensor.rank == 4 or kind.startswith(("swin", "siglip"))
     return Embed(tensor, ("mean" if averages else "cls",))
 

@@ -44,7 +44,8 @@ COCO_POINTS = (17, 3)
 
 def recognises(model: Model) -> bool:
     if model.format == "tflite":
-        return b"stride" in _zipped(model) or b"Ultralytics" in _zipped(model)
+        text = _zipped(model)
+        return b"stride" in text or b"Ultralytics" in text
     found = model.metadata.properties
     return found.get("author") == "Ultralytics" or {"names", "stride"} <= found.keys()
 

@@ -63,6 +63,10 @@ def fit_labels(
     return tuple(names)
 
 
+def label_of(labels: Labels, index: int) -> str | None:
+    return labels[index] if 0 <= index < len(labels) else None
+
+
 def choose_classes(given: str | int | Sequence[str | int], labels: Labels) -> tuple[int, ...]:
     """The classes that --classes names: by label, in any case, or else by number."""
     by_name: dict[str, list[int]] = {}

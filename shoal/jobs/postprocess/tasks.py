@@ -11,7 +11,7 @@ from PIL import Image
 from shoal.graph.errors import InputError
 from shoal.graph.ir import Array, Tensor
 from shoal.jobs.hooks import Hook
-from shoal.jobs.postprocess.labels import Labels
+from shoal.jobs.postprocess.labels import Labels, label_of
 from shoal.jobs.preprocess.resize import Frame, Photo
 
 Outputs = Mapping[str, Array]
@@ -113,7 +113,7 @@ class Segment(Task):
             to_mask = (across, 0, -left * across, 0, down, -top * down)
             mask = mask.transform(context.size, Image.Transform.AFFINE, to_mask)
         areas = [
-            {"index": index, "label": self._label(index), "pixels": pixels}
+            {"index": index, "label": label_of(self.labels, index), "pixels": pixels}
             for index, pixels in enumerate(mask.histogram())
             if pixels
         ]
@@ -141,9 +141,6 @@ class Segment(Task):
         planes = (Image.fromarray(plane) for plane in scores[present].astype(np.float32))
         enlarged = [plane.resize(photo.input_size, Image.Resampling.BILINEAR) for plane in planes]
         return np.asarray(present[np.argmax([np.asarray(plane) for plane in enlarged], axis=0)])
-
-    def _label(self, index: int) -> str | None:
-        return self.labels[index] if index < len(self.labels) else None
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from typing import IO, Any
 
 from shoal.jobs.postprocess.labels import Labels
-from shoal.jobs.sinks.formats import JsonLines, Rows, to_json
+from shoal.jobs.sinks.formats import JsonLines, Rows, to_json, utf8
 
 UNUSED_CLASSES = (None, "", "???", "n/a", "N/A")  # how lists of labels fill their gaps
 
@@ -36,7 +36,7 @@ class Document(JsonLines):
     def write(self, file: IO[bytes], rows: Rows) -> None:
         crc = 0
         for text in _pieces(self.members(rows)):
-            data = text.encode(errors="backslashreplace")
+            data = utf8(text)
             crc = zlib.crc32(data, crc)
             file.write(data)
         file.write(self._last_line(crc))

@@ -9,6 +9,7 @@ import numpy as np
 from shoal.jobs.postprocess.labels import Labels
 from shoal.jobs.postprocess.tasks import Answer, Outputs, Postprocess, SideFile
 from shoal.jobs.sinks.coco import keypoints
+from shoal.jobs.sinks.formats import utf8
 
 
 @dataclass(frozen=True)
@@ -39,4 +40,4 @@ def label_file(fields: Mapping[str, Any]) -> bytes:
 
 def class_list(labels: Labels) -> bytes:
     names = (" ".join((label or "").split()) or str(index) for index, label in enumerate(labels))
-    return "".join(f"{name}\n" for name in names).encode(errors="backslashreplace")
+    return utf8("".join(f"{name}\n" for name in names))

@@ -10,7 +10,7 @@ from shoal.graph.ir import Array
 from shoal.jobs.postprocess.detection.decoder import Candidates, Decoder
 from shoal.jobs.postprocess.detection.polygons import mask_polygon, rotated_corners
 from shoal.jobs.postprocess.detection.suppression import suppress, suppress_rotated
-from shoal.jobs.postprocess.labels import Labels
+from shoal.jobs.postprocess.labels import Labels, label_of
 from shoal.jobs.postprocess.tasks import Answer, Outputs, Task, without_nan
 from shoal.jobs.preprocess.decoding.photo import Size
 from shoal.jobs.preprocess.resize import Frame, Photo
@@ -57,7 +57,7 @@ class Detect(Task):
         found = self._choose(self.decoder(outputs, size, self.thresholds.min_score), size)
         shapes = self._shapes(found, frame, size) if len(found.scores) else []
         boxes = [
-            {"index": index, "label": self._label(index), "score": score, **shape}
+            {"index": index, "label": label_of(self.labels, index), "score": score, **shape}
             for index, score, shape in zip(
                 found.classes.tolist(), found.scores.tolist(), shapes, strict=True
             )
@@ -124,6 +124,3 @@ class Detect(Task):
             shape if is_visible and None not in shape.values() else None
             for shape, is_visible in zip(shapes, visible, strict=True)
         ]
-
-    def _label(self, index: int) -> str | None:
-        return self.labels[index] if 0 <= index < len(self.labels) else None
