@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from shoal.api.arguments import PathLike, Priority, check_choice, seconds
+from shoal.api.arguments import PathLike, Priority, check_choice, check_hook_timeout, seconds
 from shoal.api.buffers import Buffer, Contents, targets
 from shoal.api.chunks import size_of, take_inputs
 from shoal.api.items import ItemChecker, Outputs, check_map_arguments, conform, delivered
@@ -28,6 +28,9 @@ from shoal.graph.ir import Array, Tensor
 from shoal.graph.model import Model
 from shoal.scheduler.dispatch.state import PRIORITIES, WorkItem
 from shoal.scheduler.plan import Stage
+
+HookedSubmit = Callable[[Any, Priority | None, float | None], Future[Any]]
+"""Takes an item, its priority and its deadline."""
 
 
 class PreparedNetwork(Network):
@@ -85,6 +88,21 @@ class PreparedNetwork(Network):
             dump_arrays(work.dump, "input", values)
         return self._sender.send(work, level, buffers)
 
+    def with_hooks(
+        self, preprocess: Preprocess, postprocess: Postprocess, hook_timeout: float = HOOK_TIMEOUT
+    ) -> HookedSubmit:
+        """A `submit` with the hooks of `map`. They stay on the boards until the network closes."""
+        check_hook_timeout(hook_timeout, "hook_timeout")
+        hooks = self._ship(preprocess, postprocess, hook_timeout)
+
+        def submit(item: Any, priority: Priority | None, deadline: float | None) -> Future[Any]:
+            due = self._dispatch.loop.now() + seconds(deadline, "a deadline")
+            self._check_open()
+            work = RequestItem(*_take_pickle(item), due)
+            return self._sender.send(work, self._level(priority), {}, hooks)
+
+        return submit
+
     def map(
         self,
         items: Iterable[Any],
@@ -100,8 +118,7 @@ class PreparedNetwork(Network):
         self._check_open()
         hooks = None
         if preprocess or postprocess:
-            reference = put_hooks(Hooks(self._check, preprocess, postprocess))
-            hooks = ShippedHooks(self._deployment.loader.new_hooks_key(), reference, hook_timeout)
+            hooks = self._ship(preprocess, postprocess, hook_timeout)
         window = MapWindow(self._deployment)
         options = StreamOptions(
             self._level(priority),
@@ -122,6 +139,12 @@ class PreparedNetwork(Network):
 
     def close(self) -> None:
         self._close()
+
+    def _ship(
+        self, preprocess: Preprocess | None, postprocess: Postprocess | None, timeout: float
+    ) -> ShippedHooks:
+        reference = put_hooks(Hooks(self._check, preprocess, postprocess))
+        return ShippedHooks(self._deployment.loader.new_hooks_key(), reference, timeout)
 
     def _mapped(
         self, window: MapWindow, hooks: ShippedHooks | None, results: Iterator[Any]

@@ -17,6 +17,7 @@ from shoal.backends.host.failures import Failure, FailureKind, describe
 from shoal.cluster.driver.deployment import Deployment
 from shoal.cluster.driver.dispatch_thread import DispatchThread
 from shoal.cluster.driver.item_stream import ItemStream, StreamOptions
+from shoal.cluster.protocol.payloads import ShippedHooks
 from shoal.cluster.ray_runtime.fork import check_not_forked
 from shoal.graph.errors import ClusterError, InputError, ShoalError
 from shoal.scheduler.dispatch.state import WorkItem
@@ -107,8 +108,15 @@ class RequestSender:
         self._callback_thread = callback_thread
         self._streams: dict[StreamOptions, ItemStream] = {}
 
-    def send(self, item: RequestItem, priority: int, into: Mapping[str, Buffer]) -> Request:
-        options = StreamOptions(priority, _receive, buffered=tuple(into))
+    def send(
+        self,
+        item: RequestItem,
+        priority: int,
+        into: Mapping[str, Buffer],
+        hooks: ShippedHooks | None = None,
+    ) -> Request:
+        """With `hooks`, the payload is a pickle."""
+        options = StreamOptions(priority, _receive, hooks, hooks, buffered=tuple(into))
         stream = self._streams.get(options) or self._streams.setdefault(
             options, ItemStream(self._deployment, options)
         )
@@ -127,7 +135,7 @@ class RequestSender:
         if item.ended:
             return
         dispatch = self._dispatch
-        for at, contents in enumerate(item.payload):
+        for at, contents in enumerate(() if stream.options.preprocess else item.payload):
             if not isinstance(contents, Future):
                 continue
             if not contents.done():

@@ -279,3 +279,14 @@ def test_readers_of_a_buffer_share_the_fate_of_its_fill(gate, net):
     with pytest.raises(shoal.InputError, match="the request that fills the buffer failed"):
         reader.result(60)
     gate.let_go()
+
+
+def test_requests_with_hooks_end_one_by_one(runtime):
+    submit = runtime.prepare(chain(), "CpuRef").with_hooks(
+        lambda text: shoal.Prepared(np.full(8, float(text), np.float32), text),
+        lambda outputs, text: (text, outputs["y"].shape),
+    )
+    good, bad, late = submit("3", None, None), submit("x", "high", None), submit("4", None, 0)
+    assert good.result() == ("3", (1, 8))
+    assert "could not convert" in str(bad.exception())
+    assert isinstance(late.exception(), shoal.DeadlineExceeded)
