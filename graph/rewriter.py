@@ -72,6 +72,9 @@ class Rewriter(Composer):
         """`made_by`, for a tensor with one reader: fusing the two leaves no work done twice."""
         return self.made_by(tensor, *kinds) if self._uses[tensor.name] == 1 else None
 
+    def reads(self, tensor: Tensor) -> int:
+        return self._uses[tensor.name]
+
     def leads_to(self, output: Tensor, kind: type[Op]) -> bool:
         """Whether an operator of this kind depends on an output of the node being visited."""
         waiting, seen = [output], set[Node]()

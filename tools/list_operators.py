@@ -74,7 +74,8 @@ uint8 and int16 are quantised. The operators are the dataclasses of `shoal.ops`.
 2. **If they cannot, define it** in its family's file in `graph/ops/`, and list it in that file's
    `__all__`. It is a subclass of `Op` with attributes, `infer`, `evaluate`, its cost
    (`operations`) and the sizes that it keeps (`symbols`); `rules.py` has the usual ones, and a
-   subclass of `Unary` needs only `real`. CpuRef, constant folding and serialisation follow.
+   subclass of `Unary` needs only `real`. CpuRef, constant folding and serialisation follow. A fused
+   operator is a `Composite`, whose `decompose` serves the backends that have no kernel for it.
 3. **For speed, give it a kernel**, and a line in the backend's table: `lowering/support.py` or
    `gpu_acc/kernels/table.py`. An example in `backends/conformance/` holds both to CpuRef.
    `graph/shapes/masking.py` says whether inputs may be [padded](models.md#inputs-of-changing-size).
@@ -140,7 +141,7 @@ def backend_table() -> str:
 
 def is_concrete(kind: type[Op]) -> bool:
     bases = ops.Binary, ops.Clamped, ops.Numeric, ops.Pool, ops.Predicate, ops.Product
-    others = ops.Custom, ops.Reduction, ops.Total, ops.Unary, ops.View
+    others = ops.Composite, ops.Custom, ops.Reduction, ops.Total, ops.Unary, ops.View
     return hasattr(ops, kind.__name__) and kind not in bases + others
 
 

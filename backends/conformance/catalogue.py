@@ -3,6 +3,7 @@
 from fnmatch import fnmatchcase
 
 from shoal.backends.conformance import (
+    attention,
     chains,
     control,
     detection,
@@ -18,7 +19,7 @@ from shoal.backends.conformance import (
 from shoal.backends.conformance.case import Case
 
 FAMILIES = (
-    *(products, elementwise, spatial, reductions, movement, chains),
+    *(products, attention, elementwise, spatial, reductions, movement, chains),
     *(detection, search, signal, recurrent, control),
 )
 

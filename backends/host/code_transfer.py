@@ -30,14 +30,16 @@ def code_kind(device: Device) -> str | None:
 def lacks_code(device: Device, graph: Graph) -> bool:
     """False for a dynamic graph, which is compiled only when an item gives it a shape."""
     backend = _caching(device)
-    return backend is not None and not needs_binding(graph) and not backend.cache_keys(graph)
+    if backend is None or needs_binding(graph):
+        return False
+    return not backend.cache_keys(device.accepted(graph))
 
 
 def read_code(device: Device, graph: Graph) -> dict[str, bytes]:
     """The receiver makes whatever is missing here, as after an eviction."""
     entries, size = {}, 0
     if backend := _caching(device):
-        for key in backend.cache_keys(graph):
+        for key in backend.cache_keys(device.accepted(graph)):
             if (entry := backend.disk_cache.get(key)) is not None:
                 if (size := size + len(entry)) > MOST_BYTES:
                     break

@@ -19,12 +19,15 @@ from shoal.backends.host.registry import BUILT_IN
 from shoal.backends.host.specialization import Specialized, close_program, needs_binding, run_batch
 from shoal.backends.identity import BackendId
 from shoal.backends.lru import LruCache
+from shoal.graph.decomposition import decompose, parts
 from shoal.graph.errors import BackendError, InputError, ModelError
 from shoal.graph.ir import Array, Graph, Known, Node, Tensor
+from shoal.graph.ops.composite import Composite
 from shoal.graph.shapes.binding import binding_key
 from shoal.graph.shapes.sizes import is_shape_arithmetic
 
 REFUSED_SHAPES = 4096  # that are remembered
+SOME_PARTS = "it takes only some of its parts"
 
 Refusals = Sequence[str | None]
 """For each node of a graph, why a backend does not take it, or None if it does."""
@@ -68,10 +71,20 @@ class Device:
         if not self.takes_parts:
             return [None] * len(graph.nodes)
         with self._compile_lock, self.watch("supports"):
-            return [self._refusal(node) for node in graph.nodes]
+            return [self._refusal_of_parts(node) for node in graph.nodes]
+
+    def accepted(self, graph: Graph) -> Graph:
+        """The graph, with the fused nodes that the backend refuses in parts."""
+        fused = [node for node in graph.nodes if isinstance(node.op, Composite)]
+        if not fused or self.reads_files:
+            return graph
+        with self._compile_lock, self.watch("supports"):
+            refused = list(filter(self._refusal, fused))
+        return decompose(graph, refused)
 
     def compile(self, graph: Graph, model: ModelFile | None = None) -> "Executable":
         """`model` is for a device that `reads_files`, which deals with dynamic shapes itself."""
+        graph = self.accepted(graph)
         if model:
             program = self._compiled(lambda: self.backend.compile_part(graph, model))
         elif self.backend.dynamic_shapes or not needs_binding(graph):
@@ -94,6 +107,17 @@ class Device:
             if artifact and artifact.tolerance is not None:
                 executable.tolerance = artifact.tolerance
             return executable
+
+    def _refusal_of_parts(self, node: Node) -> str | None:
+        """A fused node is taken if all of its parts are."""
+        reason = self._refusal(node)
+        if not reason or self.reads_files or not (pieces := parts(node)):
+            return reason
+        taken = [piece for piece in pieces if not self._refusal(piece)]
+        if len(taken) == len(pieces):
+            return None
+        computes = any(not (p.op.moves_data or is_shape_arithmetic(p)) for p in taken)
+        return SOME_PARTS if computes and not self.is_built_in else reason
 
     def _refusal(self, node: Node) -> str | None:
         if not self.backend.dynamic_shapes:

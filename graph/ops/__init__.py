@@ -7,9 +7,11 @@ from shoal.graph.ir import Op as Op
 from shoal.graph.ops.activation import *
 from shoal.graph.ops.algebra import *
 from shoal.graph.ops.arithmetic import *
+from shoal.graph.ops.attention import *
 from shoal.graph.ops.audio import *
 from shoal.graph.ops.bits import *
 from shoal.graph.ops.complex_numbers import *
+from shoal.graph.ops.composite import *
 from shoal.graph.ops.control import *
 from shoal.graph.ops.conversion import *
 from shoal.graph.ops.convolution import *

@@ -11,6 +11,7 @@ from shoal.graph.ops.control import Control
 from shoal.graph.rewriter import Rewriter, rewrite, rule
 from shoal.graph.rewrites import (
     activations,
+    attention,
     cleanup,
     dynamic,
     layers,
@@ -22,7 +23,8 @@ from shoal.graph.rewrites import (
 
 # Each stage runs until it settles. Rules that would undo each other are in different stages.
 _TIDYING = (*cleanup.RULES, *reshapes.RULES, quantized.move_weights)
-_PATTERNS = (*_TIDYING, *activations.RULES, *normalization.RULES, dynamic.fuse_dynamic_dense)
+_FUSIONS = (*activations.RULES, *normalization.RULES, *attention.RULES)
+_PATTERNS = (*_TIDYING, *_FUSIONS, dynamic.fuse_dynamic_dense)
 _LAYOUT = (*_PATTERNS, *layout.RULES, *layers.RULES, dynamic.float_product)
 _QUANTIZATION = (*_TIDYING, *quantized.RULES)
 _FINISH = (*_TIDYING, layout.reshape_for_transpose, normalization.spell_out_layer_norm)

@@ -4,17 +4,23 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cache
+from itertools import takewhile
+from time import monotonic
 from typing import Any
 
 from shoal.backends.host.advert import Advert
 from shoal.backends.host.device import Refusals
+from shoal.backends.host.registry import SHIPPED
+from shoal.cluster.driver.controller_client import ControllerClient
+from shoal.cluster.driver.deployment import PlacementOptions
 from shoal.cluster.driver.model_loader import GraphUploader
-from shoal.cluster.protocol.state import Seat, SeatState
+from shoal.cluster.protocol.state import ClusterView, Seat, SeatState
 from shoal.cluster.ray_runtime import object_store
 from shoal.graph.builder import Builder
 from shoal.graph.errors import ClusterError
 from shoal.graph.ir import Graph, Tensor
 from shoal.graph.model import Model
+from shoal.scheduler.planning.decomposition import for_backends, fused_part
 from shoal.scheduler.planning.offers import Constraints, Offer
 
 
@@ -77,6 +83,31 @@ def supported_operations(
         return Support(index, operator, can_run, tuple(takers), reasons)
 
     return [support(*entry) for entry in enumerate(model.operators)]
+
+
+def for_plugins(
+    model: Model, options: PlacementOptions, controller: ControllerClient, due: float
+) -> Model:
+    """The model, with those fused nodes in parts of which a plug-in takes only some."""
+    uploader = GraphUploader(fused_part(model.graph))
+    if not uploader.graph.nodes:
+        return model
+    preferred = list(takewhile(lambda name: name not in SHIPPED, options.backends or ()))
+
+    def plugins(view: ClusterView) -> list[Seat]:
+        seats = [seat for seat in view.seats if seat.plugin and options.allows(seat)]
+        if not options.backends:
+            return seats
+        return [seat for name in preferred for seat in seats if seat.backend == name]
+
+    view = controller.wait(
+        lambda view: all(s.state is not SeatState.STARTING for s in plugins(view)),
+        due - monotonic(),
+    )
+    asked = [uploader.offer(seat) for seat in plugins(view) if seat.state is SeatState.READY]
+    for answer in asked:
+        controller.wait_for(answer.future(), due - monotonic())
+    return for_backends(model, [_refusals(answer, uploader.graph) for answer in asked])
 
 
 def _answers(uploader: GraphUploader, seats: Sequence[Seat]) -> list[tuple[Advert, Refusals]]:

@@ -24,6 +24,7 @@ from shoal.backends.host.registry import BUILT_IN, SHIPPED, shipped_class, start
 from shoal.backends.host.resources import usable_cores
 from shoal.backends.identity import BackendId
 from shoal.graph.errors import BackendError
+from shoal.scheduler.planning.decomposition import for_backends, fused_part
 from shoal.scheduler.planning.offers import Constraints
 
 log = logging.getLogger(__name__)
@@ -79,6 +80,9 @@ def compile(
                     raise
                 log.warning("%s is left out: %s", name, error)
                 absent[name] = str(error)
+        if not all(device.is_built_in for device in devices):
+            fused = fused_part(model.graph)
+            model = for_backends(model, [device.refusals(fused) for device in devices])
         threads = threads or usable_cores()
         network = CompiledNetwork(
             model, devices, constraints, files, threads, absent, batch_size, named

@@ -28,7 +28,13 @@ from shoal.api.arguments import (
     split_names,
 )
 from shoal.api.buffers import Buffer
-from shoal.api.capabilities import Capability, Support, capabilities, supported_operations
+from shoal.api.capabilities import (
+    Capability,
+    Support,
+    capabilities,
+    for_plugins,
+    supported_operations,
+)
 from shoal.api.model_cache import CacheEntry, Token
 from shoal.api.remote import PreparedNetwork
 from shoal.backends.host.device import Artifact
@@ -163,6 +169,7 @@ class Runtime:
         files = read_artifacts(resolved_keys(artifacts, known))
         if cache_token is not None:
             CacheEntry(cache_token).write(model, files)
+        model = for_plugins(model, options, self._controller, due)
         dispatch, loader = (
             self._dispatch,
             ModelLoader(model.graph, prefix, model_file(model), files),
@@ -206,7 +213,8 @@ class Runtime:
 
         def ask() -> list[Support]:
             seats = self._settled(options.shipped(with_last_resort=True)).seats
-            return supported_operations(model, list(filter(options.allows, seats)), constraints)
+            planned = for_plugins(model, options, self._controller, math.inf)
+            return supported_operations(planned, list(filter(options.allows, seats)), constraints)
 
         return self._controller.uninterrupted(ask)
 

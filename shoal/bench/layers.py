@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -34,6 +34,7 @@ def profile_layers(
     network: Network, workload: Workload, uses: Sequence[DeviceUse]
 ) -> list[LayerTime]:
     """All the nodes of a backend that runs from a file are one layer, with its time from `uses`."""
+    workload = replace(workload, model=network.model)  # fused nodes may be in parts there
     graph, facts = workload.graph, device_facts(network)
     nodes = {node.name: node for node in graph.nodes if not _is_constant(node)}
     values = {t.name: array for t, array in zip(graph.inputs, workload.items[0], strict=True)}

@@ -97,7 +97,8 @@ def outline(model: Model, where: NetworkOptions, input_options: InputOptions) ->
             plan = _measured_plan(network, workload, where) if workload else network.plan
         except InputError as error:
             plan, untimed = network.plan, str(error)
-    sized = workload.graph if workload else model.graph
+    model = network.model  # fused nodes may be in parts there
+    sized = replace(workload, model=model).graph if workload else model.graph
     refused: dict[tuple[str, str, str], dict[str, None]] = {}
     for node, operator, backend, reason in plan.fallbacks:
         refused.setdefault((backend, operator, reason), {})[node] = None

@@ -132,7 +132,7 @@ def run_job(
                     f"redoing {count(store.redone, 'row')} made by {' or '.join(several(redo))}"
                 )
         run = Run(job, store, total, progress)
-        stats = None
+        stats, operators = None, {}
         if run.left:
             with open_network(job.model, where, wait_for_gpus=False) as network:
                 notices.release()
@@ -141,6 +141,7 @@ def run_job(
                 with reporter or nullcontext(), tracing(network, trace):
                     run.stream(network, hook_timeout)
                 stats = network.stats()
+                operators = _operators(network.model, stats)
                 # An embedded Ray ends with the job, so short jobs alone would never fill the cache.
                 gpus = {stage.backend for stage in network.loading if stage.device_type == "gpu"}
                 for gpu in () if address else sorted(gpus):
@@ -156,7 +157,7 @@ def run_job(
         if isinstance(store, Results):
             accuracy = scorer.score(store.rankings(total)) if isinstance(scorer, Truth) else None
             mean_ap = scorer.score(store.rows(total)) if isinstance(scorer, BoxTruth) else None
-    end, operators = run.progress(), _operators(job.model, stats) if stats else {}
+    end = run.progress()
     return Summary(
         Path(results), end.total, end.failed, end.ran, run.seconds, tuple(run.errors),
         stats, operators, accuracy, tuple(notices.lines), dict(job.inputs.skipped), mean_ap,
