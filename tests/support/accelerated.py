@@ -11,8 +11,8 @@ _ON_NEITHER = """
     unique while widening_softmax
 """
 _DECLINED = {
-    "CpuAcc": f"{_ON_NEITHER} prod reduce_max/pixels/int8",
-    "GpuAcc": f"{_ON_NEITHER} detection_post_process l2_norm round_to_int8",
+    "CpuAcc": f"{_ON_NEITHER} attention prod reduce_max/pixels/int8",
+    "GpuAcc": f"{_ON_NEITHER} attention detection_post_process l2_norm round_to_int8",
 }
 
 

@@ -30,7 +30,7 @@ def test_the_reference_passes_every_case():
 def test_every_operator_has_a_case():
     """CpuRef takes all but `Custom`, which has no meaning of its own."""
     bases = {ops.Op, ops.Numeric, ops.Clamped, ops.Unary, ops.Binary, ops.Predicate, ops.Product}
-    bases |= {ops.Pool, ops.Reduction, ops.Total, ops.View}
+    bases |= {ops.Pool, ops.Reduction, ops.Total, ops.View, ops.Composite}
     public = {kind for kind in ops.Op.registry.values() if vars(ops).get(kind.__name__) is kind}
     drawn = {type(node.op) for case in cases() for node in case.graph.walk()}
     assert public - bases - drawn == {ops.Custom}

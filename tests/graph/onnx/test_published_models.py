@@ -156,7 +156,7 @@ def test_accuracy_on_the_default_backends_is_within_a_point_of_the_manifests(nam
         (RETINAFACE, {"Transpose": 1, "Clip": 0, "Identity": 0}),
         (SHUFFLENET, {"Transpose": 1, "Dequantize": 1, "Gather": 16, "Identity": 0}),
         ("model.onnx", {"Dense": 36, "LayerNorm": 13, "Gelu": 6, "ShapeOf": 1}),
-        ("model_quantized.onnx", {"DynamicDense": 36, "DynamicQuantize": 24, "MatMul": 12}),
+        ("model_quantized.onnx", {"DynamicDense": 36, "DynamicQuantize": 24, "Attention": 6}),
     ],
 )
 def test_models_end_in_their_fast_forms(name, counts):
