@@ -1,5 +1,6 @@
 """One open OpenCL device."""
 
+import re
 import warnings
 from collections.abc import Sequence
 
@@ -9,7 +10,7 @@ import pyopencl as cl
 from shoal.backends.gpu_acc.target import Dot, GpuTarget, Tiling
 from shoal.graph.ir import Array
 
-OPTIONS = ["-w", "-cl-std=CL1.2"]
+OPTIONS = ["-w"]
 
 
 class Gpu:
@@ -52,10 +53,8 @@ class Gpu:
         return True
 
     def _build(self, program: cl.Program) -> cl.Program:
-        can_round = self.device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT
-        exact = ["-cl-fp32-correctly-rounded-divide-sqrt"] if can_round else []
         with warnings.catch_warnings(action="ignore", category=cl.CompilerWarning):
-            program.build([*OPTIONS, *exact])
+            program.build([*OPTIONS, self.target.language])
         return program
 
 
@@ -80,9 +79,25 @@ def bind_kernel(program: cl.Program, name: str, buffers: Sequence[cl.Buffer]) ->
     return function
 
 
-def duration(event: cl.Event) -> float:
-    """The seconds that a finished launch took, on a timed queue."""
-    return float(event.profile.end - event.profile.start) * 1e-9
+def enqueue(
+    queue: cl.CommandQueue, function: cl.Kernel, group: int, ranges: Sequence[tuple[int, int]]
+) -> list[cl.Event]:
+    return [
+        cl.enqueue_nd_range_kernel(queue, function, (size,), (group,), (first,))
+        for first, size in ranges
+    ]
+
+
+def wait(queue: cl.CommandQueue, events: Sequence[cl.Event]) -> None:
+    """Raises if one of these commands failed, which `finish` alone does not."""
+    queue.finish()
+    if events:
+        cl.wait_for_events(events)
+
+
+def duration(events: Sequence[cl.Event]) -> float:
+    """The seconds that finished launches took, on a timed queue."""
+    return float(sum(event.profile.end - event.profile.start for event in events)) * 1e-9
 
 
 def _dot(device: cl.Device) -> Dot:
@@ -92,4 +107,8 @@ def _dot(device: cl.Device) -> Dot:
         return "ptx" if capability >= (6, 1) else "none"
     if "cl_arm_integer_dot_product_int8" in extensions:
         return "arm"
-    return "khr" if "cl_khr_integer_dot_product" in extensions else "none"
+    # Earlier versions of Mesa offer the function on a Mali, but emulate it with integer products.
+    version = tuple(map(int, re.findall(r"\d+", device.driver_version)[:2]))
+    is_emulated = "Panfrost" in device.name and version < (25, 1)
+    has_function = "cl_khr_integer_dot_product" in extensions and device.version >= "OpenCL 3.0"
+    return "khr" if has_function and not is_emulated else "none"

@@ -77,10 +77,11 @@ class GpuProgram:
         """The nodes of each launch, and its seconds on the device, for one item."""
         workspace = Workspace(self._gpu, self._compiled, 1, timed=True)
         workspace.start([arrays])
-        events = workspace.compute(1)
         workspace.collect()
         kernels = self._compiled.plan.kernels
-        return [(kernel.nodes, duration(e)) for kernel, e in zip(kernels, events, strict=True)]
+        return [
+            (kernel.nodes, duration(e)) for kernel, e in zip(kernels, workspace.events, strict=True)
+        ]
 
     def workspace(self, capacity: int) -> Workspace:
         return Workspace(self._gpu, self._compiled, capacity)

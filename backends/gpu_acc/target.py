@@ -20,6 +20,19 @@ class GpuTarget:
     fp16: bool = False
 
     @property
+    def language(self) -> str:
+        """The compiler's option. Khronos's dot product is declared only in OpenCL C 3.0."""
+        return "-cl-std=CL3.0" if self.dot == "khr" else "-cl-std=CL1.2"
+
+    @property
+    def max_launch_work(self) -> int:
+        """The multiply-adds in one launch. Linux kills a launch on a Mali after 500 ms.
+
+        This is a tenth of a second for cores that each do one in a nanosecond.
+        """
+        return self.units * (10**8 if self.tiling == "blocks" else 10**10)
+
+    @property
     def batch_sizes(self) -> tuple[int, ...]:
         """The batches for which kernels are scheduled. Any schedule runs a batch of any size.
 

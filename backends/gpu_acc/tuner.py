@@ -13,7 +13,7 @@ import pyopencl as cl
 
 from shoal.backends.cache import cache_folder
 from shoal.backends.gpu_acc import files
-from shoal.backends.gpu_acc.gpu import Gpu, bind_kernel, duration
+from shoal.backends.gpu_acc.gpu import Gpu, bind_kernel, duration, enqueue, wait
 from shoal.backends.gpu_acc.kernels.kernel import ClKernel, Launch, program_source
 from shoal.backends.gpu_acc.storage import ConstantTensor
 
@@ -69,11 +69,11 @@ class Tuner:
         queue = gpu.queue(timed=True)
 
         def seconds(launch: Launch, buffers: Sequence[cl.Buffer]) -> float:
-            function, schedule = bind_kernel(program, launch.name, buffers), launch.schedule
+            function = bind_kernel(program, launch.name, buffers)
             function.set_arg(0, np.uint32(items))
-            sizes = (schedule.groups(items) * schedule.group,), (schedule.group,)
-            runs = [cl.enqueue_nd_range_kernel(queue, function, *sizes) for _ in range(REPEATS)]
-            queue.finish()
+            group, ranges = launch.schedule.group, launch.ranges(items, gpu.target)
+            runs = [enqueue(queue, function, group, ranges) for _ in range(REPEATS)]
+            wait(queue, [event for run in runs for event in run])
             return min(map(duration, runs))
 
         times = [math.inf] * len(launches)

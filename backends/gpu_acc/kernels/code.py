@@ -38,6 +38,8 @@ C_TYPES: dict[DType, str] = {
     }.items()
 }
 
+ELEMENT_WORK = 32  # loading and transforming one element takes as long as this many multiply-adds
+
 Lanes = list[str]
 """An expression for each of some neighbouring elements."""
 
@@ -143,8 +145,14 @@ class ClCode:
             return self.load(pointer, index, width)
         return self.load(pointer, index, 1) * width
 
-    def kernel(self, macros: Macros, schedules: Callable[[int], Sequence[Schedule]]) -> ClKernel:
-        """The statements so far become the macro FINISH."""
+    def kernel(
+        self,
+        macros: Macros,
+        schedules: Callable[[int], Sequence[Schedule]],
+        work: int,
+        **device_macros: object,
+    ) -> ClKernel:
+        """The statements so far become the macro FINISH. `work` is what comes before it."""
         parameters = ["const uint items"]
         for (memory, dtype), pointer in self._pointers.items():
             access = "" if memory is self._output or memory is INDEX_ERROR else "const "
@@ -156,4 +164,6 @@ class ClCode:
             self._output,
             {**macros, "FINISH": "\n".join(["{", *self._statements, "}"])},
             schedules,
+            work + ELEMENT_WORK * self.result.size * (1 + len(self.epilogue)),
+            device_macros,
         )

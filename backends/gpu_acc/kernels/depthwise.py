@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from itertools import product
 
-from shoal.backends.gpu_acc.kernels.code import ClCode, vector_type
+from shoal.backends.gpu_acc.kernels.code import ELEMENT_WORK, ClCode, vector_type
 from shoal.backends.gpu_acc.kernels.indexing import lanes_for, offset
 from shoal.backends.gpu_acc.kernels.kernel import ClKernel, Schedule, ceil_div, flat
 from shoal.backends.gpu_acc.kernels.sums import (
@@ -79,7 +79,8 @@ def generate(code: ClCode) -> ClKernel:
         blocks = sorted(product(*sides), key=lambda block: cost(block, items))
         return [flat(("depthwise",), count(b), target, BLOCK_H=b[0], BLOCK_W=b[1]) for b in blocks]
 
-    return code.kernel(macros, schedules)
+    loads = code.result.size // width * math.prod(window.kernel)
+    return code.kernel(macros, schedules, ELEMENT_WORK * loads)
 
 
 def _as_2d(values: Sequence[int], neutral: int = 1) -> tuple[int, ...]:

@@ -28,7 +28,8 @@ def quantize(code: ClCode) -> ClKernel:
         result = ["value" if is_scale else _saturated("value")]
         return reductions.per_row(code, axes, "range", result, IS_SCALE=int(is_scale))
     (step,), (shift,) = code.operand(scale, 1), code.operand(zero, 1)
-    inverse, reals = code.let("float", f"1 / {step}"), code.operand(x, lanes_for(channels_of(x)))
+    inverse = code.let("float", f"quotient(1, {step})")
+    reals = code.operand(x, lanes_for(channels_of(x)))
     return per_element(
         code, [_saturated(f"rint(divide({r}, {step}, {inverse})) + {shift}") for r in reals]
     )

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from shoal.backends.compiler.operands import BYTES, are_quantized_bytes
-from shoal.backends.gpu_acc.kernels.code import ClCode, Lanes, literal, register_type
+from shoal.backends.gpu_acc.kernels.code import ELEMENT_WORK, ClCode, Lanes, literal, register_type
 from shoal.backends.gpu_acc.kernels.indexing import lanes_for
 from shoal.backends.gpu_acc.kernels.kernel import ClKernel, flat
 from shoal.backends.gpu_acc.kernels.quantized import (
@@ -45,7 +45,7 @@ ON_FLOATS = ON_ANY | {
     ops.Add: "{0} + {1}",
     ops.Sub: "{0} - {1}",
     ops.Mul: "{0} * {1}",
-    ops.Div: "{0} / {1}",
+    ops.Div: "quotient({0}, {1})",
     ops.Pow: "pow({0}, {1})",
     ops.PRelu: "{0} >= 0 ? {0} : {0} * {1}",
     ops.SquaredDifference: "({0} - {1}) * ({0} - {1})",
@@ -63,10 +63,11 @@ ON_FLOATS = ON_ANY | {
     ops.Abs: "fabs({0})",
     ops.Neg: "-{0}",
     ops.Square: "{0} * {0}",
-    ops.Reciprocal: "1 / {0}",
+    ops.Reciprocal: "quotient(1, {0})",
     ops.Round: "rint({0})",
-    ops.Tanh: "tanh({0})",
-    ops.Sqrt: "sqrt({0})",
+    # A Mali's tanh overflows to NaN on a large input. That of 10 already rounds to 1.
+    ops.Tanh: "tanh(SMALLER(LARGER({0}, -10.0f), 10.0f))",
+    ops.Sqrt: "square_root({0})",
     ops.Rsqrt: "rsqrt({0})",
     ops.Exp: "exp({0})",
     ops.Log: "log({0})",
@@ -103,12 +104,13 @@ def generate(code: ClCode) -> ClKernel:
     return per_element(code, _apply(code, code.node, operands))
 
 
-def per_element(code: ClCode, lanes: Lanes) -> ClKernel:
-    """The kernel in which each work item computes these lanes of the head's output."""
+def per_element(code: ClCode, lanes: Lanes, loads: int = 1) -> ClKernel:
+    """The kernel in which each work item computes these lanes, each from so many loads."""
     finish(code, lanes)
     size, width = code.result.size, len(lanes)
     macros = {"SIZE": size, "WIDTH": width, "CHANNELS": channels_of(code.result)}
-    return code.kernel(macros, lambda _: [flat(("elementwise",), size // width, code.target)])
+    schedule = flat(("elementwise",), size // width, code.target)
+    return code.kernel(macros, lambda _: [schedule], ELEMENT_WORK * size * loads)
 
 
 def finish(code: ClCode, lanes: Lanes) -> None:

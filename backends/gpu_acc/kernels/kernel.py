@@ -37,10 +37,12 @@ class ClKernel:
     output: BatchTensor
     macros: Macros
     schedules: Callable[[int], Sequence[Schedule]]  # for a batch size, the likely best first
+    work: int  # for each item, roughly, in multiply-adds
+    device_macros: Macros  # those that follow from `macros` and the device
 
     @cached_property
     def key(self) -> str:
-        """Equal for layers that differ in nothing but their data."""
+        """Equal for layers that differ in nothing but their data. Tuning files store it."""
         return digest(self.parameters + _definitions(self.macros))
 
 
@@ -54,6 +56,12 @@ class Launch:
         """Of the function, which equal layers share."""
         return f"{self.schedule.templates[-1]}_{digest(self.kernel.key + self.schedule.label)}"
 
+    def ranges(self, items: int, target: GpuTarget) -> list[tuple[int, int]]:
+        """The first work item and the number of them, for each part that is enqueued."""
+        groups, group = self.schedule.groups(items), self.schedule.group
+        step = ceil_div(groups, ceil_div(items * self.kernel.work, target.max_launch_work))
+        return [(at * group, min(step, groups - at) * group) for at in range(0, groups, step)]
+
     @property
     def source(self) -> str:
         size = f"__attribute__((reqd_work_group_size({self.schedule.group}, 1, 1)))"
@@ -61,6 +69,7 @@ class Launch:
             "KERNEL": f"kernel {size} void {self.name}({self.kernel.parameters})",
             "GROUP": self.schedule.group,
             **self.kernel.macros,
+            **self.kernel.device_macros,
             **self.schedule.macros,
         }
         text = _definitions(macros) + "".join(map(_template, self.schedule.templates))

@@ -69,7 +69,7 @@ def generate(code: ClCode) -> ClKernel:
     code.add("}")
     combine(totals, runs)
     code.add("}")
-    return per_element(code, _pooled(code, op, totals, kind))
+    return per_element(code, _pooled(code, op, totals, kind), taps)
 
 
 def _is_global(op: Pool, sizes: tuple[int, ...]) -> bool:

@@ -13,6 +13,7 @@
 #define PLUS(a, b) ((a) + (b))
 #define TIMES(a, b) ((a) * (b))
 #define TIMES_PLUS(a, b, sum) ((a) * (b) + (sum))
+#define FMA_OF_INTEGERS(a, b, sum) fma(convert_float4(a), convert_float4(b), sum)
 
 #ifdef DOT_ARM
 #pragma OPENCL EXTENSION cl_arm_integer_dot_product_int8 : enable
@@ -25,7 +26,7 @@ int dot_bytes(int a, int b, int sum) {
     return sum;
 #elif defined DOT_ARM
     return sum + arm_dot(as_char4(a), as_char4(b));
-#elif defined DOT_KHR && defined __opencl_c_integer_dot_product_input_4x8bit_packed
+#elif defined DOT_KHR
     return sum + dot_4x8packed_ss_int(as_uint(a), as_uint(b));
 #else
     const int4 products = convert_int4(as_char4(a)) * convert_int4(as_char4(b));
@@ -38,8 +39,29 @@ int4 dot_bytes4(int4 a, int4 b, int4 sums) {
                   dot_bytes(a.s2, b.s2, sums.s2), dot_bytes(a.s3, b.s3, sums.s3));
 }
 
-// The correctly rounded `x / divisor`, which OpenCL's `/` need not be. `inverse` is the correctly
-// rounded `1 / divisor`. The remainders are exact, and the second step corrects the last bit.
+// Where there is no such instruction, a float multiplies bytes faster than an integer does.
+float4 dot_bytes_in_floats(int4 a, int4 b, float4 sums) {
+    const float16 x = convert_float16(as_char16(a)), y = convert_float16(as_char16(b));
+    sums = fma(x.s159d, y.s159d, fma(x.s048c, y.s048c, sums));
+    return fma(x.s37bf, y.s37bf, fma(x.s26ae, y.s26ae, sums));
+}
+
+// OpenCL's `/` and `sqrt` may be some last places off. On a Mali, 41 / 41 is below 1, and so is cast
+// to 0. These are correctly rounded: fma gives the exact remainder of an estimate.
+float quotient(float x, float y) {
+    const float rough = x / y, close = rough + fma(-rough, y, x) / y, rest = fma(-close, y, x);
+    const float other = as_float(as_uint(close) + (signbit(rest) == signbit(x) ? 1 : -1));
+    return !isnormal(close) ? rough : fabs(fma(-other, y, x)) < fabs(rest) ? other : close;
+}
+
+float square_root(float x) {
+    const float rough = sqrt(x), close = rough + fma(-rough, rough, x) / (2 * rough);
+    const float below = as_float(as_uint(close) - 1), above = as_float(as_uint(close) + 1);
+    if (!(x > 0x1p-80f && x < INFINITY)) return rough;  // the remainders would underflow
+    return fma(-close, above, x) > 0 ? above : fma(-close, below, x) > 0 ? close : below;
+}
+
+// A faster `quotient`, given the correctly rounded `1 / divisor`.
 float divide(float x, float divisor, float inverse) {
     const float rough = x * inverse;
     const float close = fma(fma(-rough, divisor, x), inverse, rough);

@@ -33,20 +33,26 @@
 #define EACH_ROW UNROLLED for (uint i = 0; i < BLOCK_ROWS; i++)
 #define EACH_QUAD UNROLLED for (uint j = 0; j < BLOCK_QUADS; j++)
 
-// A very long sum of floats would drift, so it is split into partial sums.
-#if DEPTH > 32768
+// Products are summed in runs of RUN steps, each of which is then added to a total. That keeps a
+// PARTIAL4 of another type exact or close, and a very long sum of floats from drifting.
+#ifndef PARTIAL4
+#define PARTIAL4 UNIT4
+#define RUN (DEPTH > 32768 ? 1024 : DEPTH)
+#define TO_TOTAL
+#endif
+#if DEPTH > RUN
 #define DECLARE_TOTALS \
     UNIT4 totals[BLOCK_ROWS][BLOCK_QUADS]; \
     EACH_ROW EACH_QUAD totals[i][j] = 0;
-#define START_STEP(k) if ((k) % 1024 < STEP) EACH_ROW EACH_QUAD { \
-    totals[i][j] += sums[i][j]; \
+#define START_STEP(k) if ((k) % RUN < STEP) EACH_ROW EACH_QUAD { \
+    totals[i][j] += TO_TOTAL(sums[i][j]); \
     sums[i][j] = 0; \
 }
-#define PRODUCTS (totals[i][j] + sums[i][j])
+#define PRODUCTS (totals[i][j] + TO_TOTAL(sums[i][j]))
 #else
 #define DECLARE_TOTALS
 #define START_STEP(k)
-#define PRODUCTS sums[i][j]
+#define PRODUCTS TO_TOTAL(sums[i][j])
 #endif
 
 // Packed bytes are multiplied as they are stored. The weights' zero point then costs a sum of
@@ -60,7 +66,7 @@
 #endif
 
 #define START_SUMS \
-    UNIT4 sums[BLOCK_ROWS][BLOCK_QUADS]; \
+    PARTIAL4 sums[BLOCK_ROWS][BLOCK_QUADS]; \
     int row_sums[BLOCK_ROWS]; \
     DECLARE_TOTALS \
     EACH_ROW { \

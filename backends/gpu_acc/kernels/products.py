@@ -11,7 +11,13 @@ from shoal.backends.gpu_acc.kernels import depthwise, tiling
 from shoal.backends.gpu_acc.kernels.code import ClCode
 from shoal.backends.gpu_acc.kernels.indexing import broadcast_strides, lanes_for, offset
 from shoal.backends.gpu_acc.kernels.kernel import ClKernel, Macros
-from shoal.backends.gpu_acc.kernels.sums import centred_weights, finish_sums, term, unit_macros
+from shoal.backends.gpu_acc.kernels.sums import (
+    centred_weights,
+    finish_sums,
+    partial_sums,
+    term,
+    unit_macros,
+)
 from shoal.backends.gpu_acc.kernels.windows import SlidingWindow
 from shoal.graph.ir import Array, Node, Shape, Tensor
 from shoal.graph.ops import Conv, ConvTranspose, Dense, MatMul, Product
@@ -87,7 +93,6 @@ def layer(code: ClCode, x: Tensor, weights: Tensor, finish: Finish = finish_sums
 
     finish(code, lanes_for(columns), correction)
     macros = {
-        **unit_macros(x, is_packed),
         "MATRICES": groups,
         "ONE_MATRIX": int(groups == 1),
         "ROWS": f"(items * {rows})",
@@ -101,7 +106,8 @@ def layer(code: ClCode, x: Tensor, weights: Tensor, finish: Finish = finish_sums
         "FIRST_CHANNEL": f"matrix * {columns}",
         "ROW_START(row)": f"(row) * {channels}",
     }
-    return _kernel(code, tiling.GemmShape(rows, columns, depth, groups, stacks_rows=True), macros)
+    gemm = tiling.GemmShape(rows, columns, depth, groups, stacks_rows=True)
+    return _kernel(code, gemm, macros, x, is_packed)
 
 
 def _matrices(code: ClCode) -> ClKernel:
@@ -118,7 +124,6 @@ def _matrices(code: ClCode) -> ClKernel:
 
     finish_sums(code, lanes_for(columns))
     macros = {
-        **unit_macros(a),
         "MATRICES": f"(items * {count})",
         "ONE_MATRIX": 0,
         "ROWS": rows,
@@ -132,12 +137,20 @@ def _matrices(code: ClCode) -> ClKernel:
         "FIRST_CHANNEL": 0,
         "ROW_START(row)": f"(matrix * {rows} + (row)) * {columns}",
     }
-    return _kernel(code, tiling.GemmShape(rows, columns, depth, count, stacks_rows=False), macros)
+    return _kernel(
+        code, tiling.GemmShape(rows, columns, depth, count, stacks_rows=False), macros, a
+    )
 
 
-def _kernel(code: ClCode, gemm: tiling.GemmShape, macros: Macros) -> ClKernel:
-    sizes = {"COLUMNS": gemm.columns, "DEPTH": gemm.depth}
-    return code.kernel({**sizes, **macros}, partial(tiling.schedules, gemm, code.target))
+def _kernel(
+    code: ClCode, gemm: tiling.GemmShape, macros: Macros, x: Tensor, is_packed: bool = False
+) -> ClKernel:
+    return code.kernel(
+        {"COLUMNS": gemm.columns, "DEPTH": gemm.depth, **unit_macros(x, is_packed), **macros},
+        partial(tiling.schedules, gemm, code.target),
+        code.result.size * gemm.depth * (4 if is_packed else 1),
+        **partial_sums(x, code.target, is_packed),
+    )
 
 
 def _sliding_window(node: Node, pitch: int, depth: int, item_stride: int) -> SlidingWindow:

@@ -4,5 +4,5 @@ KERNEL {
     FOLD(float, low, SMALLER, 0, ELEMENT)
     FOLD(float, high, LARGER, 0, ELEMENT)
     const float scale = high > low ? divide(high - low, 255, 0x1.010102p-8f) : 1;
-    FINISH_ROW(float, IS_SCALE ? scale : rint(divide(-low, scale, 1 / scale)))
+    FINISH_ROW(float, IS_SCALE ? scale : rint(quotient(-low, scale)))
 }

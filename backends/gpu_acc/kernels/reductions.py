@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from shoal.backends.gpu_acc.kernels.code import ClCode, Lanes, literal, register_type
+from shoal.backends.gpu_acc.kernels.code import ELEMENT_WORK, ClCode, Lanes, literal, register_type
 from shoal.backends.gpu_acc.kernels.elementwise import channels_of, finish
 from shoal.backends.gpu_acc.kernels.indexing import offset, strides_of
 from shoal.backends.gpu_acc.kernels.kernel import ClKernel, Schedule, ceil_div
@@ -60,7 +60,7 @@ def reduce(code: ClCode) -> ClKernel:
         raise BackendError(reason)
     count = math.prod(x.dims[axis] for axis in op.axes)
     if not x.quantization:
-        result = [f"value / {count}" if isinstance(op, ops.Mean) else "value"]
+        result = [f"quotient(value, {count})" if isinstance(op, ops.Mean) else "value"]
     elif isinstance(op, ops.Total):
         centred = f"value - {count * x.quantized.zero_point}"
         if op.rounding == "float":
@@ -174,4 +174,4 @@ def per_row(
         group,
         lambda items: ceil_div(items * rows * threads, group),
     )
-    return code.kernel(layout | macros, lambda _: [schedule])
+    return code.kernel(layout | macros, lambda _: [schedule], 3 * ELEMENT_WORK * x.size)

@@ -49,7 +49,7 @@ def generate(code: ClCode) -> ClKernel:
     lanes = sampler.real()
     if x.quantization:
         lanes = [quantize(lane, node.output, op.rounding) for lane in lanes]
-    return per_element(code, lanes)
+    return per_element(code, lanes, 4 ** len(op.axes))  # a cubic has four taps on each axis
 
 
 class _Sampler:

@@ -8,7 +8,7 @@
 // Idle work items must reach the barriers too, so they repeat the last row.
 #define START_ROW \
     const uint id = get_local_id(0), lane = id / SPACING % ROW_THREADS; \
-    const uint assigned = (uint)get_group_id(0) * GROUP_ROWS \
+    const uint assigned = (uint)get_global_id(0) / GROUP * GROUP_ROWS \
         + (CONTIGUOUS ? id / ROW_THREADS : id % GROUP_ROWS); \
     const uint row = min(assigned, items * ROWS - 1); \
     const bool is_idle = assigned != row;

@@ -8,6 +8,7 @@ from shoal.backends.gpu_acc.kernels.elementwise import clamped, finish
 from shoal.backends.gpu_acc.kernels.kernel import Macros
 from shoal.backends.gpu_acc.kernels.quantized import per_channel, rescale, stored
 from shoal.backends.gpu_acc.storage import HALF
+from shoal.backends.gpu_acc.target import GpuTarget
 from shoal.graph.ir import Array, Tensor
 from shoal.graph.ops import Product
 
@@ -20,6 +21,19 @@ def unit_of(x: Tensor) -> str:
 def unit_macros(x: Tensor, is_packed: bool = False) -> Macros:
     multiply_add = "dot_bytes4" if is_packed else "TIMES_PLUS" if x.quantization else "fma"
     return {"UNIT": unit_of(x), "UNIT4": f"{unit_of(x)}4", "MULTIPLY_ADD": multiply_add}
+
+
+def partial_sums(x: Tensor, target: GpuTarget, is_packed: bool) -> Macros:
+    """A Mali multiplies integers at a quarter of its rate for floats, which are exact to 2**24."""
+    if not x.quantization or target.tiling == "tiles" or (is_packed and target.dot != "none"):
+        return {}
+    multiply_add = "dot_bytes_in_floats" if is_packed else "FMA_OF_INTEGERS"
+    return {
+        "MULTIPLY_ADD": multiply_add,
+        "PARTIAL4": "float4",
+        "RUN": 256,
+        "TO_TOTAL": "convert_int4",
+    }
 
 
 def term(pointer: ClPointer, source: Tensor | None, index: str, width: int) -> str:

@@ -25,7 +25,7 @@
 
 KERNEL {
     local UNIT4 tile[LARGER((DEPTH > STEP ? 2 : 1) * STAGE, PARTS)];
-    const uint id = get_local_id(0), group = get_group_id(0);
+    const uint id = get_local_id(0), group = (uint)get_global_id(0) / GROUP;
     const uint tiles_across = CEIL_DIV(QUADS, TILE_QUADS), tiles_down = CEIL_DIV(ROWS, TILE_ROWS);
     const uint matrix = ONE_MATRIX ? 0 : group / tiles_across / tiles_down;
     const uint first_quad = group % tiles_across * TILE_QUADS;

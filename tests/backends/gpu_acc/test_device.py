@@ -13,10 +13,11 @@ import shoal
 from shoal.backends import CpuRef, DeviceLost, Unavailable
 from shoal.backends.conformance.check import assert_same
 from shoal.backends.gpu_acc import GpuAcc, device_count, discovery, gpu, program
+from shoal.backends.gpu_acc.target import GpuTarget
 from shoal.testing import cases
 
 from support.cluster import as_model
-from support.opencl import gpu_acc, one_program
+from support.opencl import assert_passes, gpu_acc, one_program
 
 (CASE,) = cases("dense/row/int8")
 ITEMS = CASE.items(23)
@@ -96,6 +97,8 @@ def test_with_no_driver_it_says_how_to_get_one(monkeypatch):
     [
         ("Mali-G610 r0p0", "GLOBAL", "cl_arm_integer_dot_product_int8", "blocks", "arm"),
         ("Mali-G52 (Panfrost)", "LOCAL", "", "blocks", "none"),
+        ("Mali-G610 (Panfrost) 25.0.7", "LOCAL", "cl_khr_integer_dot_product", "blocks", "none"),
+        ("Mali-G610 (Panfrost) 26.1.2", "LOCAL", "cl_khr_integer_dot_product", "blocks", "khr"),
         ("NVIDIA H100", "LOCAL", "cl_nv_device_attribute_query", "tiles", "ptx"),
     ],
 )
@@ -104,6 +107,8 @@ def test_the_family_follows_from_the_device(name, memory, extensions, tiling, do
         name=name,
         local_mem_type=getattr(cl.device_local_mem_type, memory),
         extensions=extensions,
+        version="OpenCL 3.0",
+        driver_version=name.split()[-1],
         compute_capability_major_nv=9,
         compute_capability_minor_nv=0,
         max_compute_units=4,
@@ -130,6 +135,30 @@ def test_a_batch_is_one_launch_for_each_layer(backend, monkeypatch):
     monkeypatch.setattr(cl, "enqueue_nd_range_kernel", lambda *a: launches.append(a) or real(*a))
     assert_all_right(backend.compile(CASE.graph).batch(ITEMS))
     assert len(launches) == 1
+
+
+@pytest.mark.parametrize("tiling", ["blocks", "tiles"])
+def test_long_launches_are_split(tiling, monkeypatch):
+    chosen, backend = cases("conv/wide/float32", "softmax/beta/float32"), gpu_acc(tiling=tiling)
+    monkeypatch.setattr(GpuTarget, "max_launch_work", 1)
+    launches, real = [], cl.enqueue_nd_range_kernel
+    monkeypatch.setattr(cl, "enqueue_nd_range_kernel", lambda *a: launches.append(a) or real(*a))
+    assert_passes(backend, chosen)
+    assert all(size == group for _, _, size, group, _ in launches)
+    assert any(first for *_, (first,) in launches)
+
+
+def test_a_failed_kernel_does_not_return_the_last_result(backend, monkeypatch):
+    def killed(queue, *_):
+        event = cl.UserEvent(queue.context)
+        event.set_status(cl.status_code.OUT_OF_RESOURCES)
+        return event
+
+    compiled = backend.compile(CASE.graph)
+    assert_same(compiled(*ITEMS[0]), EXPECTED[0])
+    monkeypatch.setattr(cl, "enqueue_nd_range_kernel", killed)
+    with pytest.raises(shoal.BackendError, match="failed"):
+        compiled(*ITEMS[1])
 
 
 def test_a_profile_names_the_nodes_of_each_launch(backend):

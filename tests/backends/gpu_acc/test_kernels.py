@@ -1,5 +1,7 @@
 """What the conformance suite's random data and default schedules do not reach."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -7,6 +9,7 @@ from shoal import InputError, ops
 from shoal.backends import CpuRef
 from shoal.backends.conformance.case import Case
 from shoal.backends.conformance.check import assert_same
+from shoal.backends.gpu_acc.gpu import Gpu
 from shoal.backends.gpu_acc.kernels import tiling
 from shoal.backends.gpu_acc.kernels.kernel import Launch, program_source
 from shoal.backends.gpu_acc.plan import GpuPlan
@@ -43,7 +46,8 @@ def test_schedules_that_small_layers_do_not_choose(monkeypatch):
         assert_passes(backend, chosen)
 
 
-def test_large_depthwise_blocks():
+def test_large_depthwise_blocks(monkeypatch):
+    monkeypatch.setattr(GpuTarget, "max_launch_work", 10**10)
     backend = aim(gpu_acc(tiling="tiles"), units=0)  # so that there is always enough work
     assert_passes(backend, cases("depthwise/strided/int8", "depthwise/5x5_odd/float32"))
 
@@ -108,13 +112,57 @@ def test_no_integer_division_traps():
     assert_like_reference(graph, values[:, None], values)
 
 
-def test_a_float_quotient_is_rounded_as_numpy_rounds_it():
-    builder = Builder()
-    a, b = (builder.input(name, (4096,), np.float32) for name in "ab")
-    whole = builder.apply(ops.Cast(np.dtype(np.int32)), builder.apply(ops.Div(), a, b))
-    divisors = np.random.default_rng(0).uniform(0.01, 9, 4096).astype(np.float32)
-    multiples = divisors * np.arange(4096, dtype=np.float32)
-    assert_like_reference(builder.finish({"y": whole}), multiples, divisors)
+@pytest.fixture(params=[1 - 2**-22, 1 + 2**-22])
+def inexact(request, monkeypatch):
+    """As on a Mali: `/` and `sqrt` are some last places off, and a large `tanh` is NaN."""
+    real = Gpu.compile
+
+    def compile_it(gpu, source):
+        source = re.sub(r" / (?=y|\(2 \* rough|v\d|scale)", f" * {request.param}f / ", source)
+        source = source.replace("sqrt(x)", f"sqrt(x) * {request.param}f")
+        source = source.replace("tanh(", "TANH(")
+        return real(gpu, f"#define TANH(x) (expm1(2 * (x)) / (exp(2 * (x)) + 1))\n{source}")
+
+    monkeypatch.setattr(Gpu, "compile", compile_it)
+
+
+@pytest.mark.usefixtures("inexact")
+def test_quotients_and_roots_are_rounded_as_numpy_rounds_them():
+    builder, random = Builder(), np.random.default_rng(0)
+    a, b = (builder.input(name, (2, 4096), np.float32) for name in "ab")
+    results = [
+        builder.apply(ops.Div(), a, b),
+        builder.apply(ops.Reciprocal(), b),
+        builder.apply(ops.Sqrt(), builder.apply(ops.Abs(), a)),
+        builder.apply(ops.Mean((1,)), builder.apply(ops.Sign(), builder.apply(ops.Abs(), b))),
+        builder.apply(ops.Round(), builder.apply(ops.Tanh(), a)),
+    ]
+    graph = builder.finish({f"y{n}": result for n, result in enumerate(results)})
+    whole = np.arange(1, 4097, dtype=np.float32)
+    dividends = np.stack([whole * whole, random.normal(0, 99, 4096)], dtype=np.float32)
+    divisors = np.stack([whole, random.normal(0, 9, 4096)], dtype=np.float32)
+    dividends[1, :3], divisors[1, 2:4] = (0, np.inf, -np.inf), (0, np.inf)
+    backend = gpu_acc()
+    with one_program(backend, [graph]):
+        actual = backend.compile(graph)(dividends, divisors)
+    np.testing.assert_equal(actual, CpuRef().compile(graph)(dividends, divisors))
+
+
+@pytest.mark.parametrize("depth", [4096, 4097])
+def test_the_largest_sums_of_bytes_are_exact_in_floats(depth):
+    """The bias takes away all but the last digits of a sum that one float cannot hold."""
+    builder, units = Builder(), Quantization.per_tensor(1)
+    x, weights = np.full((1, depth), 255), np.full((4, depth), 255)
+    weights[:, 0] = range(4)
+    operands = (
+        builder.input("x", x.shape, np.uint8, units),
+        builder.constant(weights, np.uint8, units),
+        builder.constant([99 - x[0] @ weights[0] - 254 * n for n in range(4)], np.int32),
+    )
+    graph = builder.finish({"y": builder.apply(ops.Dense(), *operands, quantization=units)})
+    backend = aim(gpu_acc(tiling="blocks"), dot="none")
+    with one_program(backend, [graph]):
+        assert backend.compile(graph)(x.astype(np.uint8))[0].tolist() == [[99, 100, 101, 102]]
 
 
 def test_quantising_divides_exactly_beside_every_tie():
