@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from shoal.cluster.auth.token import home, private_folder
+from shoal.cluster.ray_runtime.processes import await_exit
 from shoal.graph.errors import ClusterError
 
 RECORD_VERSION = 1
@@ -27,6 +28,7 @@ class BoardProcess(NamedTuple):
             with suppress(ProcessLookupError):
                 os.kill(self.pid, signal.SIGTERM)
             fcntl.flock(file, fcntl.LOCK_SH)
+        await_exit([self.pid])
 
 
 def running() -> list[BoardProcess]:

@@ -5,7 +5,7 @@ import socket
 import subprocess
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, wait
 from contextlib import ExitStack, contextmanager, suppress
 from enum import Enum, auto
@@ -24,6 +24,7 @@ from ray.thirdparty_files import psutil
 from shoal.backends.files import scratch_folder
 from shoal.cluster.auth.address import CONNECT_SECONDS, LOOPBACK, Address
 from shoal.cluster.ray_runtime.memory import MEMORY_CONFIG, check_memory_for_node
+from shoal.cluster.ray_runtime.processes import await_exit
 from shoal.cluster.ray_runtime.versions import VERSION_KEY, own_versions
 
 # Ray starts this many workers ahead of need: one for the controller and one for the first backend.
@@ -138,7 +139,8 @@ class QuietNode(Node):  # type: ignore[misc]
             _kill(psutil.Process(root.pid).children(recursive=True))
         self.kill_all_processes(check_alive=False, wait=True)
         argument = f"--raylet-name={self.raylet_socket_name}"  # a worker that began just now has it
-        _kill(p for p in psutil.process_iter(["cmdline"]) if argument in (p.info["cmdline"] or ()))
+        others = psutil.process_iter(["cmdline"])
+        _kill([process for process in others if argument in (process.info["cmdline"] or ())])
 
     def unregister(self) -> None:
         """Tells the head that this node leaves on purpose. Else it reports a failure to all."""
@@ -148,10 +150,11 @@ class QuietNode(Node):  # type: ignore[misc]
                 process.wait(UNREGISTER_SECONDS)
 
 
-def _kill(processes: Iterable[Any]) -> None:
+def _kill(processes: Sequence[Any]) -> None:
     for process in processes:
         with suppress(psutil.NoSuchProcess):
             process.kill()
+    await_exit(process.pid for process in processes)
 
 
 @contextmanager

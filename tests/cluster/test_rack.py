@@ -226,7 +226,7 @@ def test_a_job_meets_every_fault_and_loses_nothing(rack):
             mark.unlink()
         job.actor_on(two)
         later.close()  # `shoal cluster down` in mid-job
-        assert len(two.processes()) == 1
+        assert two.processes() == []
         job.assert_finishes()
     assert not list(rack.marks.glob("Npu-*"))
 
@@ -432,4 +432,4 @@ def test_a_detached_job_outlives_its_terminal_its_link_its_head_and_bad_code(rac
     ):
         assert line in log.read_text()
     one.shoal("cluster", "down")
-    assert [len(machine.processes()) for machine in (head, one, desk)] == [1, 1, 1]
+    assert [machine.processes() for machine in (head, one, desk)] == [[], [], []]

@@ -147,7 +147,9 @@ class Machine(Host):
         return Path(f"/proc/{self._sandbox.pid}/root/proc/{pid}").exists()
 
     def processes(self):
-        return list(Path(f"/proc/{self._sandbox.pid}/root/proc").glob("[0-9]*"))
+        """The command of each but the namespace's first."""
+        folders = Path(f"/proc/{self._sandbox.pid}/root/proc").glob("[0-9]*")
+        return [read(folder / "cmdline") for folder in folders if folder.name != "1"]
 
 
 class Rack(ExitStack):
