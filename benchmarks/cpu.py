@@ -36,18 +36,22 @@ TURN = (
 )
 
 
-def interleaved(calls: Mapping[str, Callable[[], object]], seconds: float) -> dict[str, float]:
+def interleaved(
+    calls: Mapping[str, Callable[[], object]],
+    seconds: float,
+    clock: Callable[[], float] = time.perf_counter,
+) -> dict[str, float]:
     """Each call's median time. The first of each turn warms up, and is not counted."""
     times: dict[str, list[float]] = {name: [] for name in calls}
-    end = time.perf_counter() + seconds
-    while time.perf_counter() < end or min(map(len, times.values())) < 5:
+    end = clock() + seconds
+    while clock() < end or min(map(len, times.values())) < 5:
         for name, call in calls.items():
             call()
-            turn_ends, now = time.perf_counter() + TURN, 0.0
+            turn_ends, now = clock() + TURN, 0.0
             while now < turn_ends:
-                start = time.perf_counter()
+                start = clock()
                 call()
-                now = time.perf_counter()
+                now = clock()
                 times[name].append(now - start)
     return {name: statistics.median(values) for name, values in times.items()}
 
