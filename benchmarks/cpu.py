@@ -25,7 +25,7 @@ import shoal
 from shoal.backends.cpu_acc import CpuAcc
 from shoal.backends.cpu_acc.codegen.values import F32
 from shoal.backends.cpu_acc.kernels import multiply_add
-from shoal.backends.cpu_acc.kernels.dynamic_range import integer_convs
+from shoal.backends.cpu_acc.kernels.dynamic_range import integer_layers
 from shoal.graph.ir import Graph
 from shoal.graph.ops import DynamicDense, Product
 from shoal.graph.shapes.binding import bind
@@ -58,7 +58,7 @@ def interleaved(
 
 def seconds_at_peak(graph: Graph, peaks: Mapping[bool, float]) -> float:
     products = [node for node in graph.nodes if isinstance(node.op, Product | DynamicDense)]
-    in_bytes = integer_convs(graph, CpuAcc().target)
+    in_bytes = integer_layers(graph, CpuAcc().target)
     floats = {node for node in products if node.inputs[0].dtype.kind == "f"} - in_bytes.keys()
     return sum(operations(node) / peaks[node in floats] for node in products)
 

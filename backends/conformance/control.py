@@ -15,6 +15,7 @@ ODD = (3, 7)
 def examples() -> Iterator[Case]:
     yield from each("if/either_branch", FLOAT, _either_branch)
     yield from each("if/failing_branch_not_taken", FLOAT, _failing_branch)
+    yield from each("loop/counted", FLOAT, _counted_loop)
     yield from each("loop/stacked_steps", FLOAT, _loop)
     yield from each("while/countdown", FLOAT, _countdown)
     yield from each("deferred/flatten", FLOAT, _deferred)
@@ -52,6 +53,15 @@ def _loop(s: CaseBuilder) -> list[Tensor]:
 
     inputs = s.integers((), 1, 6, np.int64), s.constant(True), s.data(ODD), s.data(ODD)
     return s.apply_many(ops.Loop(_graph(inputs, body), states=1), *inputs)
+
+
+def _counted_loop(s: CaseBuilder) -> list[Tensor]:
+    def body(b: Builder, at: Tensor, going: Tensor, total: Tensor, rows: Tensor) -> list[Tensor]:
+        total = b.apply(ops.Tanh(), b.apply(ops.Add(), total, b.apply(ops.Gather(), rows, at)))
+        return [going, total, b.apply(ops.Neg(), total)]
+
+    inputs = s.constant(4, np.int64), s.constant(True), s.data(ODD), s.data((4, *ODD))
+    return s.apply_many(ops.Loop(_graph(inputs, body), states=1, is_counted=True), *inputs)
 
 
 def _deferred(s: CaseBuilder) -> Tensor:

@@ -29,6 +29,7 @@ from shoal.backends.cpu_acc.runtime.thread_pool import ThreadPool
 from shoal.backends.cpu_acc.scheduling.schedule import Schedule, make_schedule
 from shoal.backends.host.resources import usable_cores
 from shoal.graph.ir import Graph, Node
+from shoal.graph.limits import ITERATIONS
 from shoal.graph.serialization import fingerprint
 
 _GRAPH_CODE = Path(shoal.graph.__file__).parent
@@ -144,7 +145,7 @@ class CpuAcc(Backend):
     def _key(self, graph: Graph, winograd: bool, halves: Sequence[Node]) -> str:
         positions = {node: at for at, node in enumerate(graph.nodes)}
         mask = sum(1 << positions[node] for node in halves)
-        return f"{self.code_kind} {winograd} {mask:x} {fingerprint(graph)}"
+        return f"{self.code_kind} {winograd} {mask:x} {ITERATIONS.value} {fingerprint(graph)}"
 
 
 def _overflowed() -> NoReturn:

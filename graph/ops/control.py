@@ -6,7 +6,7 @@ from itertools import count
 import numpy as np
 
 from shoal.graph.interpreter import Interpreter
-from shoal.graph.ir import EVERY_INPUT, Array, Graph, Node, Op, Spec, Tensor
+from shoal.graph.ir import EVERY_INPUT, Array, Graph, Known, Node, Op, Spec, Tensor
 from shoal.graph.limits import ITERATIONS, TENSOR_BYTES
 from shoal.graph.ops.layout import Identity
 from shoal.graph.ops.rules import new_symbols, per_output
@@ -20,6 +20,10 @@ class Control(Op):
     shape_operands = EVERY_INPUT
     symbols = new_symbols
     operations = per_output
+
+    def binds(self, node: Node) -> bool:
+        """Whether the shapes of the model's inputs are expected to decide those of its results."""
+        return all(t.known <= Known.SHAPE for g in self.graphs.values() for t in g.outputs)
 
 
 class If(Control):
@@ -37,6 +41,10 @@ class If(Control):
         pairs = zip(self.then_branch.outputs, self.else_branch.outputs, strict=True)
         return [either(*pair) for pair in pairs]
 
+    def binds(self, node: Node) -> bool:
+        then, otherwise = ([t.shape for t in g.outputs] for g in self.graphs.values())
+        return super().binds(node) and (then == otherwise or node.inputs[0].known is Known.VALUE)
+
     def inner_runs(self, node: Node) -> list[tuple[Graph, float]]:
         return [(self.then_branch, 0.5), (self.else_branch, 0.5)]
 
@@ -49,26 +57,36 @@ class Loop(Control):
 
     The body takes `(iteration, condition, *state, *fixed)` and gives `(condition, *state, *steps)`.
     The node takes `(trips, condition, *state, *fixed)` and gives `(*state, *stacked steps)`.
+    It `is_counted` if its condition is known to hold throughout.
     """
 
     body: Graph
     states: int
+    is_counted: bool = False
 
     def infer(self, *inputs: Tensor) -> list[Spec]:
         _check_arguments(self.body, inputs)
         pairs = zip(inputs[2:], self.body.outputs[1 : 1 + self.states], strict=False)
         steps = self.body.outputs[1 + self.states :]
-        return [either(*pair) for pair in pairs] + [Spec((None, *t.shape), t.dtype) for t in steps]
+        (trips,) = inputs[0].entries if self.is_counted else (None,)
+        count = trips if trips is not None and 0 <= trips <= ITERATIONS.value else None
+        return [either(*pair) for pair in pairs] + [Spec((count, *t.shape), t.dtype) for t in steps]
+
+    def binds(self, node: Node) -> bool:
+        has_count = self.is_counted and node.inputs[0].known is Known.VALUE
+        state = node.inputs[2 : 2 + self.states]
+        is_stacked = len(node.outputs) > self.states
+        return super().binds(node) and _keeps_shapes(state, node) and (has_count or not is_stacked)
 
     def inner_runs(self, node: Node) -> list[tuple[Graph, float]]:
         trips = node.inputs[0].value
         most = ASSUMED_SIZE if trips is None else max(trips.item(), 0)
-        return [(self.body, most if self._keeps_its_condition() else min(most, ASSUMED_SIZE))]
+        return [(self.body, most if self.keeps_its_condition else min(most, ASSUMED_SIZE))]
 
     def evaluate(self, node: Node, trips: Array, going: Array, *arrays: Array) -> list[Array]:
         body, state, fixed = Interpreter(self.body), arrays[: self.states], arrays[self.states :]
         history: list[Sequence[Array]] = []
-        if going.item() and self._keeps_its_condition():
+        if going.item() and self.keeps_its_condition:
             ITERATIONS.check(trips.item())
         while len(history) < trips.item() and going.item():
             ITERATIONS.check(len(history) + 1)
@@ -82,12 +100,10 @@ class Loop(Control):
             return [*state, *(np.empty([dim or 0 for dim in t.shape], t.dtype) for t in steps)]
         return [*state, *map(np.stack, zip(*history, strict=True))]
 
-    def _keeps_its_condition(self) -> bool:
+    @property
+    def keeps_its_condition(self) -> bool:
         """Then nothing but `trips` ends it, and too many can be refused before the first."""
-        onward = self.body.outputs[0]
-        while (node := self.body.producers.get(onward.name)) and isinstance(node.op, Identity):
-            onward = node.inputs[0]
-        return onward.name == self.body.inputs[1].name
+        return passes_on(self.body, self.body.inputs[1], self.body.outputs[0])
 
 
 class While(Control):
@@ -100,6 +116,9 @@ class While(Control):
         _check_arguments(self.condition, state)
         _check_arguments(self.body, state)
         return [either(*pair) for pair in zip(state, self.body.outputs, strict=True)]
+
+    def binds(self, node: Node) -> bool:
+        return super().binds(node) and _keeps_shapes(node.inputs, node)
 
     def inner_runs(self, node: Node) -> list[tuple[Graph, float]]:
         return [(self.condition, ASSUMED_SIZE), (self.body, ASSUMED_SIZE)]
@@ -128,6 +147,13 @@ class Fail(Op):
         raise ValueError(self.reason)
 
 
+def passes_on(graph: Graph, old: Tensor, new: Tensor) -> bool:
+    """Whether the output `new` is nothing but the input `old`."""
+    while (node := graph.producers.get(new.name)) and isinstance(node.op, Identity):
+        new = node.inputs[0]
+    return new.name == old.name
+
+
 def either(a: Tensor, b: Tensor) -> Spec:
     """What is known of a value that may be one tensor or the other."""
     if a.rank != b.rank or a.dtype != b.dtype:
@@ -135,6 +161,10 @@ def either(a: Tensor, b: Tensor) -> Spec:
     return Spec(
         tuple(m if m == n else None for m, n in zip(a.shape, b.shape, strict=True)), a.dtype
     )
+
+
+def _keeps_shapes(state: Sequence[Tensor], loop: Node) -> bool:
+    return all(old.shape == new.shape for old, new in zip(state, loop.outputs, strict=False))
 
 
 def _check_arguments(graph: Graph, arguments: Sequence[Tensor]) -> None:

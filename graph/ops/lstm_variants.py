@@ -131,6 +131,18 @@ class ExtendedLstm(LstmVariant):
         return x @ weights.mT
 
 
+class Scales(NamedTuple):
+    """Between the units of an integer LSTM's parts. Arrays are `[4, 1, 1]`, by gate."""
+
+    inputs: Array  # from the input's products to a gate's sums, as are the next two
+    states: Array
+    peepholes: Array
+    gains: Array
+    exponent: int  # of the cell's scale
+    result: float
+    projection: float
+
+
 class IntegerLstm(LstmVariant):
     """With int8 inputs, weights and hidden state, and an int16 cell whose scale is a power of two.
 
@@ -142,46 +154,60 @@ class IntegerLstm(LstmVariant):
     result_scale: float = 2**-7
     result_zero_point: int = 0
 
-    def step(self, node: Node, p: Parameters, *arrays: Array) -> tuple[Array, Array]:
-        x, hidden, cell = arrays
+    def scales(self, node: Node) -> Scales:
         source, state, memory, *weights = node.inputs
-        input_scales, state_scales, peephole_scales, gain_scales = map(_gate_scales, weights[:4])
+        inputs, states, peepholes, gains = map(_gate_scales, weights[:4])
         units = np.array(self.gate_scales, np.float32).reshape(4, 1, 1)
         exponent = round(math.log2(memory.quantized.scale))
+        projection = _scale(weights[-2]) if self.projected else 0
+        return Scales(
+            inputs * _scale(source) / units,
+            states * _scale(state) / units,
+            np.ldexp(peepholes, exponent) / units,
+            gains,
+            exponent,
+            float(np.float32(2**-30 / self.result_scale)),
+            float(projection * np.float32(self.result_scale) / _scale(state)),
+        )
+
+    def stored_bound(self, bound: float, tensor: Tensor) -> float:
+        """A clip in the tensor's units. One of less than a step is none."""
+        steps = min(float(np.float32(bound) / _scale(tensor)), np.iinfo(tensor.dtype).max)
+        return int(steps) if steps >= 1 and bound < math.inf else math.inf
+
+    def step(self, node: Node, p: Parameters, *arrays: Array) -> tuple[Array, Array]:
+        (x, hidden, cell), (source, state, memory) = arrays, node.inputs[:3]
+        scales = self.scales(node)
 
         sums = _product(source, x, p.input_weights) + (not self.normalized) * p.biases[:, None]
-        sums = _int16(rescale(sums, input_scales * _scale(source) / units, "double"))
+        sums = _int16(rescale(sums, scales.inputs, "double"))
         recalled = _product(state, hidden, p.state_weights)
-        sums = _int16(sums + rescale(recalled, state_scales * _scale(state) / units, "double"))
+        sums = _int16(sums + rescale(recalled, scales.states, "double"))
 
         def gate(index: int, cell: Array) -> Array:
             total: Array = sums[index]
             if p.peepholes[index].any():
-                scale = np.ldexp(peephole_scales[index], exponent) / units[index]
-                total = _int16(total + rescale(p.peepholes[index] * cell, scale, "double"))
+                seen = rescale(p.peepholes[index] * cell, scales.peepholes[index], "double")
+                total = _int16(total + seen)
             if self.normalized:
-                return _normalize(total, p.gains[index], p.biases[index], gain_scales[index])
+                return _normalize(total, p.gains[index], p.biases[index], scales.gains[index])
             return total
 
         cell = cell.astype(np.int64)
         keep = sigmoid16(gate(FORGET, cell))
         admit = 2**15 - 1 - keep if self.coupled else sigmoid16(gate(INPUT, cell))
-        news = rounding_shift(admit * tanh16(gate(CELL, cell), 3), 30 + exponent)
-        cell = _clip(_int16(rounding_shift(keep * cell, 15) + news), self.cell_clip, memory)
-        result = sigmoid16(gate(OUTPUT, cell)) * tanh16(cell, 15 + exponent)
-        result = rescale(result, np.float32(2**-30 / self.result_scale), "double")
-        if self.projected:
-            return self._project(node, p, result), cell
-        return shift_left(result + self.result_zero_point, 0, 8), cell
-
-    def _project(self, node: Node, p: Parameters, result: Array) -> Array:
-        state, projection = node.inputs[1], node.inputs[-2]
+        news = rounding_shift(admit * tanh16(gate(CELL, cell), 3), 30 + scales.exponent)
+        cell = _int16(rounding_shift(keep * cell, 15) + news)
+        cell = _clip(cell, self.stored_bound(self.cell_clip, memory))
+        result = sigmoid16(gate(OUTPUT, cell)) * tanh16(cell, 15 + scales.exponent)
+        result = rescale(result, scales.result, "double")
+        if not self.projected:
+            return shift_left(result + self.result_zero_point, 0, 8), cell
         # On the way here TFLite stores it with its zero point subtracted, and so clamps it there.
         result = shift_left(result - self.result_zero_point, 0, 8) + self.result_zero_point
-        sums = result @ p.projection.T + p.projection_bias
-        scale = _scale(projection) * np.float32(self.result_scale) / _scale(state)
-        hidden = shift_left(rescale(sums, scale, "double") + state.quantized.zero_point, 0, 8)
-        return _clip(hidden, self.projection_clip, state)
+        sums = rescale(result @ p.projection.T + p.projection_bias, scales.projection, "double")
+        hidden = shift_left(sums + state.quantized.zero_point, 0, 8)
+        return _clip(hidden, self.stored_bound(self.projection_clip, state)), cell
 
 
 def _scale(tensor: Tensor) -> np.float32:
@@ -200,11 +226,8 @@ def _product(tensor: Tensor, x: Array, weights: Array) -> Array:
     return np.asarray(tensor.quantized.centre(x).astype(np.float64) @ weights.mT, np.int64)
 
 
-def _clip(stored: Array, bound: float, tensor: Tensor) -> Array:
-    if bound == math.inf:
-        return stored
-    steps = int(min(float(np.float32(bound) / _scale(tensor)), np.iinfo(tensor.dtype).max))
-    return np.asarray(np.clip(stored, -steps, steps)) if steps else stored
+def _clip(stored: Array, bound: float) -> Array:
+    return stored if bound == math.inf else np.asarray(np.clip(stored, -bound, bound))
 
 
 def _normalize(x: Array, gains: Array, biases: Array, gain_scale: Array) -> Array:

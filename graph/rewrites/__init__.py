@@ -13,6 +13,7 @@ from shoal.graph.rewrites import (
     activations,
     attention,
     cleanup,
+    control,
     dynamic,
     layers,
     layout,
@@ -38,6 +39,7 @@ def simplify(graph: Graph) -> Graph:
         graph = rewrite(graph, (quantized.fold_weights, *_LAYOUT))
     graph = rewrite(graph, _FINISH)
     if any(node.op.graphs for node in graph.nodes):
+        graph = Rewriter(graph, control.RULES).rebuild(graph.inputs)
         graph = Rewriter(graph, [_simplify_inner_graphs]).rebuild(graph.inputs)
     return graph
 

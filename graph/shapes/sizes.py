@@ -4,6 +4,7 @@ import numpy as np
 
 from shoal.graph.errors import MISFITS
 from shoal.graph.ir import Array, Known, Node, Shape, Tensor
+from shoal.graph.ops.control import Control
 from shoal.graph.ops.conversion import Cast
 from shoal.graph.ops.deferred import Deferred
 from shoal.graph.ops.layout import ShapeOf
@@ -32,6 +33,8 @@ def known_when_bound(node: Node, output: Tensor) -> Known:
         return Known.SHAPE  # too large to fold, or not foldable
     if worst is Known.VALUE and node.op.foldable:
         return Known.VALUE
+    if isinstance(node.op, Control) and worst is not Known.NOTHING and node.op.binds(node):
+        return Known.SHAPE
     deciding = (known for index, known in enumerate(inputs) if index in node.op.shape_operands)
     if output.is_static or (worst is not Known.NOTHING and all(k is Known.VALUE for k in deciding)):
         return Known.SHAPE

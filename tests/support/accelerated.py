@@ -4,15 +4,18 @@ from shoal.testing import cases
 
 _ON_NEITHER = """
     acos acosh arg_max_pool asin asinh atan atan2 atanh bit_cast bits complex_part cosh
-    crop_around_landmarks cum_prod deferred determinant dft dynamic_lstm expm1 extended_lstm
-    grid_sample gru hybrid_rnn if integer_lstm local_response_norm log1p loop lp_pool lstm
-    mel_cepstrum noise non_max_suppression non_zero one_hot padded_suppression place_of_max range
-    real_fft_2d reverse_sequence rnn roi_align scatter_elements scatter_nd shape_of sinh tan top_k
-    unique while widening_softmax
+    crop_around_landmarks cum_prod deferred determinant dft expm1 grid_sample local_response_norm
+    log1p loop/stacked_steps/float32 lp_pool mel_cepstrum noise non_max_suppression non_zero one_hot
+    padded_suppression place_of_max range real_fft_2d reverse_sequence roi_align shape_of sinh tan
+    top_k unique widening_softmax
+"""
+_NOT_ON_GPUS = """
+    detection_post_process dynamic_lstm extended_lstm gru hybrid_rnn if integer_lstm l2_norm loop
+    lstm rnn round_to_int8 scatter_elements scatter_nd while
 """
 _DECLINED = {
     "CpuAcc": f"{_ON_NEITHER} attention prod reduce_max/pixels/int8",
-    "GpuAcc": f"{_ON_NEITHER} attention detection_post_process l2_norm round_to_int8",
+    "GpuAcc": f"{_ON_NEITHER} attention {_NOT_ON_GPUS}",
 }
 
 

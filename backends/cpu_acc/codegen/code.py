@@ -76,6 +76,14 @@ class Code(Emitter):
         for position in self.range(start, stop, size):
             yield position if divides or size == 1 else least(position, stop - size)
 
+    def undefined(self) -> Value:
+        """A number that code may use before `define` says what it is."""
+        return Value(self, f"%v{next(self._numbers)}", I64)
+
+    def define(self, undefined: Value, number: int) -> None:
+        with self.at_entry():
+            self.line(f"{undefined.name} = add {self.index(number)}, 0")
+
     def leave(self, result: Index) -> None:
         self.line(f"ret {self.index(result)}\n{self._label()}:")
 

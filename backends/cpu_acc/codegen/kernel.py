@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -15,7 +16,7 @@ from shoal.backends.cpu_acc.codegen.views import Allocation, TensorView, aligned
 from shoal.backends.cpu_acc.targets import Target
 from shoal.graph.ir import DType
 
-# What a kernel returns if it fails. The task runner reports the largest.
+# What a kernel returns if it fails, or else a message's address. The runner reports the largest.
 BAD_INDEX, OUT_OF_RANGE = 1, 2
 
 
@@ -54,6 +55,7 @@ class Kernel(Code):
         self.parts = self.parameters[4], self.parameters[5]
         self._arguments: list[TensorView] = []
         self._pointers: dict[tuple[Allocation, int], Pointer] = {}
+        self._shifts: dict[Allocation, tuple[Allocation, Index]] = {}
         self._pool = bytearray()  # small constants, behind the first argument
         self._pooled: dict[bytes, int] = {}
         self._pool_pointer = self._argument(0, constant=True)
@@ -61,12 +63,24 @@ class Kernel(Code):
 
     def pointer(self, view: TensorView) -> Pointer:
         """To the view's first element."""
+        if view.buffer in self._shifts:
+            buffer, offset = self._shifts[view.buffer]
+            return (self.pointer(replace(view, buffer=buffer)).to(U8) + offset).to(view.stored)
         key = view.buffer, view.byte_offset
         if key not in self._pointers:
             self._arguments.append(view)
             constant = view.buffer.place == "constant"
             self._pointers[key] = self._argument(len(self._arguments), constant)
         return self._pointers[key].to(view.stored)
+
+    def shifted(self, buffer: Allocation, offset: Index) -> Allocation:
+        """Stands for the buffer in views that lie `offset` bytes further on than they say."""
+        self._shifts[alias := replace(buffer)] = buffer, offset
+        return alias
+
+    def fail(self, message: str) -> None:
+        """Ends the item with an `InputError`."""
+        self.leave(self.constant(list(f"{message}\0".encode()), U8).address)
 
     def constant(self, values: ArrayLike, dtype: DType) -> Pointer:
         data = np.asarray(values).astype(dtype).tobytes()

@@ -17,8 +17,12 @@ from shoal.graph.ir import Array, DType, Node
 
 
 def dynamic_quantize(steps: Steps, node: Node) -> None:
-    x = steps.read(node.inputs[0])
-    stored, scales, zeros = map(steps.write, node.outputs)
+    to_bytes(steps, steps.read(node.inputs[0]), *map(steps.write, node.outputs))
+
+
+def to_bytes(
+    steps: Steps, x: TensorView, stored: TensorView, scales: TensorView, zeros: TensorView
+) -> None:
     every_axis = range(len(x.shape))
     for line in lines(steps, x, every_axis, Epilogue(scales), 2):
         low, high = range_with_zero(line)

@@ -45,7 +45,7 @@ def gather_elements(steps: Steps, node: Node) -> None:
     for line in kernel.positions(outer, kernel.rows):
         for step in kernel.range(0, length):
             position = (*line, step)
-            index = _checked(kernel, indices, position, x.shape[op.axis])
+            index = checked_index(kernel, indices, position, x.shape[op.axis])
             source = address(kernel, x, (*position[: op.axis], index, *position[op.axis + 1 :]))
             (block,) = cover(position, [1], steps.target.lanes)
             store_moved(kernel, x, source.gather(block.offsets((1,))), output, block)
@@ -71,7 +71,8 @@ def _pick(steps: Steps, x: TensorView, points: TensorView, output: TensorView) -
     for batch, group in kernel.positions((batches, outer), kernel.parts):
         for row in kernel.range(*kernel.rows):
             coordinates = [
-                _checked(kernel, points, (batch, row, at), size) for at, size in enumerate(indexed)
+                checked_index(kernel, points, (batch, row, at), size)
+                for at, size in enumerate(indexed)
             ]
             source = address(kernel, x, (batch, group, *coordinates, 0))
             for start, width in kernel.spans(run, 4 * lanes):
@@ -84,7 +85,7 @@ def _pick(steps: Steps, x: TensorView, points: TensorView, output: TensorView) -
     copy(steps, whole, output)
 
 
-def _checked(kernel: Kernel, indices: TensorView, position: Position, size: int) -> Index:
+def checked_index(kernel: Kernel, indices: TensorView, position: Position, size: int) -> Index:
     index = address(kernel, indices, position).load().to(I64) - indices.flip
     with kernel.when((index < -size) | (index >= size)):
         kernel.leave(BAD_INDEX)

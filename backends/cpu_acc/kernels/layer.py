@@ -59,6 +59,12 @@ def read_layer(node: Node, arrange: Callable[[Array], Array] = np.asarray) -> La
     return Layer(values, _normal(bias))
 
 
+def float_layer(weights: Array) -> Layer:
+    """With no bias. All axes but the last count outputs."""
+    rows = _normal(weights.astype(F32, copy=False)).reshape(-1, weights.shape[-1])
+    return Layer(rows, np.zeros(len(rows), F32))
+
+
 def begin_epilogue(target: Target, epilogue: Epilogue, node: Node, layer: Layer | None) -> None:
     """Puts first what makes the node's own result of its sums."""
     op = node.op

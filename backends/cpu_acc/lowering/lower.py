@@ -12,14 +12,14 @@ from shoal.backends.cpu_acc.codegen.instructions import saturate
 from shoal.backends.cpu_acc.codegen.kernel import Step
 from shoal.backends.cpu_acc.codegen.steps import Steps
 from shoal.backends.cpu_acc.codegen.values import F16, F32
-from shoal.backends.cpu_acc.codegen.views import Allocation, constant_view
-from shoal.backends.cpu_acc.kernels.dynamic_range import integer_conv, integer_convs
+from shoal.backends.cpu_acc.codegen.views import Allocation, TensorView, constant_view
+from shoal.backends.cpu_acc.kernels.dynamic_range import integer_layer, integer_layers
 from shoal.backends.cpu_acc.kernels.epilogue import elementwise
 from shoal.backends.cpu_acc.kernels.epilogue.stages import Epilogue
 from shoal.backends.cpu_acc.kernels.mapping import apply, copy
 from shoal.backends.cpu_acc.kernels.movement import input_destinations
 from shoal.backends.cpu_acc.lowering.halves import halved_tensors
-from shoal.backends.cpu_acc.lowering.support import RULES, Computes, Moves
+from shoal.backends.cpu_acc.lowering.support import RULES, Computes, Moves, Nests
 from shoal.graph.ir import Graph, Node, Tensor
 
 _LONGEST_EPILOGUE = 6  # each node is generated once for every register of a tile
@@ -39,14 +39,26 @@ def lower(graph: Graph, steps: Steps, halves: Collection[Node] = ()) -> Lowered:
         [Allocation("argument", np.empty(tensor.dims, tensor.dtype)) for tensor in tensors]
         for tensors in (graph.inputs, graph.outputs)
     )
-    steps.views |= {t.name: buffer.whole for t, buffer in zip(graph.inputs, inputs, strict=True)}
-    steps.destinations |= {t.name: b.whole for t, b in zip(graph.outputs, outputs, strict=True)}
+    _lower_graph(steps, graph, [b.whole for b in inputs], [b.whole for b in outputs], halves)
+    flushes = not any(map(_has_subnormal_number, graph.walk()))
+    return Lowered(steps.in_order, inputs + outputs, flushes, steps.may_overflow or bool(halves))
+
+
+def _lower_graph(
+    steps: Steps,
+    graph: Graph,
+    inputs: Sequence[TensorView],
+    outputs: Sequence[TensorView],
+    halves: Collection[Node] = (),
+) -> None:
+    steps.views |= {t.name: view for t, view in zip(graph.inputs, inputs, strict=True)}
+    steps.destinations |= {t.name: view for t, view in zip(graph.outputs, outputs, strict=True)}
     for node in reversed(graph.nodes):
         if isinstance(RULES.get(type(node.op)), Moves):
             for tensor, place in input_destinations(steps, node):
                 if place.dtype == steps.dtype(tensor):
                     steps.destinations.setdefault(tensor.name, place)
-    roundings = integer_convs(graph, steps.target)
+    roundings = integer_layers(graph, steps.target)
     reads = [t for node in graph.nodes if node not in roundings for t in node.inputs]
     wanted = {tensor.name for tensor in (*reads, *graph.outputs)}
     for group in fuse(graph, partial(_joins, halves)):
@@ -54,16 +66,14 @@ def lower(graph: Graph, steps: Steps, halves: Collection[Node] = ()) -> Lowered:
         steps.floats = F16 if head in halves else F32
         if rounding := roundings.get(head):
             steps.nodes = (rounding.name, *steps.nodes)
-            integer_conv(steps, head, rounding, _epilogue(steps, group.epilogue, head.output))
+            integer_layer(steps, head, rounding, _epilogue(steps, group.epilogue, head.output))
         elif head not in roundings.values() or head.output.name in wanted:
             _lower_group(steps, group)
     steps.floats = F32
-    for tensor, buffer in zip(graph.outputs, outputs, strict=True):
+    for tensor, view in zip(graph.outputs, outputs, strict=True):
         producer = graph.producers.get(tensor.name)
         steps.nodes = (producer.name,) if producer else ()
-        copy(steps, steps.read(tensor), buffer.whole)
-    flushes = not any(map(_has_subnormal_number, graph.nodes))
-    return Lowered(steps.in_order, inputs + outputs, flushes, steps.may_overflow or bool(halves))
+        copy(steps, steps.read(tensor), view)
 
 
 def _has_subnormal_number(node: Node) -> bool:
@@ -76,7 +86,7 @@ def _has_subnormal_number(node: Node) -> bool:
 def _joins(halves: Collection[Node], group: Sequence[Node], node: Node) -> bool:
     return (
         type(node.op) not in RULES
-        and not isinstance(RULES.get(type(group[0].op)), Moves)
+        and not isinstance(RULES.get(type(group[0].op)), Moves | Nests)
         and len(group) <= _LONGEST_EPILOGUE
         and not _is_empty(group[0])
         and (node in halves) == (group[0] in halves)
@@ -89,7 +99,9 @@ def _is_empty(node: Node) -> bool:
 
 def _lower_group(steps: Steps, group: Fused) -> None:
     head, rule = group.head, RULES.get(type(group.head.op))
-    if not any(t.size for t in head.outputs) or (_is_empty(head) and not isinstance(rule, Moves)):
+    if isinstance(rule, Nests):
+        rule.lower(steps, head, _lower_graph)
+    elif not any(t.size for t in head.outputs) or (_is_empty(head) and not isinstance(rule, Moves)):
         # Nothing, or a sum or the like of nothing: no value of an input can matter.
         results = head.evaluate(*(_any_value(tensor) for tensor in head.inputs))
         steps.views |= {

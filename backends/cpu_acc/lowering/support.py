@@ -8,26 +8,33 @@ from shoal.backends.compiler.operands import BYTES, are_quantized_bytes
 from shoal.backends.cpu_acc.codegen.steps import Steps
 from shoal.backends.cpu_acc.codegen.values import BOOL, F16, F32, I8, I16, I32, I64, U8
 from shoal.backends.cpu_acc.kernels import (
+    control,
     convolution,
     detection,
     dynamic,
     dynamic_range,
     gather,
+    lstm_variants,
     matmul,
     movement,
     normalization,
     pooling,
+    recurrent,
     reductions,
     resize,
+    scatter,
     top_k,
 )
 from shoal.backends.cpu_acc.kernels.epilogue import elementwise
+from shoal.backends.cpu_acc.kernels.epilogue.formulas import ON_FLOATS
 from shoal.backends.cpu_acc.kernels.epilogue.stages import Epilogue
 from shoal.backends.cpu_acc.targets import Target
 from shoal.graph import ops
-from shoal.graph.ir import Node, Op, Tensor
+from shoal.graph.ir import Known, Node, Op, Tensor
 from shoal.graph.ops.pooling import LONGEST_ORDERED_SUM
+from shoal.graph.ops.recurrent import Recurrent
 from shoal.graph.ops.reduction import LONGEST_BYTE_SUM
+from shoal.graph.shapes.sizes import is_shape_arithmetic
 
 SupportCheck = Callable[[Node, Any], str | None]  # from a node and its operator: why not, or None
 
@@ -46,6 +53,13 @@ class Moves(NamedTuple):
     check: SupportCheck = lambda *_: None
 
 
+class Nests(NamedTuple):
+    """One with inner graphs. It is handed the function that lowers a graph."""
+
+    lower: Callable[[Steps, Node, control.LowerGraph], None]
+    check: SupportCheck
+
+
 def refusal(node: Node, target: Target) -> str | None:
     rule, op = RULES.get(type(node.op)), node.op
     types = {tensor.dtype for tensor in node.inputs + node.outputs}
@@ -53,6 +67,9 @@ def refusal(node: Node, target: Target) -> str | None:
         return f"no kernel takes {odd.pop()}"
     if rule is None:
         return None if elementwise.method(node) else f"no kernel for {op.kind}{_types(node)}"
+    for inner in (inner for graph in op.graphs.values() for inner in graph.nodes):
+        if not is_shape_arithmetic(inner) and (reason := refusal(inner, target)):
+            return f"in its inner graph, {reason}"
     return rule.check(node, op)
 
 
@@ -179,9 +196,39 @@ def _indexes(node: Node, _: Op) -> str | None:
     return _unless(node.inputs[1].dtype.kind in "iu" and has_data, node)
 
 
+def _scatters(node: Node, op: ops.ScatterNd | ops.ScatterElements) -> str | None:
+    x, indices, updates = node.inputs
+    is_known = op.reduction == "none" or x.dtype != BOOL
+    return _unless(indices.dtype.kind in "iu" and x.dtype == updates.dtype and is_known, node)
+
+
+def _control(node: Node, _: Op) -> str | None:
+    if any(isinstance(inner.op, ops.DetectionPostProcess) for inner in node.walk()):
+        return "DetectionPostProcess cannot stand in an inner graph"
+    if any(t.known >= Known.NOTHING for inner in node.walk() for t in inner.outputs):
+        return "its shapes depend on the data"
+    return None
+
+
+def _recurrent(node: Node, op: Recurrent) -> str | None:
+    x, weights, _, _, *states = node.inputs
+    if weights.value is None:
+        return "its weights are not constant"
+    has_formulas = all(type(activation) in ON_FLOATS for activation in op.activations)
+    return _unless(has_formulas and {t.dtype for t in (x, *states)} == {F32}, node)
+
+
+def _lstm_variant(node: Node, op: ops.ExtendedLstm | ops.IntegerLstm) -> str | None:
+    if any(tensor.value is None for tensor in node.inputs[3:]):
+        return "its weights are not constant"
+    if isinstance(op, ops.IntegerLstm):
+        return _unless(are_quantized_bytes(*node.inputs[:2]), node)
+    return _unless(type(op.activation) in ON_FLOATS and node.inputs[0].dtype == F32, node)
+
+
 _VIEWS = ops.Identity, ops.Reshape, ops.Squeeze, ops.Unsqueeze, ops.Transpose, ops.BroadcastTo
 
-RULES: dict[type[Op], Computes | Moves] = {
+RULES: dict[type[Op], Computes | Moves | Nests] = {
     ops.Conv: Computes(convolution.conv, _layer),
     ops.ConvTranspose: Computes(convolution.conv_transpose, _layer),
     ops.Dense: Computes(convolution.dense, _layer),
@@ -218,4 +265,15 @@ RULES: dict[type[Op], Computes | Moves] = {
     ops.Gather: Moves(gather.gather, _indexes),
     ops.GatherNd: Moves(gather.gather_nd, _indexes),
     ops.GatherElements: Moves(gather.gather_elements, _indexes),
+    ops.ScatterNd: Moves(scatter.scatter_nd, _scatters),
+    ops.ScatterElements: Moves(scatter.scatter_elements, _scatters),
+    ops.If: Nests(control.branches, _control),
+    ops.Loop: Nests(control.loop, _control),
+    ops.While: Nests(control.while_loop, _control),
+    ops.Fail: Nests(control.fail, _control),
+    **dict.fromkeys((ops.Rnn, ops.HybridRnn), Moves(recurrent.rnn, _recurrent)),
+    **dict.fromkeys((ops.Lstm, ops.DynamicLstm), Moves(recurrent.lstm, _recurrent)),
+    ops.Gru: Moves(recurrent.gru, _recurrent),
+    ops.ExtendedLstm: Moves(lstm_variants.extended_lstm, _lstm_variant),
+    ops.IntegerLstm: Moves(lstm_variants.integer_lstm, _lstm_variant),
 }

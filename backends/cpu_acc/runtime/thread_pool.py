@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from shoal.backends.cpu_acc.codegen.kernel import BAD_INDEX
+from shoal.backends.cpu_acc.codegen.kernel import BAD_INDEX, OUT_OF_RANGE
 from shoal.backends.cpu_acc.codegen.views import aligned_bytes
 from shoal.backends.cpu_acc.cores import ThreadGroup, stay_on
 from shoal.backends.cpu_acc.runtime import task_runner
@@ -69,6 +69,8 @@ class ThreadPool:
             raise InputError("the inputs do not have the shapes and types of the subgraph's")
         if failure == BAD_INDEX:
             raise InputError("an index is out of range")
+        if failure != OUT_OF_RANGE:
+            raise InputError(ctypes.string_at(failure).decode())
         return False
 
     def _start_workers(self) -> None:

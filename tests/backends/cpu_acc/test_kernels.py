@@ -17,7 +17,7 @@ from shoal.backends.cpu_acc import CpuAcc
 from shoal.backends.cpu_acc.codegen.compiler import assembly
 from shoal.backends.cpu_acc.codegen.steps import Steps
 from shoal.backends.cpu_acc.cpu_features import host_targets
-from shoal.backends.cpu_acc.kernels.dynamic_range import integer_convs
+from shoal.backends.cpu_acc.kernels.dynamic_range import integer_layers
 from shoal.backends.cpu_acc.lowering.lower import lower
 from shoal.backends.cpu_acc.targets import TARGETS
 from shoal.graph.builder import Builder
@@ -166,7 +166,7 @@ def test_an_index_out_of_range_is_an_input_error(index):
 @pytest.mark.parametrize("target", [target.name for target in host_targets()])
 def test_dynamic_range_convolutions_multiply_bytes(target):
     backend, layers = CpuAcc(target=target), dynamic_range_cases()
-    assert integer_convs(layers[0].graph, backend.target)
+    assert integer_layers(layers[0].graph, backend.target)
     report = check_backend(backend, layers)
     assert str(report).startswith(f"{len(layers)} passed"), report
 
@@ -181,7 +181,7 @@ def test_a_dynamic_range_file_gets_integer_convolutions(name):
         for user in graph.consumers[node.output.name]
         if user.op.groups == 1
     ]
-    assert len(integer_convs(graph, TARGETS["neon-dot"])) >= 0.9 * len(rounded) > 50
+    assert len(integer_layers(graph, TARGETS["neon-dot"])) >= 0.9 * len(rounded) > 50
 
 
 def rounded_convs(fill):
@@ -205,7 +205,7 @@ def test_a_rounding_serves_convolutions_in_bytes_and_in_floats(fill):
     graph = rounded_convs(np.float32(fill))
     simple, x = simplify(graph), np.random.default_rng(1).random((2, 6, 7, 8), np.float32) + 1
     assert sum(isinstance(node.op, ops.Pad) for node in simple.nodes) == bool(fill)
-    assert len(integer_convs(simple, CpuAcc().target)) == 2
+    assert len(integer_layers(simple, CpuAcc().target)) == 2
     assert_same(CpuAcc().compile(simple)(x), CpuRef().compile(graph)(x), 1e-4)
 
 
