@@ -25,6 +25,7 @@ class StageTask(NamedTuple):
     buffered: tuple[str, ...] = ()  # outputs that an actor returns as objects of their own
     samples: int = 0  # how many items to check, if the stage has a reference
     priority: int = 0  # between drivers
+    fans_out: bool = False  # whether `preprocess` gives each item's parts
 
 
 class Span(NamedTuple):
@@ -65,6 +66,9 @@ class BatchData:
     spans: dict[int, Span] = field(default_factory=dict)
     hook_seconds: dict[int, float] = field(default_factory=dict)  # CPU time for each core
     check_seconds: dict[int, float] = field(default_factory=dict)  # for one item, if they passed
+    # For items with parts: those parts between stages, and in a round each one's item and label.
+    rounds: list["BatchData"] = field(default_factory=list)
+    owners: Sequence[tuple[int | None, Any]] = ()
 
     @property
     def live(self) -> list[int]:
@@ -87,6 +91,9 @@ class BatchData:
         self.spans |= other.spans
         self.hook_seconds |= other.hook_seconds
         self.check_seconds |= other.check_seconds
+        for own, theirs in zip(self.rounds, other.rounds, strict=False):
+            own.merge(theirs)
+        self.rounds = self.rounds or other.rounds
 
 
 def stacked(values: Sequence[Any]) -> Column:

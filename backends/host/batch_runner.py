@@ -13,6 +13,7 @@ from shoal.backends.host.device import Executable
 from shoal.backends.host.failures import Failure, FailureKind
 from shoal.backends.host.hook_pool import HookPool
 from shoal.backends.host.hooks import Prepared
+from shoal.backends.host.parts import run_parts
 from shoal.backends.host.resources import usable_cores
 
 
@@ -28,6 +29,9 @@ class BatchRunner:
         self, batch: BatchData, task: StageTask, executable: Executable, pool: HookPool
     ) -> None:
         """Adds the stage's outputs, failures and times to the batch."""
+        if task.fans_out or batch.rounds:
+            run_parts(batch, task, pool, partial(self.run, executable=executable, pool=pool))
+            return
         arrived = time()
         if task.preprocess:
             self._preprocess(batch, task, pool)

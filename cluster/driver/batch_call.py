@@ -74,6 +74,8 @@ class BatchCall:
 
 
 def _unpickled(data: Any) -> Any:
+    if type(data) is list:  # an item's parts
+        return [(label, _unpickled(made) if type(made) is bytes else made) for label, made in data]
     try:
         return pickle.loads(data)
     except BaseException as error:  # it runs the user's code, on a thread that no signal reaches

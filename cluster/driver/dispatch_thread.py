@@ -146,7 +146,9 @@ class DispatchThread:
             return
         if not data.failures:
             for at, (stage, span) in enumerate(zip(call.stages, call.trip.spans, strict=True)):
-                reconciler.measured(stage, span.compute, span.items, data.hook_seconds.get(at, 0.0))
+                if span.items:  # items with parts may have none
+                    hooks = data.hook_seconds.get(at, 0.0)
+                    reconciler.measured(stage, span.compute, span.items, hooks)
         if batch.lane.first_checked is not None:
             batch.result_bytes = data.nbytes
         checked = sum(data.check_seconds.values()) if data.check_seconds else None

@@ -8,7 +8,7 @@ from typing import Any
 from shoal.backends.host.batch import StageTask
 from shoal.backends.host.failures import Failure, FailureKind, describe
 from shoal.backends.host.hook_pool import HookPool
-from shoal.backends.host.hooks import Hooks, Prepared
+from shoal.backends.host.hooks import Hooks
 from shoal.cluster.protocol.payloads import ShippedHooks, pickled
 from shoal.cluster.ray_runtime import object_store
 from shoal.graph.errors import InputError
@@ -29,6 +29,7 @@ class LoadedHooks:
         return task._replace(
             preprocess=task.preprocess and partial(_before, hooks),
             postprocess=task.postprocess and partial(_after, hooks),
+            fans_out=bool(task.preprocess) and isinstance(hooks, Hooks) and hooks.fans_out,
         )
 
     def _load(self, shipped: ShippedHooks) -> Hooks | Failure:
@@ -47,7 +48,7 @@ def _unpickled(data: bytes) -> Any:
         return Failure(FailureKind.INPUT, describe(error))
 
 
-def _before(hooks: Hooks | Failure, data: bytes) -> Prepared | Failure:
+def _before(hooks: Hooks | Failure, data: bytes) -> Any:
     if isinstance(hooks, Failure):
         return hooks
     if isinstance(item := _unpickled(data), Failure):

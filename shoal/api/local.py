@@ -154,7 +154,9 @@ class CompiledNetwork(Network):
         check_map_arguments(items, errors, hook_timeout)
         hooks = Hooks(self._check, preprocess, postprocess)
         task = self._task._replace(
-            preprocess=preprocess and hooks.before, postprocess=postprocess and hooks.after
+            preprocess=preprocess and hooks.before,
+            postprocess=postprocess and hooks.after,
+            fans_out=hooks.fans_out,
         )
         return delivered(self._results(iter(items), task, hook_timeout), errors, with_routes)
 

@@ -8,11 +8,12 @@ import threading
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from time import monotonic
 from typing import Any
 
 from shoal.api.arguments import model_file
+from shoal.api.chunks import size_of
 from shoal.backends.backend import DeviceLost
 from shoal.backends.host.advert import Advert
 from shoal.backends.host.batch import BatchData, StageTask
@@ -21,6 +22,7 @@ from shoal.backends.host.checking import add_reference
 from shoal.backends.host.device import Artifact, Device, Executable, Refusals
 from shoal.backends.host.failures import Failure, FailureKind
 from shoal.backends.host.hook_pool import HookPool
+from shoal.backends.host.parts import run_parts
 from shoal.graph.errors import BackendError
 from shoal.graph.model import Model
 from shoal.scheduler.dispatch.checks import CheckSchedule
@@ -68,11 +70,12 @@ class Attempt:
     stages: Sequence[Stage]
     needs_check: bool  # a plug-in made its outputs, and none of them was checked
     ended: float
+    items: Sequence[Any]  # those with parts, whose inputs are not kept
     results: list[tuple[Any, Route]] | None = None  # once it is finished
 
     @cached_property
     def nbytes(self) -> int:
-        return self.batch.nbytes
+        return self.batch.nbytes + size_of(self.items)
 
 
 class LocalDeployment:
@@ -106,14 +109,19 @@ class LocalDeployment:
         stages, checks, began = self.stages, self._checks, monotonic()
         is_checked = any(stage.is_checked for stage in stages)
         samples = checks.take(began, must_check or self._is_fallback) if is_checked else 0
-        self._run_stages(stages, batch, task._replace(samples=samples), pool)
+        own, run = task._replace(samples=samples), partial(self._run_stages, stages, pool=pool)
+        items = batch.objects if task.fans_out else ()
+        if task.fans_out:
+            run_parts(batch, own, pool, run)
+        else:
+            run(batch, own)
         is_wrong = any(f.kind is FailureKind.WRONG for f in batch.failures.values())
         if batch.check_seconds and not is_wrong:
             checks.passed(sum(batch.check_seconds.values()))
             if stages == self.stages:
                 self.confirmed_until = max(self.confirmed_until, began)
         needs_check = is_checked and not (batch.check_seconds or is_wrong)
-        return Attempt(batch, task, pool, stages, needs_check, monotonic())
+        return Attempt(batch, task, pool, stages, needs_check, monotonic(), items)
 
     def finish(self, attempt: Attempt, redo: bool = False) -> list[tuple[Any, Route]]:
         """Each item's result or `Failure`, after retries. `redo` drops the attempt's outputs."""
@@ -129,9 +137,13 @@ class LocalDeployment:
         results = [(_result(batch, task, at), route) for at in range(batch.count)]
         for deployment, positions in retries.items():
             again = BatchData(len(positions))
-            again.columns = {n: [batch.columns[n][at] for at in positions] for n in task.inputs}
-            again.contexts = dict(enumerate(map(batch.contexts.get, positions)))
-            retry = deployment.start(again, task._replace(preprocess=None), attempt.pool, True)
+            if task.fans_out:
+                again.objects = [attempt.items[at] for at in positions]
+            else:
+                again.columns = {n: [batch.columns[n][at] for at in positions] for n in task.inputs}
+                again.contexts = dict(enumerate(map(batch.contexts.get, positions)))
+                task = task._replace(preprocess=None)
+            retry = deployment.start(again, task, attempt.pool, True)
             for at, result in zip(positions, deployment.finish(retry), strict=True):
                 results[at] = result
         attempt.results = results
