@@ -4,6 +4,7 @@ import hashlib
 import logging
 import os
 import zlib
+from collections.abc import Callable, Container
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -44,8 +45,7 @@ class DiskCache:
         path = self._path(key)
         try:
             with path.open("rb") as file:
-                # In a shared folder, another user could have put machine code of their own here.
-                if os.fstat(file.fileno()).st_uid not in (os.geteuid(), 0):
+                if not is_ours(os.fstat(file.fileno())):
                     return None
                 entry = file.read()
         except OSError:
@@ -63,20 +63,30 @@ class DiskCache:
             write_private(self._path(key), payload + _checksum(key, payload))
             self._unchecked += len(payload)
             if self._unchecked > self._limit // 16:
-                self._trim()
+                self._unchecked = 0
+                trim(self.folder, self._limit, lambda status: status.st_mtime_ns)
         except OSError as error:
             log.info("cannot write to the cache in %s: %s", self.folder, error)
 
     def _path(self, key: str) -> Path:
         return self.folder / hashlib.sha256(key.encode()).hexdigest()
 
-    def _trim(self) -> None:
-        entries = [(path.stat(), path) for path in self.folder.iterdir()]
-        kept = self._unchecked = 0
-        for status, path in sorted(entries, key=lambda entry: -entry[0].st_mtime_ns):
-            kept += status.st_size
-            if kept > self._limit:
-                path.unlink(missing_ok=True)
+
+def is_ours(status: os.stat_result) -> bool:
+    """In a shared folder, another user could have put machine code or weights of their own."""
+    return status.st_uid in (os.geteuid(), 0)
+
+
+def trim(
+    folder: Path, limit: float, used: Callable[[os.stat_result], int], spared: Container[Path] = ()
+) -> None:
+    """Removes the files that were `used` least recently, down to `limit` bytes."""
+    entries = [(path.stat(), path) for path in folder.iterdir()]
+    kept = 0
+    for status, path in sorted(entries, key=lambda entry: -used(entry[0])):
+        kept += status.st_size
+        if kept > limit and path not in spared:
+            path.unlink(missing_ok=True)
 
 
 def _checksum(key: str, payload: bytes) -> bytes:

@@ -5,7 +5,7 @@ import fcntl
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
@@ -47,14 +47,21 @@ def replacing(path: Path, draft: Path, *, durable: bool = False) -> Iterator[IO[
         draft.unlink(missing_ok=True)
 
 
-def write_private(path: Path, data: bytes, *, durable: bool = False) -> None:
-    """Replaces a file with one of mode 0600. Folders that it has to make get mode 0700."""
-    for folder in reversed([folder for folder in path.parents if not folder.exists()]):
+def make_private_folder(path: Path) -> None:
+    """Folders that it has to make get mode 0700."""
+    for folder in reversed([folder for folder in (path, *path.parents) if not folder.exists()]):
         folder.mkdir(mode=0o700, exist_ok=True)
+
+
+def write_private(
+    path: Path, data: bytes | Iterable[bytes | memoryview], *, durable: bool = False
+) -> None:
+    """Replaces a file with one of mode 0600."""
+    make_private_folder(path.parent)
     descriptor, draft = tempfile.mkstemp(prefix=".draft-", dir=path.parent)
     os.close(descriptor)
     with replacing(path, Path(draft), durable=durable) as file:
-        file.write(data)
+        file.writelines([data] if isinstance(data, bytes) else data)
 
 
 def sync(path: Path) -> None:

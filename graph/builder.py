@@ -12,6 +12,7 @@ from shoal.graph.ir import Dim, Graph, Known, Node, Op, Tensor
 from shoal.graph.ops.layout import Identity
 from shoal.graph.quantization import Quantization
 from shoal.graph.shapes.inference import analysed, infer, is_folded, rebuilt
+from shoal.graph.weights import spilled
 
 
 class Names:
@@ -70,7 +71,7 @@ class Builder:
         dtype: DTypeLike | None = None,
         quantization: Quantization | None = None,
     ) -> Tensor:
-        array = np.asarray(value, dtype).view()
+        array = spilled(np.asarray(value, dtype)).view()
         array.flags.writeable = False
         name = self.fresh_name("constant")
         return Tensor(name, array.shape, array.dtype, quantization, array, Known.VALUE)

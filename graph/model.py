@@ -1,13 +1,60 @@
 """A loaded model: its graph, the file that it came from, and what that file says of itself."""
 
-import hashlib
-from collections.abc import Mapping
+import io
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import groupby
 from pathlib import Path
 from typing import Literal
 
+import numpy as np
+
 from shoal.graph.ir import Graph, Tensor
+from shoal.graph.weights import LARGE, Blob, Chunk, Store, chunks, sha256
+
+Part = bytes | Blob
+
+
+def part_size(part: Part) -> int:
+    return len(part) if isinstance(part, bytes) else part.nbytes
+
+
+@dataclass(frozen=True, eq=False)
+class Source:
+    """A model's file, as it was when it was read. Its weights are the blobs that the graph has."""
+
+    parts: tuple[Part, ...]
+    known_sha256: str = ""
+
+    @classmethod
+    def of(cls, parts: Iterable[Part], store: Store) -> "Source":
+        """Neighbouring bytes become one part, and a blob if they are many."""
+        joined: list[Part] = []
+        for is_blob, run in groupby(parts, lambda part: isinstance(part, Blob)):
+            if is_blob:
+                joined += run
+            else:
+                data = bytes(cls(tuple(run)))
+                joined.append(data if len(data) < LARGE else store.add([data], len(data)))
+        return cls(tuple(joined))
+
+    @property
+    def nbytes(self) -> int:
+        return sum(map(part_size, self.parts))
+
+    @cached_property
+    def sha256(self) -> str:
+        return self.known_sha256 or sha256(self.chunks())
+
+    def chunks(self) -> Iterator[Chunk]:
+        for part in self.parts:
+            yield from [part] if isinstance(part, bytes) else chunks(np.asarray(part))
+
+    def __bytes__(self) -> bytes:
+        file = io.BytesIO()
+        file.writelines(self.chunks())
+        return file.getvalue()
 
 
 @dataclass(frozen=True)
@@ -35,7 +82,7 @@ class Signature:
 class Model:
     name: str
     format: Literal["tflite", "onnx"]
-    data: bytes = field(repr=False)  # the original file
+    source: Source | bytes = field(repr=False)
     graph: Graph = field(repr=False)
     # The type of each operator in the file's main graph. `Node.origins` index this.
     operators: tuple[str, ...] = field(default=(), repr=False)
@@ -53,5 +100,14 @@ class Model:
         return self.graph.outputs
 
     @cached_property
+    def file(self) -> Source:
+        return self.source if isinstance(self.source, Source) else Source((self.source,))
+
+    @property
+    def data(self) -> bytes:
+        """A copy of the whole file in memory."""
+        return bytes(self.file)
+
+    @property
     def sha256(self) -> str:
-        return hashlib.sha256(self.data).hexdigest()
+        return self.file.sha256

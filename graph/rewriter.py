@@ -12,6 +12,7 @@ from shoal.graph.ops.layout import Transpose
 from shoal.graph.quantization import Quantization
 from shoal.graph.shapes.inference import is_folded, rebuilt
 from shoal.graph.shapes.symbols import SymbolTable
+from shoal.graph.weights import evict
 
 Replacement = Tensor | Sequence[Tensor] | None
 
@@ -167,6 +168,7 @@ class Rewriter(Composer):
         while waiting:
             tensor = waiting.pop()
             self._uses[tensor.name] -= 1
+            evict(tensor.value)  # a rule may have read it
             producer = self.producer(tensor)
             if producer and not self._is_live(producer):
                 dead.append(producer)

@@ -1,9 +1,10 @@
 """Graphs as msgpack, the form in which they travel to boards. Nothing here runs foreign code."""
 
-import hashlib
 import weakref
+from collections.abc import Callable, Mapping
 from dataclasses import fields
-from typing import Any, cast
+from functools import partial
+from typing import Any, NamedTuple, cast
 
 import msgpack
 import numpy as np
@@ -13,22 +14,49 @@ from shoal.graph.errors import MISFITS, ModelError
 from shoal.graph.ir import Array, Graph, Known, Node, Op, Spec, Tensor
 from shoal.graph.quantization import Quantization
 from shoal.graph.validation import validate
+from shoal.graph.weights import LARGE, Blob, Store, chunks, sha256, whole_blob
 
 FORMAT_VERSION = 1
 
 _digests: dict[int, str] = {}  # of parts that are alive, by their identity
 
 
+class Detached(NamedTuple):
+    """A graph's msgpack, in which large constants are references, and the blobs behind those."""
+
+    data: bytes
+    blobs: dict[str, Blob]  # by digest
+
+
 def dumps(graph: Graph) -> bytes:
-    return bytes(msgpack.packb((FORMAT_VERSION, graph), default=_encode, strict_types=True))
+    """With all its weights inside."""
+    return _packed(graph, _encode)
 
 
-def loads(data: bytes) -> Graph:
+def detached(graph: Graph, store: Store) -> Detached:
+    """Weights that are no blob yet, or only a part of one, are put in the store."""
+    blobs = {}
+
+    def encode(value: object) -> object:
+        if not isinstance(value, np.ndarray) or value.nbytes < LARGE:
+            return _encode(value)
+        if not (blob := whole_blob(value)):
+            value = (blob := store.put(value)).view(value)
+        blobs[blob.digest] = blob
+        return {"reference": (blob.digest, value.dtype, value.shape, *_layout(value, blob))}
+
+    return Detached(_packed(graph, encode), blobs)
+
+
+def loads(data: bytes, blobs: Mapping[str, Blob] | None = {}, is_trusted: bool = False) -> Graph:
+    """With None for `blobs`, the constants that it refers to read as zeros."""
     try:
-        version, graph = msgpack.unpackb(data, object_hook=_decode, use_list=False)
+        decode = partial(_decode, blobs)
+        version, graph = msgpack.unpackb(data, object_hook=decode, use_list=False)
         if version != FORMAT_VERSION:
             raise ModelError(f"the serialised graph has format {version}, not {FORMAT_VERSION}")
-        validate(graph)
+        if not is_trusted:
+            validate(graph)
     except (*MISFITS, AttributeError, msgpack.UnpackException) as error:
         raise ModelError(f"the serialised graph is damaged: {error!r}") from error
     return cast(Graph, graph)
@@ -37,16 +65,30 @@ def loads(data: bytes) -> Graph:
 def fingerprint(part: Graph | Tensor | Op | Quantization | Array) -> str:
     """A hash of everything in a graph or a part of one, weights included; of an array, its bytes.
 
-    Parts never change, so each is hashed once, however many bound graphs share it.
+    Parts never change, so each is hashed once, however many bound graphs share it. A blob is not
+    read: its digest stands for it.
     """
     if id(part) not in _digests:
-        if isinstance(part, np.ndarray):
-            data = np.ravel(part).view(np.uint8).data
+        if not isinstance(part, np.ndarray):
+            digest = sha256([msgpack.packb(_encode(part), default=_outline)])
+        elif not (blob := whole_blob(part)):
+            digest = sha256(chunks(part))
+        elif part.flags.c_contiguous:
+            digest = blob.digest
         else:
-            data = msgpack.packb(_encode(part), default=_outline)
-        _digests[id(part)] = hashlib.sha256(data).hexdigest()
+            digest = sha256([msgpack.packb((blob.digest, *_layout(part, blob)))])
+        _digests[id(part)] = digest
         weakref.finalize(part, _digests.pop, id(part), None)
     return _digests[id(part)]
+
+
+def _packed(graph: Graph, encode: Callable[[object], object]) -> bytes:
+    return bytes(msgpack.packb((FORMAT_VERSION, graph), default=encode, strict_types=True))
+
+
+def _layout(view: Array, blob: Blob) -> tuple[int, tuple[int, ...]]:
+    """Its offset and its strides, in bytes."""
+    return view.ctypes.data - blob.address, view.strides
 
 
 def _outline(value: object) -> object:
@@ -98,7 +140,7 @@ def _encode(value: object) -> object:
     raise TypeError(f"cannot serialise {value!r}")
 
 
-def _decode(tagged: dict[str, Any]) -> object:
+def _decode(blobs: Mapping[str, Blob] | None, tagged: dict[str, Any]) -> object:
     match tagged:
         case {"graph": (tensors, inputs, outputs, nodes)}:
             by_name = {tensor.name: tensor for tensor in tensors}
@@ -129,4 +171,8 @@ def _decode(tagged: dict[str, Any]) -> object:
             return np.dtype(np.sctypeDict[name])
         case {"array": (dtype, shape, data)}:
             return np.frombuffer(data, dtype).reshape(shape)
+        case {"reference": (digest, dtype, shape, offset, strides)}:
+            if blobs is None:
+                return np.broadcast_to(np.zeros((), dtype), shape)
+            return np.ndarray(shape, dtype, np.asarray(blobs[digest]), offset, strides)
     raise ValueError(f"unknown record {list(tagged)}")

@@ -1,6 +1,6 @@
 """CpuAcc: vector code that is generated for each layer's shapes and for this CPU."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from copy import copy
 from dataclasses import replace
@@ -27,7 +27,7 @@ from shoal.backends.cpu_acc.runtime.linker import LinkedSchedule
 from shoal.backends.cpu_acc.runtime.program import NativeProgram
 from shoal.backends.cpu_acc.runtime.thread_pool import ThreadPool
 from shoal.backends.cpu_acc.scheduling.schedule import Schedule, make_schedule
-from shoal.backends.host.resources import usable_cores
+from shoal.backends.host.resources import return_free_memory, usable_cores
 from shoal.graph.ir import Graph, Node
 from shoal.graph.limits import ITERATIONS
 from shoal.graph.serialization import fingerprint
@@ -55,7 +55,7 @@ class CpuAcc(Backend):
         self.fp16 = fp16 and "fullfp16" in self.target.features
         self._cache = CodeCache(self.target)
         self._pool: ThreadPool | None = None
-        self.disk_cache = self._cache.disk
+        self.disk_cache, self.weight_store = self._cache.disk, self._cache.weights
         # Copies of this backend for little cores: with their own code, and with the big cores'.
         self._littles: Sequence[CpuAcc] = ()
         big, *others = choose_groups(self.threads)
@@ -99,27 +99,31 @@ class CpuAcc(Backend):
         schedule, constants = make_schedule(lowered, len(graph.inputs), self.target)
         self._cache.add_functions((step.source for step in lowered.steps), self.threads)
         self._cache.add_functions(task_runner.sources(self.target))  # apart: all models use them
-        for key, constant in zip(schedule.constants, constants, strict=True):
-            self._cache.add_constant(key, constant)
+        for constant in constants:
+            self._cache.add_constant(constant)
         self._cache.disk.put(self._key(graph, winograd, halves), schedule.pack())
         return schedule
 
     def cache_keys(self, graph: Graph) -> list[str]:
-        keys = {self._key(graph, True, halves) for halves in ((), self._halves(graph))}
-        own = [part for key in sorted(keys) for part in self._parts(key)]
-        littles = self._littles[0].cache_keys(graph) if self._littles else []
-        return list(dict.fromkeys(own + littles))
+        keys: list[str] = []
+        for backend, key, schedule in self._cached(graph):
+            kernels = {call.function for chain, *_ in schedule.chains for call in chain}
+            runner = (function_key(s, backend.target) for s in task_runner.sources(backend.target))
+            keys += *self._cache.disk_keys([*kernels, *runner]), key
+        return list(dict.fromkeys(keys))
+
+    def packed_weights(self, graph: Graph) -> set[str]:
+        return {digest for *_, schedule in self._cached(graph) for digest in schedule.constants}
 
     def _halves(self, graph: Graph) -> list[Node]:
         return candidates(graph) if self.fp16 else []
 
-    def _parts(self, key: str) -> list[str]:
-        if (packed := self.disk_cache.get(key)) is None:
-            return []
-        schedule = Schedule.unpack(packed)
-        kernels = {call.function for chain, *_ in schedule.chains for call in chain}
-        runner = (function_key(source, self.target) for source in task_runner.sources(self.target))
-        return [*self._cache.disk_keys([*kernels, *runner]), key, *schedule.constants]
+    def _cached(self, graph: Graph) -> Iterator[tuple["CpuAcc", str, Schedule]]:
+        """The graph's schedules that are on disk, for each kind of core, with their keys."""
+        for backend in self, *self._littles[:1]:
+            for key in sorted({backend._key(graph, True, h) for h in ((), self._halves(graph))}):
+                if (packed := self.disk_cache.get(key)) is not None:
+                    yield backend, key, Schedule.unpack(packed)
 
     def _work_as(self, group: ThreadGroup) -> None:
         self._group, self.target = group, replace(self.target, core=group.core)
@@ -140,7 +144,9 @@ class CpuAcc(Backend):
         if (packed := self._cache.disk.get(self._key(graph, winograd, halves))) is not None:
             with suppress(KeyError):  # a part has left the cache
                 return LinkedSchedule(Schedule.unpack(packed), self._cache)
-        return LinkedSchedule(self.build(graph, winograd, halves), self._cache)
+        schedule = self.build(graph, winograd, halves)
+        return_free_memory()
+        return LinkedSchedule(schedule, self._cache)
 
     def _key(self, graph: Graph, winograd: bool, halves: Sequence[Node]) -> str:
         positions = {node: at for at, node in enumerate(graph.nodes)}

@@ -1,5 +1,6 @@
 """The cores and the memory that this process may use, within its control groups' limits."""
 
+import ctypes
 import math
 import os
 from collections.abc import Iterator
@@ -44,6 +45,12 @@ def available_memory() -> int:
                 )
                 amounts.append(max(free + sum(cached), 0))
     return min(amounts)
+
+
+def return_free_memory() -> None:
+    """glibc keeps what was freed below anything still in use, which after a compile is a lot."""
+    with suppress(AttributeError):  # another C library
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def oom_kills() -> int:

@@ -112,11 +112,11 @@ class BackendActor:
 
     def read_code(
         self, serialized: SerializedGraph, nodes: Sequence[int] | None
-    ) -> dict[str, bytes]:
+    ) -> code_transfer.Code:
         return code_transfer.read_code(self._device, serialized.graph(nodes))
 
-    def write_code(self, entries: dict[str, bytes]) -> None:
-        code_transfer.write_code(self._device, entries)
+    def write_code(self, code: code_transfer.Code) -> None:
+        code_transfer.write_code(self._device, code)
 
     def load(
         self,

@@ -8,6 +8,7 @@ from shoal.graph.errors import MISFITS, ModelError
 from shoal.graph.ir import Array, Known, Node, Op, Shape, Spec, Tensor
 from shoal.graph.limits import RANK
 from shoal.graph.shapes.sizes import known_when_bound, partial_entries
+from shoal.graph.weights import evict, spilled
 
 # Past these bytes a fold may not add elements, or a few bytes of constants could fill the memory.
 FOLD_GROWTH_LIMIT = 64 << 20
@@ -63,9 +64,11 @@ def _is_foldable(node: Node) -> bool:
 
 def _evaluated(node: Node) -> list[Array]:
     try:
-        return node.evaluate(*(tensor.constant for tensor in node.inputs))
+        values = list(map(spilled, node.evaluate(*(t.constant for t in node.inputs))))
     except MISFITS as error:
         raise ModelError(f"node {node.name!r} ({node.op.kind}): {error}") from error
+    evict(*(tensor.value for tensor in node.inputs))
+    return values
 
 
 def _with_value(tensor: Tensor, value: Array) -> Tensor:

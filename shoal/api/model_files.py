@@ -6,8 +6,8 @@ import re
 from pathlib import Path, PurePosixPath
 from types import ModuleType
 
+from shoal.api.import_cache import imported
 from shoal.extras import import_extra
-from shoal.graph import importers
 from shoal.graph.errors import ModelError
 from shoal.graph.model import Model
 from shoal.wording import listing
@@ -25,7 +25,7 @@ def load(source: str | os.PathLike[str] | bytes, signature: str | None = None) -
     `signature` chooses among the entry points of a TFLite file that has several.
     """
     found = _find(source) if isinstance(source, str | os.PathLike) else source
-    return importers.load(found, signature)
+    return imported(found, signature)
 
 
 def _find(source: str | os.PathLike[str]) -> str | os.PathLike[str]:

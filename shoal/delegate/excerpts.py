@@ -98,7 +98,7 @@ class Excerpt:
         extent = (self.inputs, self.outputs, len(operators))
         data = source.data if extent == (whole.inputs, whole.outputs, len(whole.operators)) else b""
         kinds = tuple(operator.kind for operator in operators)
-        return Model(source.name, "tflite", data, simplify(graph), kinds)
+        return Model(source.name, "tflite", bytes(data), simplify(graph), kinds)
 
 
 class _SingleSubgraph(File):

@@ -141,7 +141,7 @@ def restamped(entry, **changes):
     [
         (lambda entry: entry[:-1], "is damaged"),
         (lambda entry: b"", "is damaged"),
-        (lambda entry: restamped(entry, layout=2), "its layout is 2, not 1"),
+        (lambda entry: restamped(entry, layout=3), "its layout is 3, not 2"),
         (lambda entry: restamped(entry, token=b"other"), "its token is b'other'"),
     ],
 )

@@ -45,7 +45,7 @@ def test_running_in_process_imports_only_what_it_needs():
     imported = packages_imported_by(
         "import shoal, shoal.demo; shoal.compile(shoal.demo.MODEL, ['CpuRef'])"
     )
-    assert "flatbuffers" in imported
+    assert "numpy" in imported
     assert not imported & {"llvmlite", "numba", "onnx", "pyopencl", "ray"}
 
 

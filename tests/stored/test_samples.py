@@ -52,9 +52,9 @@ def test_a_prepared_model_opens(version, monkeypatch):
 
 
 def test_a_later_release_does_not_need_a_prepared_models_graph(monkeypatch):
-    record = msgpack.unpackb(readers.CACHES[readers.prepared_entry])
+    (entry := CacheEntry("sample")).write(shoal.load(SAMPLES / "net.onnx"), {})
+    record = msgpack.unpackb(entry.path.read_bytes()[readers.HASH_BYTES :])
     payload = msgpack.packb(record | {"graph": b"of operators that have changed since"})
-    monkeypatch.setattr(shoal, "__version__", record["version"])
     with pytest.raises(shoal.ModelError, match="graph is damaged"):
         readers.prepared_entry(payload)
     monkeypatch.setattr(shoal, "__version__", "99.0")

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from shoal.backends.cpu_acc.codegen.values import I8, U8
+from shoal.backends.weight_store import weight_store
 from shoal.graph.ir import Array, DType
 
 ALIGNMENT = 64
@@ -101,7 +102,8 @@ def reshaping(shape: Sequence[int]) -> Rearrangement:
 
 
 def constant_view(value: ArrayLike, dtype: DType | None = None) -> TensorView:
-    return Allocation("constant", np.asarray(value, dtype, order="C")).whole
+    """A large one goes to disk at once, so that only one is in memory at a time."""
+    return Allocation("constant", weight_store().kept(np.asarray(value, dtype))).whole
 
 
 def merged(views: Sequence[TensorView], axes: Iterable[int]) -> list[int]:
@@ -127,11 +129,3 @@ def aligned_bytes(count: int) -> Array:
     spacious = np.empty(count + ALIGNMENT, np.uint8)
     start = -spacious.ctypes.data % ALIGNMENT
     return spacious[start : start + count]
-
-
-def aligned_array(array: Array) -> Array:
-    if array.flags.c_contiguous and array.ctypes.data % ALIGNMENT == 0:
-        return array
-    copy = aligned_bytes(array.nbytes).view(array.dtype).reshape(array.shape)
-    copy[...] = array
-    return copy

@@ -12,7 +12,7 @@ from shoal.backends.cpu_acc.codegen.steps import Steps
 from shoal.backends.cpu_acc.codegen.values import I16
 from shoal.backends.cpu_acc.codegen.views import TensorView, constant_view, merged, reshaping
 from shoal.backends.cpu_acc.kernels import multiply_add
-from shoal.backends.cpu_acc.kernels.accumulation import pack, pack_bias
+from shoal.backends.cpu_acc.kernels.accumulation import pack_bias
 from shoal.backends.cpu_acc.kernels.axes import Axes, Axis, as_image, as_plane, window_axes
 from shoal.backends.cpu_acc.kernels.depthwise import MOST_TAPS, depthwise
 from shoal.backends.cpu_acc.kernels.epilogue.stages import Epilogue
@@ -134,7 +134,7 @@ def _multiply(
     )
     bias = pack_bias(layer.bias_for(pad_value).reshape(*outer, -1), gemm.tile)
     layout = runs.shape, offset, madd, gemm.tile.columns, gemm.tile.unit
-    panels = packed_once(weights, layout, partial(pack, runs, gemm.tile))
+    panels = packed_once(weights, layout, runs, gemm.tile)
     gemm.generate(steps, constant_view(panels), constant_view(bias), offset)
 
 

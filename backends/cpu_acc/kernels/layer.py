@@ -1,22 +1,27 @@
 """The numbers of a layer with constant weights, freed of how the model stored them."""
 
+import math
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
 from functools import cached_property
-from weakref import WeakValueDictionary, finalize
+from itertools import product
+from weakref import finalize
 
 import numpy as np
 
 from shoal.backends.cpu_acc.codegen.values import F32, I16
-from shoal.backends.cpu_acc.codegen.views import aligned_array
+from shoal.backends.cpu_acc.kernels.accumulation import pack
 from shoal.backends.cpu_acc.kernels.epilogue.rescaling import clamp, requantize
 from shoal.backends.cpu_acc.kernels.epilogue.stages import Epilogue
+from shoal.backends.cpu_acc.kernels.tiling import RegisterTile
 from shoal.backends.cpu_acc.targets import Target
+from shoal.backends.weight_store import weight_store
 from shoal.graph.ir import Array, Node
 from shoal.graph.ops import Product
 from shoal.graph.ops.numeric import real_values
+from shoal.graph.weights import CHUNK, LARGE, chunks
 
-_packed: WeakValueDictionary[Hashable, Array] = WeakValueDictionary()
+_packed: dict[Hashable, str] = {}  # digests, by the identity of the weights and their layout
 
 
 @dataclass(frozen=True)
@@ -88,16 +93,38 @@ def begin_epilogue(target: Target, epilogue: Epilogue, node: Node, layer: Layer 
     return epilogue.begin_with(requantize(target, epilogue, node, scales, op.rounding, sums))
 
 
-def packed_once(weights: Array, layout: Hashable, pack: Callable[[], Array]) -> Array:
-    """What another shape's program has already made of these very weights, while that lives."""
-    key = id(weights), layout
-    if (packed := _packed.get(key)) is None:
-        packed = _packed[key] = aligned_array(pack())
+def packed_once(weights: Array, layout: Hashable, runs: Array, tile: RegisterTile) -> Array:
+    """`pack` into the weight store, piece by piece, unless that was done for another shape."""
+    if runs.nbytes < LARGE:
+        return pack(runs, tile)
+    *outer, columns, count, run = runs.shape
+    shape = (
+        *outer,
+        -(-columns // tile.columns),
+        count * -(-run // tile.unit) * tile.unit * tile.columns,
+    )
+    key, store, dtype = (id(weights), layout), weight_store(), tile.madd.weights
+    if not (blob := store.find(_packed[key]) if key in _packed else None):
+        step = max(CHUNK // (shape[-1] * dtype.itemsize), 1) * tile.columns
+        spans = product(np.ndindex(*outer), range(0, columns, step))
+        pieces = (pack(runs[group][first : first + step], tile) for group, first in spans)
+        content = (chunk for piece in pieces for chunk in chunks(piece))
+        blob = store.add(content, math.prod(shape) * dtype.itemsize)
+        _packed[key] = blob.digest
         finalize(weights, _packed.pop, key, None)
-    return packed
+    return np.ndarray(shape, dtype, np.asarray(blob))
 
 
 def _normal(values: Array) -> Array:
     """Without subnormal numbers, which make x86 a hundred times slower."""
-    is_subnormal = (np.abs(values) < np.finfo(F32).tiny) & (values != 0)
-    return np.where(is_subnormal, 0, values) if is_subnormal.any() else values
+    pieces = (
+        np.frombuffer(chunk, values.dtype)
+        for chunk in chunks(values.T if values.flags.f_contiguous else values)
+    )
+    if not any(_is_subnormal(piece).any() for piece in pieces):
+        return values
+    return np.where(_is_subnormal(values), 0, values)
+
+
+def _is_subnormal(values: Array) -> Array:
+    return np.asarray((np.abs(values) < np.finfo(F32).tiny) & (values != 0))

@@ -21,6 +21,7 @@ from shoal.backends.cpu_acc.kernels.movement import input_destinations
 from shoal.backends.cpu_acc.lowering.halves import halved_tensors
 from shoal.backends.cpu_acc.lowering.support import RULES, Computes, Moves, Nests
 from shoal.graph.ir import Graph, Node, Tensor
+from shoal.graph.weights import evict
 
 _LONGEST_EPILOGUE = 6  # each node is generated once for every register of a tile
 
@@ -69,6 +70,7 @@ def _lower_graph(
             integer_layer(steps, head, rounding, _epilogue(steps, group.epilogue, head.output))
         elif head not in roundings.values() or head.output.name in wanted:
             _lower_group(steps, group)
+        evict(*(tensor.value for node in group.nodes for tensor in node.inputs))
     steps.floats = F32
     for tensor, view in zip(graph.outputs, outputs, strict=True):
         producer = graph.producers.get(tensor.name)

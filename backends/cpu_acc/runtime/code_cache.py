@@ -18,8 +18,8 @@ from shoal.backends.cpu_acc.codegen.compiler import (
     compile_object,
     function_key,
 )
-from shoal.backends.cpu_acc.codegen.views import aligned_array
 from shoal.backends.cpu_acc.targets import Target
+from shoal.backends.weight_store import weight_store
 from shoal.graph.ir import Array
 
 _MOST_FUNCTIONS = 40  # in an object file, which is loaded whole for any one of them
@@ -33,11 +33,10 @@ class CodeCache:
     """
 
     def __init__(self, target: Target) -> None:
-        self.disk = DiskCache("cpu")
+        self.disk, self.weights = DiskCache("cpu"), weight_store()
         self.target = target
         self._functions: WeakValueDictionary[str, Function] = WeakValueDictionary()
         self._libraries: WeakValueDictionary[str, Library] = WeakValueDictionary()
-        self._constants: WeakValueDictionary[str, Array] = WeakValueDictionary()
         self._entries: dict[str, bytes] = {}  # of code, which the disk may not keep
         self._held: list[object] = []
 
@@ -73,12 +72,9 @@ class CodeCache:
         files = {file.decode() for key in functions if (file := self.disk.get(key))}
         return [*sorted(files), *functions]
 
-    def add_constant(self, key: str, array: Array) -> None:
-        try:
-            self._held.append(self.constant(key))
-        except KeyError:
-            self.disk.put(key, array.tobytes())
-            self._held.append(self._constants.setdefault(key, aligned_array(array)))
+    def add_constant(self, array: Array) -> None:
+        """Its key is its fingerprint."""
+        self._held.append(self.weights.put(array))
 
     def function_for(self, source: str) -> Function:
         self.add_functions([source])
@@ -94,9 +90,9 @@ class CodeCache:
         return function
 
     def constant(self, key: str) -> Array:
-        if (array := self._constants.get(key)) is None:
-            array = self._constants[key] = aligned_array(np.frombuffer(self._read(key), np.uint8))
-        return array
+        if (blob := self.weights.find(key)) is None:
+            raise KeyError(key)
+        return np.asarray(blob)
 
     def release(self) -> None:
         self._entries.clear()

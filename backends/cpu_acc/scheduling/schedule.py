@@ -16,8 +16,7 @@ from shoal.backends.cpu_acc.scheduling.layer_fusion import Chain, find_chains
 from shoal.backends.cpu_acc.targets import Target
 from shoal.graph.ir import Array
 from shoal.graph.serialization import fingerprint
-
-_OWN_ENTRY = 64 << 10  # constants of this size are stored apart, for other shapes to share
+from shoal.graph.weights import LARGE
 
 Address = tuple[str, int, int]  # a place, which of its kind, and a byte offset into that
 
@@ -106,13 +105,14 @@ def _buffers(steps: Iterable[Step], place: str) -> list[Allocation]:
 def _place_constants(steps: Sequence[Step]) -> tuple[list[Array], dict[Allocation, Address]]:
     small, large, addresses = bytearray(), list[Array](), dict[Allocation, Address]()
     for buffer in _buffers(steps, "constant"):
-        if buffer.array.nbytes >= _OWN_ENTRY:
+        if buffer.array.nbytes >= LARGE:  # stored apart, for other shapes to share
             large.append(buffer.array)
             addresses[buffer] = "constant", len(large), 0
         else:
             addresses[buffer] = "constant", 0, len(small)
             small += buffer.array.tobytes().ljust(aligned(buffer.array.nbytes), b"\0")
-    return [np.frombuffer(small, np.uint8), *large], addresses
+    # An empty file cannot be mapped.
+    return [np.frombuffer(small or bytes(1), np.uint8), *large], addresses
 
 
 def _lifetimes(steps: Sequence[Step], chains: Sequence[Chain]) -> dict[Allocation, Lifetime]:

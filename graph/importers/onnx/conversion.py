@@ -31,13 +31,15 @@ _INVALID = (*MISFITS, onnx.shape_inference.InferenceError, onnx.checker.Validati
 Value = Any  # a tensor, a sequence of them, or None for an input that is left out
 
 
-def convert(model: ModelProto) -> Graph:
+def convert(model: ModelProto, weights: Mapping[str, Array]) -> Graph:
+    """`weights` are initializers that were taken out of the main graph."""
     graph, opsets = model.graph, _opsets(model.opset_import)
-    file, stored = _File(model), _stored(graph)
+    file, stored = _File(model), _stored(graph) | dict(weights)
     made = (name for node in graph.node for name in node.output)
     o = Operation([*stored, *(value.name for value in (*graph.input, *graph.output)), *made])
     inputs = {v.name: o.add_input(input_tensor(v)) for v in graph.input if v.name not in stored}
     frame = _Frame(file, opsets, ChainMap(), depth=-1).inner(graph)
+    frame.values.update(weights)
     frame.values.update({name: o.widened(tensor) for name, tensor in inputs.items()})
     frame.run(o, graph.node)
     outputs = {}
@@ -124,7 +126,7 @@ class _Frame:
         scope = next((values for values in self.values.maps if name in values), None)
         if scope is None:
             raise ModelError(f"tensor {name!r} is read, but nothing makes it")
-        if isinstance(scope[name], onnx.TensorProto | onnx.SparseTensorProto):
+        if isinstance(scope[name], onnx.TensorProto | onnx.SparseTensorProto | np.ndarray):
             try:
                 constant = o.widened(o.constant(array_of(scope[name])))
             except UnsupportedUse as reason:

@@ -1,5 +1,6 @@
 """Weights that are stored in files beside the model."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -7,44 +8,55 @@ from onnx import GraphProto, ModelProto, NodeProto, TensorProto
 from onnx.checker import MAXIMUM_PROTOBUF
 
 from shoal.graph.errors import ModelError
+from shoal.graph.importers.source import Files
+from shoal.graph.limits import TENSOR_BYTES
+from shoal.graph.model import Part
 
 
-def embed_external_data(model: ModelProto, path: Path | None) -> tuple[Path, ...]:
-    """Reads all external data into the model, and returns the files that held it."""
+def read_external_data(
+    model: ModelProto, path: Path | None, files: Files
+) -> dict[int, Part] | None:
+    """The data of the main graph's initializers, by position. Any other goes into the model.
+
+    None if it has no external data.
+    """
+    graph, data = model.graph, dict[int, Part]()
     in_functions = (t for function in model.functions for t in _in_nodes(function.node))
-    tensors = (*_in_graph(model.graph), *in_functions)
-    external = [tensor for tensor in tensors if tensor.data_location == TensorProto.EXTERNAL]
-    if not external:
-        return ()
+    by_location = defaultdict(list)
+    for position, tensor in enumerate((*_in_graph(graph), *in_functions)):
+        if tensor.data_location == TensorProto.EXTERNAL:
+            entries = {entry.key: entry.value for entry in tensor.external_data}
+            by_location[entries["location"]].append((position, tensor, entries))
+    if not by_location:
+        return None
     if path is None:
         raise ModelError("its weights are in other files, so it must be loaded by its path")
     room = MAXIMUM_PROTOBUF - model.ByteSize()
-    files = set()
-    for tensor in external:
-        entries = {entry.key: entry.value for entry in tensor.external_data}
-        tensor.raw_data = _read(entries, path, room)
-        files.add(path.parent / entries["location"])
-        tensor.ClearField("external_data")
-        tensor.ClearField("data_location")
-        room -= len(tensor.raw_data)
-    return tuple(sorted(files))
+    for location, tensors in sorted(by_location.items()):
+        try:
+            with files.open(_beside(path, location)) as reader:
+                for position, tensor, entries in tensors:
+                    start, end = _span(entries, reader.size)
+                    tensor.ClearField("external_data")
+                    tensor.ClearField("data_location")
+                    if position < len(graph.initializer):
+                        tensor.raw_data, data[position] = b"", reader.part(start, end)
+                    elif (room := room - (end - start)) > 0:
+                        tensor.raw_data = reader.read(start, end)
+                    else:
+                        raise ModelError("the weights inside its nodes take more than 2 GB")
+        except (OSError, RuntimeError) as error:  # the second is a loop of links
+            raise ModelError(f"cannot read its weights file {location!r}: {error}") from error
+    return data
 
 
-def _read(entries: dict[str, str], model: Path, room: int) -> bytes:
-    location, offset = entries["location"], int(entries.get("offset", 0))
-    try:
-        path = _beside(model, location)
-        left = path.stat().st_size - offset
-        length = int(entries.get("length", left))
-        if offset < 0 or not 0 <= length <= left:
-            raise ModelError(f"its weights file {location!r} is too short")
-        if length > room:
-            raise ModelError("its weights take more than 2 GB")
-        with path.open("rb") as file:
-            file.seek(offset)
-            return file.read(length)
-    except (OSError, RuntimeError) as error:  # the second is a loop of links
-        raise ModelError(f"cannot read its weights file {location!r}: {error}") from error
+def _span(entries: dict[str, str], size: int) -> tuple[int, int]:
+    offset = int(entries.get("offset", 0))
+    length = int(entries.get("length", size - offset))
+    if offset < 0 or not 0 <= length <= size - offset:
+        raise ModelError(f"its weights file {entries['location']!r} is too short")
+    TENSOR_BYTES.check(length)
+    return offset, offset + length
 
 
 def _beside(model: Path, location: str) -> Path:
@@ -55,7 +67,7 @@ def _beside(model: Path, location: str) -> Path:
         raise ModelError(f"its weights file {location!r} is outside the model's folder")
     if not path.is_file():
         raise ModelError(f"its weights file {location!r} is missing from {model.parent}")
-    return path
+    return model.parent / location
 
 
 def _in_graph(graph: GraphProto) -> Iterator[TensorProto]:

@@ -22,7 +22,9 @@ def element_type(code: int) -> DType:
     return helper.tensor_dtype_to_np_dtype(code)
 
 
-def array_of(stored: TensorProto | SparseTensorProto) -> Array:
+def array_of(stored: TensorProto | SparseTensorProto | Array) -> Array:
+    if isinstance(stored, np.ndarray):
+        return stored
     is_sparse = isinstance(stored, SparseTensorProto)
     values = stored.values if isinstance(stored, SparseTensorProto) else stored
     dtype = element_type(values.data_type)

@@ -5,23 +5,26 @@
 
 import struct
 
+import numpy as np
+
 from shoal.graph.errors import MISFITS, ModelError
 from shoal.graph.importers.tflite.conversion import convert
 from shoal.graph.importers.tflite.file import File
 from shoal.graph.importers.tflite.metadata import read_metadata
-from shoal.graph.model import Metadata, Model
+from shoal.graph.model import Metadata, Model, Part, Source
 
 
-def read_tflite(data: bytes, name: str, signature: str | None = None) -> Model:
+def read_tflite(whole: Part, name: str, signature: str | None = None) -> Model:
     """The entry point of this name or, with none, the first subgraph."""
+    data = whole if isinstance(whole, bytes) else np.asarray(whole).data
     try:
-        return _read(File(data), name, signature)
+        return _read(File(data), Source((whole,)), name, signature)
     except (struct.error, *MISFITS) as error:
         # Reading fails in these ways on a bad offset.
         raise ModelError(f"the TFLite file is truncated or damaged ({error})") from error
 
 
-def _read(file: File, name: str, signature: str | None) -> Model:
+def _read(file: File, source: Source, name: str, signature: str | None) -> Model:
     entries = file.signatures()
     if signature is None:
         signature = next((key for key, (index, _) in entries.items() if index == 0), None)
@@ -32,7 +35,7 @@ def _read(file: File, name: str, signature: str | None) -> Model:
     return Model(
         name,
         "tflite",
-        file.data,
+        source,
         graph,
         tuple(operator.kind for operator in file.subgraph(index).operators),
         Metadata() if index else read_metadata(file, graph.outputs),

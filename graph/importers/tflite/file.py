@@ -54,7 +54,7 @@ class Subgraph:
 
 
 class File:
-    def __init__(self, data: bytes) -> None:
+    def __init__(self, data: bytes | memoryview) -> None:
         self.data = data
         self._root = root = SCHEMA.root("Model", data)
         if root.version != SCHEMA_VERSION:

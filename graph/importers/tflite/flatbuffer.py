@@ -52,7 +52,7 @@ class Schema:
             slot += 2 if kind in self.unions else 1  # a union's number has the slot before it
             yield name, Field(slot, kind, int(*default))
 
-    def root(self, name: str, data: bytes) -> "Table":
+    def root(self, name: str, data: bytes | memoryview) -> "Table":
         return Table(self, name, data, _follow(data, 0))
 
     def defaults(self, name: str) -> "Table":
@@ -66,7 +66,7 @@ class Table:
     An enum's value is its name, or its number as text if the schema has no name for it.
     """
 
-    def __init__(self, schema: Schema, name: str, data: bytes, position: int) -> None:
+    def __init__(self, schema: Schema, name: str, data: bytes | memoryview, position: int) -> None:
         self.table_name = name
         self._schema, self._data, self._position = schema, data, position
         self._fields = schema.tables.get(name, {})
@@ -140,7 +140,9 @@ class Table:
 class _Tables(Sequence[Table]):
     """A vector of tables, each read when it is asked for."""
 
-    def __init__(self, schema: Schema, name: str, data: bytes, references: range) -> None:
+    def __init__(
+        self, schema: Schema, name: str, data: bytes | memoryview, references: range
+    ) -> None:
         self._schema, self._name, self._data, self._references = schema, name, data, references
 
     def __len__(self) -> int:
@@ -162,11 +164,11 @@ def pick(items: Sequence[Any], index: int, what: str) -> Any:
     return items[index]
 
 
-def _scalar(data: bytes, position: int, kind: str) -> Any:
+def _scalar(data: bytes | memoryview, position: int, kind: str) -> Any:
     if position < 0:
         raise ValueError("an offset points before the start")
     return struct.unpack_from(_SCALARS[kind], data, position)[0]
 
 
-def _follow(data: bytes, reference: int) -> int:
+def _follow(data: bytes | memoryview, reference: int) -> int:
     return int(reference + _scalar(data, reference, "uint"))

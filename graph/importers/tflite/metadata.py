@@ -53,7 +53,7 @@ def _normalization(inputs: Sequence[Table]) -> tuple[tuple[float, ...], tuple[fl
     return (), ()
 
 
-def _labels(data: bytes, tensor: Table) -> tuple[str, ...]:
+def _labels(data: bytes | memoryview, tensor: Table) -> tuple[str, ...]:
     """From the first label file: any others are translations. Some tools strip the ZIP."""
     names = [file.name for file in tensor.files if file.type in _LABEL_FILES]
     if not names or not zipfile.is_zipfile(io.BytesIO(data)):

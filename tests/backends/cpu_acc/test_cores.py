@@ -20,6 +20,8 @@ from shoal.backends.cpu_acc.runtime.big_little import BigLittleProgram, little_s
 from shoal.backends.cpu_acc.runtime.thread_pool import ThreadPool
 from shoal.backends.cpu_acc.scheduling.row_tiling import Move, in_strips
 from shoal.backends.cpu_acc.targets import AMPLE_CACHE, ANY_CORE
+from shoal.backends.host.code_transfer import read_code, write_code
+from shoal.backends.host.device import Device
 from shoal.demo import MODEL
 
 from support.chips import A53, A55, A72, A76, write_caches, write_cpu_info
@@ -167,11 +169,10 @@ def test_large_weights_exist_once(two_kinds, monkeypatch):
 def test_another_board_gets_the_code_of_both_kinds(two_kinds, monkeypatch, tmp_path):
     giver, graph = two_kinds[0], block("int8").graph
     giver.compile(graph)
-    entries = {key: giver.disk_cache.get(key) for key in giver.cache_keys(graph)}
+    code = read_code(Device(giver), graph)
     monkeypatch.setenv("SHOAL_CACHE_DIR", str(tmp_path / "other"))
     taker = CpuAcc(giver.threads)
-    for key, entry in entries.items():
-        taker.disk_cache.put(key, entry)
+    write_code(Device(taker), code)
     monkeypatch.setattr(code_cache, "compile_object", None)
     monkeypatch.setattr(backend, "lower", None)
     assert isinstance(taker.compile(graph), BigLittleProgram)

@@ -9,7 +9,7 @@ import pytest
 import shoal
 from shoal.backends import Backend, CpuRef
 from shoal.backends.cpu_acc import CpuAcc
-from shoal.backends.cpu_acc.kernels import convolution
+from shoal.backends.cpu_acc.kernels import layer
 from shoal.backends.host.compile_policy import KEPT_CAPACITIES, CompileOnDemand
 from shoal.graph import ops
 from shoal.graph.builder import Builder
@@ -164,11 +164,22 @@ def test_a_further_capacity_neither_hashes_nor_packs_the_weights_again(monkeypat
     x = builder.input("wide", (1, None, 256), np.float32)
     weights = builder.weights(256, 256)
     graph = builder.finish({"y": builder.apply(ops.Dense(), x, weights, builder.weights(256))})
-    sizes, sha256, pack = [], hashlib.sha256, convolution.pack
+    sizes, sha256, pack = [], hashlib.sha256, layer.pack
+
+    class Counting:
+        def __init__(self, data=b""):
+            self.hash = sha256()
+            self.hexdigest = self.hash.hexdigest
+            self.update(data)
+
+        def update(self, data):
+            sizes.append(len(data))
+            self.hash.update(data)
+
     with shoal.compile(as_model(graph), ["CpuAcc"], threads=1) as net:
         net.run([*item(1, 1), np.ones((1, 120, 256), np.float32)])
-        monkeypatch.setattr(hashlib, "sha256", lambda data: sizes.append(len(data)) or sha256(data))
-        monkeypatch.setattr(convolution, "pack", lambda *a: sizes.append(a[0].nbytes) or pack(*a))
+        monkeypatch.setattr(hashlib, "sha256", Counting)
+        monkeypatch.setattr(layer, "pack", lambda *a: sizes.append(a[0].nbytes) or pack(*a))
         net.run([*item(1, 1), np.ones((1, 240, 256), np.float32)])
     assert 0 < max(sizes) < weights.nbytes
 
