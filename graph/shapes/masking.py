@@ -98,6 +98,9 @@ class Masker:
                 b = node.inputs[1]
                 self._zero(x, [last])
                 self._zero(b, [b.rank - 2])
+            case ops.Attention():
+                _require(node, not any(t.rank - 1 in self._padded(t) for t in node.inputs[:3]))
+                return self._attention(node, op)
             case ops.LayerNorm(axes) | ops.Resize(axes):
                 _require(node, padded.isdisjoint(axes))
             case ops.Softmax(axis) | ops.LogSoftmax(axis) if axis in padded:
@@ -126,6 +129,19 @@ class Masker:
             case _:
                 _require(node, isinstance(op, _ON_EACH_IMAGE) and only_first and padded == {0})
         return node
+
+    def _attention(self, node: Node, op: ops.Attention) -> Node:
+        v = node.inputs[2]
+        if v.rank - 2 not in self._padded(v):
+            return node
+        _require(node, op.fill == -np.inf or all(t.dtype != bool for t in node.inputs))
+        self._zero(v, [v.rank - 2])
+        corner = (self.axes[v.name][-2],)
+        if corner not in self.masks:
+            self.masks[corner] = self._tensor("mask", Tensor("", (), np.dtype(bool)), corner)
+        return replace(
+            node, op=replace(op, fill=-np.inf), inputs=(*node.inputs, self.masks[corner])
+        )
 
     def _mean(self, node: Node, op: ops.Mean) -> Node:
         (x,), output = node.inputs, node.output

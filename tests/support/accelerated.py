@@ -14,7 +14,7 @@ _NOT_ON_GPUS = """
     lstm rnn round_to_int8 scatter_elements scatter_nd while
 """
 _DECLINED = {
-    "CpuAcc": f"{_ON_NEITHER} attention prod reduce_max/pixels/int8",
+    "CpuAcc": f"{_ON_NEITHER} prod reduce_max/pixels/int8",
     "GpuAcc": f"{_ON_NEITHER} attention {_NOT_ON_GPUS}",
 }
 

@@ -44,7 +44,7 @@ def arm_cases(target):
     if target.core.in_order:
         return [
             *products,
-            *cases("conv/*/float32", "dense/*/float32"),
+            *cases("conv/*/float32", "dense/*/float32", "attention/*"),
             *odd_cases(26, first=91 + 26 * share),
         ]
     # Suppression needs numba, which the AArch64 Python lacks.
@@ -93,7 +93,9 @@ if __name__ == "__main__":
     for path in sys.argv[3:]:
         check_model(path)
     if "fullfp16" in backend.target.features:
-        halves = check_backend(CpuAcc(fp16=True), cases("conv/3x3/float32"), tolerance=2e-2)
+        halves = check_backend(
+            CpuAcc(fp16=True), cases("conv/3x3/float32", "attention/causal/*"), tolerance=2e-2
+        )
         assert halves, halves
         check_overflow()
     report = check_backend(backend, arm_cases(backend.target))

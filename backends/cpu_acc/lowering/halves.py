@@ -9,14 +9,14 @@ from shoal.backends.cpu_acc.codegen.values import F16, F32
 from shoal.backends.cpu_acc.kernels.epilogue.formulas import ON_FLOATS
 from shoal.backends.cpu_acc.lowering.support import RULES, Moves
 from shoal.graph import ops
-from shoal.graph.ir import Graph, Node
+from shoal.graph.ir import Graph, Node, Tensor
 from shoal.graph.ops import Product
 from shoal.graph.ops.numeric import real_values
 
 # Besides these and the elementwise operators, all read and write float32.
 _KINDS = (
     *(Product, ops.MaxPool, ops.AveragePool, ops.Mean, ops.Resize, ops.Softmax, ops.LayerNorm),
-    *(ops.View, ops.Transpose, ops.Slice, ops.Split, ops.Concat),
+    *(ops.View, ops.Transpose, ops.Slice, ops.Split, ops.Concat, ops.Attention),
 )
 _LARGEST = float(np.finfo(F16).max)
 
@@ -24,7 +24,7 @@ _LARGEST = float(np.finfo(F16).max)
 def candidates(graph: Graph) -> list[Node]:
     """In running order. There are none without a product, as nothing else gains enough."""
     nodes = [node for node in graph.nodes if _is_on_floats(node) and _has_numbers_in_range(node)]
-    return nodes if any(isinstance(node.op, Product) for node in nodes) else []
+    return nodes if any(isinstance(node.op, Product | ops.Attention) for node in nodes) else []
 
 
 def halved_tensors(graph: Graph, halves: Collection[Node]) -> set[str]:
@@ -42,9 +42,14 @@ def halved_tensors(graph: Graph, halves: Collection[Node]) -> set[str]:
     return halved
 
 
+def _operands(node: Node) -> tuple[Tensor, ...]:
+    """Attention applies its masks in float32."""
+    return node.inputs[:3] if isinstance(node.op, ops.Attention) else node.inputs
+
+
 def _is_on_floats(node: Node) -> bool:
     is_known = isinstance(node.op, _KINDS) or type(node.op) in ON_FLOATS
-    data = node.inputs[0], *node.outputs, *(t for t in node.inputs if t.value is None)
+    data = node.inputs[0], *node.outputs, *(t for t in _operands(node) if t.value is None)
     return is_known and all(tensor.dtype == F32 and tensor.size for tensor in data)
 
 
@@ -52,12 +57,13 @@ def _has_numbers_in_range(node: Node) -> bool:
     """These are rounded while compiling, where the CPU's flag would not tell of an overflow."""
     constants = [
         real_values(t, t.value)
-        for t in node.inputs
+        for t in _operands(node)
         if t.value is not None and (t.dtype.kind == "f" or t.quantization)
     ]
     settings = [
         number
-        for setting in vars(node.op).values()
+        for name, setting in vars(node.op).items()
+        if name != "fill"
         for number in (setting if isinstance(setting, tuple) else [setting])
         if isinstance(number, float)
     ]

@@ -25,6 +25,7 @@ from shoal.backends.cpu_acc.kernels import (
     scatter,
     top_k,
 )
+from shoal.backends.cpu_acc.kernels.attention.kernel import WIDEST_HEAD, attention
 from shoal.backends.cpu_acc.kernels.epilogue import elementwise
 from shoal.backends.cpu_acc.kernels.epilogue.formulas import ON_FLOATS
 from shoal.backends.cpu_acc.kernels.epilogue.stages import Epilogue
@@ -118,6 +119,13 @@ def _matmul(node: Node, op: ops.MatMul) -> str | None:
     tensors = (*node.inputs, node.output)
     is_8_bit = are_quantized_bytes(*tensors) and op.rounding != "wide"
     return _unless(_is_real(*tensors) or is_8_bit, node)
+
+
+def _attention(node: Node, _: Op) -> str | None:
+    widths = (x.shape[-1] for x in node.inputs[:3])
+    if not all(width is None or 0 < width <= WIDEST_HEAD for width in widths):
+        return f"its heads are empty, or wider than {WIDEST_HEAD}"
+    return _unless(all(x.dtype in (F32, BOOL) for x in node.inputs), node)
 
 
 def _pool(node: Node, op: ops.Pool) -> str | None:
@@ -233,6 +241,7 @@ RULES: dict[type[Op], Computes | Moves | Nests] = {
     ops.ConvTranspose: Computes(convolution.conv_transpose, _layer),
     ops.Dense: Computes(convolution.dense, _layer),
     ops.MatMul: Computes(matmul.matmul, _matmul),
+    ops.Attention: Moves(attention, _attention),
     ops.MaxPool: Computes(pooling.max_pool, _pool),
     ops.AveragePool: Computes(pooling.average_pool, _pool),
     ops.Sum: Computes(reductions.sum_or_mean, _total),

@@ -7,7 +7,6 @@ import shoal
 from shoal.backends import CpuRef
 from shoal.backends.cpu_acc import CpuAcc
 from shoal.backends.host.compile_policy import CompileOnDemand
-from shoal.backends.host.device import Device
 from shoal.graph.shapes.binding import bind
 
 from support.needs import require
@@ -46,6 +45,6 @@ def test_float(monkeypatch):
 def test_quantised():
     """On one backend, since a quantiser's input that rounds the other way spreads far."""
     graph, backend = minilm("model_quantized").graph, CpuAcc(threads=1)
-    graph, arrays = Device(backend).accepted(graph), sentence(13, 10)
+    arrays = sentence(13, 10)
     padded = CompileOnDemand(graph, backend.compile, backend.id)(*arrays)
     np.testing.assert_allclose(padded, backend.compile(bind(graph, arrays))(*arrays), atol=1e-4)
