@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, get_args
+from typing import TYPE_CHECKING, Any, get_args
 
 import shoal
 from shoal.api.arguments import PathLike, Priority, check_choice, check_count
@@ -12,6 +12,10 @@ from shoal.graph.errors import InputError
 from shoal.graph.model import Model
 from shoal.scheduler.plan import Preference
 from shoal.wording import flag
+
+if TYPE_CHECKING:  # they import Ray
+    from shoal.api.remote import PreparedNetwork
+    from shoal.api.runtime import Runtime
 
 CLUSTER_WAIT_SECONDS = 3600.0  # for a lane or the head: nobody may be there to start a job again
 FP16_BACKENDS = ("CpuAcc", "GpuAcc")
@@ -54,29 +58,45 @@ def open_network(
     on_connected: Callable[[], object] = lambda: None,
 ) -> Iterator[Network]:
     """`on_connected` is called between joining a Ray and compiling the model."""
-    starting: dict[str, Any] = {
+    if options.in_process:
+        starting, compiling = _starting(options), _compiling(options)
+        with shoal.compile(model, options.backends, **starting, **compiling) as network:
+            yield network
+        return
+    with open_runtime(options) as runtime:
+        on_connected()
+        yield prepare_network(runtime, model, options, wait_for_gpus=wait_for_gpus)
+
+
+def open_runtime(options: NetworkOptions, cluster_wait: float = CLUSTER_WAIT_SECONDS) -> "Runtime":
+    waiting: dict[str, Any] = {"lane_timeout": cluster_wait} if options.address else {}
+    return shoal.Runtime(options.address, **_starting(options), **waiting)
+
+
+def prepare_network(
+    runtime: "Runtime", model: Model, options: NetworkOptions, *, wait_for_gpus: bool
+) -> "PreparedNetwork":
+    return runtime.prepare(
+        model,
+        options.backends,
+        preference=options.preference or "throughput",
+        boards=first_boards(runtime.boards, options.boards),
+        priority=options.priority,
+        wait_for_gpus=wait_for_gpus,
+        **_compiling(options),
+    )
+
+
+def _starting(options: NetworkOptions) -> dict[str, Any]:
+    return {
         "threads": options.threads,
         "backend_options": _backend_options(options),
         "plugin_dirs": options.plugin_dirs,
     }
-    compiling: dict[str, Any] = {"batch_size": options.batch_size, "artifacts": options.artifacts}
-    if options.in_process:
-        with shoal.compile(model, options.backends, **starting, **compiling) as network:
-            yield network
-        return
-    if options.address:
-        starting["lane_timeout"] = CLUSTER_WAIT_SECONDS
-    with shoal.Runtime(options.address, **starting) as runtime:
-        on_connected()
-        yield runtime.prepare(
-            model,
-            options.backends,
-            preference=options.preference or "throughput",
-            boards=first_boards(runtime.boards, options.boards),
-            priority=options.priority,
-            wait_for_gpus=wait_for_gpus,
-            **compiling,
-        )
+
+
+def _compiling(options: NetworkOptions) -> dict[str, Any]:
+    return {"batch_size": options.batch_size, "artifacts": options.artifacts}
 
 
 def _backend_options(options: NetworkOptions) -> dict[str, Mapping[str, Any]]:
