@@ -33,8 +33,9 @@ FORMATS = {
     "int8-single": NumberFormat(np.dtype(np.int8), "single"),
     "int8-float": NumberFormat(np.dtype(np.int8), "float"),
     "uint8-float": NumberFormat(np.dtype(np.uint8), "float"),
+    "int16": NumberFormat(np.dtype(np.int16), "double"),  # with int8 weights, and 64-bit sums
 }
-EVERY = tuple(FORMATS)
+EVERY = tuple(name for name in FORMATS if name != "int16")
 COMMON = ("float32", "int8", "uint8")
 PAIR = ("float32", "int8")
 FLOAT = ("float32",)
@@ -83,13 +84,11 @@ class CaseBuilder(Builder):
         others = tuple(axis for axis in range(len(dims)) if axis != channel_axis)
         real = self.random.uniform(-1, 1, dims) * np.sqrt(3 * dims[channel_axis] / np.prod(dims))
         real *= self.random.uniform(0.3, 1.5, real.max(others, keepdims=True).shape)
-        if self.dtype == np.int8:
+        if self.dtype.kind == "i":
             scales = (np.abs(real).max(others) / 127).astype(np.float32).tolist()
-            quantization: Quantization | None = Quantization(
-                tuple(scales), (0,) * len(scales), channel_axis
-            )
-        else:
-            quantization = self.fitted(real + 0.2 * real.max())  # a zero point off the middle
+            units = Quantization(tuple(scales), (0,) * len(scales), channel_axis)
+            return self.constant(units.quantize(real, np.dtype(np.int8)), quantization=units)
+        quantization = self.fitted(real + 0.2 * real.max())  # a zero point off the middle
         return self.constant(self._stored(real, quantization), quantization=quantization)
 
     def layer(self, op: Product, x: Tensor, dims: Dims) -> Tensor:
@@ -99,7 +98,8 @@ class CaseBuilder(Builder):
             return self.op(op, x, weights, self.constant(real, np.float32))
         scales = tuple(x.quantized.scale * scale for scale in weights.quantized.scales)
         units = Quantization(scales, (0,) * len(scales), weights.quantized.axis)
-        return self.op(op, x, weights, self.constant(np.rint(real / scales), np.int32, units))
+        sums = np.int64 if self.dtype == np.int16 else np.int32
+        return self.op(op, x, weights, self.constant(np.rint(real / scales), sums, units))
 
     def layer_to_floats(self, op: Product, x: Tensor, dims: Dims) -> Tensor:
         """`layer` with a float bias, which makes floats of a quantised layer's result."""
@@ -110,7 +110,8 @@ class CaseBuilder(Builder):
         """Adds a node in this format. Unless given, its range is a little too narrow."""
         if not isinstance(op, Numeric) or not self.is_quantized:
             return self.apply(op, *inputs)
-        op = replace(op, rounding=self.rounding)
+        is_wide = self.dtype == np.int16 and isinstance(op, Product)
+        op = replace(op, rounding="wide" if is_wide else self.rounding)
         if quantization is None:
             real = np.asarray(op.real(*map(real_values, inputs, self._sample(inputs))))
             quantization = self.fitted(real * 0.9) if real.dtype.kind == "f" else None
@@ -122,6 +123,8 @@ class CaseBuilder(Builder):
         if stored.kind == "f":
             return None
         low, high = min(float(real.min()), 0.0), max(float(real.max()), 1e-3)
+        if stored == np.int16:
+            return Quantization.per_tensor(max(-low, high) / 32767)
         limits = np.iinfo(stored)
         scale = (high - low) / (limits.max - limits.min)
         return Quantization.per_tensor(scale, limits.min + round(-low / scale))

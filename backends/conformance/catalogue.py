@@ -15,12 +15,13 @@ from shoal.backends.conformance import (
     search,
     signal,
     spatial,
+    words,
 )
 from shoal.backends.conformance.case import Case
 
 FAMILIES = (
     *(products, attention, elementwise, spatial, reductions, movement, chains),
-    *(detection, search, signal, recurrent, control),
+    *(detection, search, signal, recurrent, control, words),
 )
 
 

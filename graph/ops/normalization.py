@@ -60,15 +60,18 @@ class Softmax(AlongAxis):
         shares = rounding_shift(times(inverse, powers), bits + 12 - limits.bits)
         return saturate(shares + limits.min, node.output.dtype)
 
-    def _from_int16(self, node: Node, x: Array) -> Array:
-        exponentials, inverses = softmax_tables()
+    def word_powers(self, node: Node, steps: Array) -> Array:
+        """For int16: the exponentials in Q0 of values that are so many steps below the largest."""
         scale = node.inputs[0].quantized.scale * self.beta / (10 / 65535)
-        positions = 32767 + rescale(-self.steps_below_largest(x), scale, "double")
-        powers = interpolate(exponentials, saturate(positions, x.dtype))
+        positions = 32767 + rescale(-steps, scale, "double")
+        return interpolate(softmax_tables()[0], saturate(positions, np.dtype(np.int16)))
+
+    def _from_int16(self, node: Node, x: Array) -> Array:
+        powers = self.word_powers(node, self.steps_below_largest(x))
         sums = powers.sum(self.axis, keepdims=True)
         bits = bit_length(sums)
         mantissas = ((sums << (31 - bits)) + 2**13) >> 14  # from 2**16 to 2**17
-        inverse = interpolate(inverses, saturate(mantissas - 3 * 2**15, x.dtype))
+        inverse = interpolate(softmax_tables()[1], saturate(mantissas - 3 * 2**15, x.dtype))
         return saturate(rounding_shift(powers * inverse, bits - 1), x.dtype)
 
 

@@ -26,6 +26,11 @@ __all__ = [
 LONGEST_BYTE_SUM = 2**23  # that 32 bits are sure to hold
 
 
+def longest_sum(x: Tensor) -> int:
+    """Of a quantised tensor's elements, that 32 bits are sure to hold."""
+    return LONGEST_BYTE_SUM >> 8 * (x.dtype.itemsize - 1)
+
+
 def reduced_shape(shape: Shape, axes: tuple[int, ...], keep_dims: bool) -> Shape:
     if not all(0 <= axis < len(shape) for axis in axes):
         raise ValueError(f"axes {list(axes)} are out of range")
@@ -62,9 +67,9 @@ class Total(Reduction):
         return math.prod(shape[axis] for axis in self.axes)
 
     def is_long(self, x: Tensor) -> bool:
-        """Whether a sum of bytes may pass 32 bits. A dynamic size counts as 1."""
+        """Whether a quantised sum may pass 32 bits. A dynamic size counts as 1."""
         count = math.prod(x.shape[axis] or 1 for axis in self.axes)
-        return bool(x.quantization) and count > LONGEST_BYTE_SUM
+        return bool(x.quantization) and count > longest_sum(x)
 
     def divisor(self, count: int) -> int:
         return 1

@@ -20,11 +20,12 @@ from shoal.graph.rewrites import (
     normalization,
     quantized,
     reshapes,
+    spectra,
 )
 
 # Each stage runs until it settles. Rules that would undo each other are in different stages.
 _TIDYING = (*cleanup.RULES, *reshapes.RULES, quantized.move_weights)
-_FUSIONS = (*activations.RULES, *normalization.RULES, *attention.RULES)
+_FUSIONS = (*activations.RULES, *normalization.RULES, *spectra.RULES, *attention.RULES)
 _PATTERNS = (*_TIDYING, *_FUSIONS, dynamic.fuse_dynamic_dense)
 _LAYOUT = (*_PATTERNS, *layout.RULES, *layers.RULES, dynamic.float_product)
 _QUANTIZATION = (*_TIDYING, *quantized.RULES)

@@ -4,13 +4,13 @@ from shoal.testing import cases
 
 _ON_NEITHER = """
     acos acosh arg_max_pool asin asinh atan atan2 atanh bit_cast bits complex_part cosh
-    crop_around_landmarks cum_prod deferred determinant dft expm1 grid_sample local_response_norm
+    crop_around_landmarks cum_prod deferred determinant expm1 grid_sample local_response_norm
     log1p loop/stacked_steps/float32 lp_pool mel_cepstrum noise non_max_suppression non_zero one_hot
     padded_suppression place_of_max range real_fft_2d reverse_sequence roi_align shape_of sinh tan
     top_k unique widening_softmax
 """
 _NOT_ON_GPUS = """
-    detection_post_process dynamic_lstm extended_lstm gru hybrid_rnn if integer_lstm l2_norm loop
+    detection_post_process dft int16 dynamic_lstm extended_lstm gru hybrid_rnn if integer_lstm l2_norm loop
     lstm rnn round_to_int8 scatter_elements scatter_nd while
 """
 _DECLINED = {
@@ -21,4 +21,4 @@ _DECLINED = {
 
 def cases_for(backend_id, *patterns):
     declined = set(_DECLINED[backend_id].split())
-    return [c for c in cases(*patterns) if not declined & {c.name, c.name.split("/")[0]}]
+    return [c for c in cases(*patterns) if not declined & {c.name, c.name.split("/")[0], c.number_format}]

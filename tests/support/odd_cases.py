@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from shoal.backends.conformance.case import FORMATS, Case
+from shoal.backends.conformance.case import EVERY, Case
 from shoal.graph import ops
 
 CHANNELS = [1, 2, 3, 4, 5, 7, 8, 12, 16, 17, 24, 31, 32, 40, 65]
@@ -10,11 +10,17 @@ CHANNELS = [1, 2, 3, 4, 5, 7, 8, 12, 16, 17, 24, 31, 32, 40, 65]
 
 def odd_cases(count, first=0):
     """Each is a layer between two random rearrangements, with a random epilogue."""
-    formats = [*FORMATS, "float32", "float32", "int8"]
+    formats = [*EVERY, "float32", "float32", "int8"]
     for number in range(first, first + count):
         layer = LAYERS[number % len(LAYERS)]
         number_format = formats[number // len(LAYERS) % len(formats)]
         yield Case(f"{layer.__name__}/{number}", number_format, _drawing(layer))
+
+
+def odd_int16_cases(count, first=0):
+    for number in range(first, first + count):
+        layer = LAYERS[number % len(LAYERS)]
+        yield Case(f"{layer.__name__}/{number}", "int16", _drawing(layer))
 
 
 def _drawing(layer):

@@ -9,7 +9,7 @@ from weakref import finalize
 
 import numpy as np
 
-from shoal.backends.cpu_acc.codegen.values import F32, I16
+from shoal.backends.cpu_acc.codegen.values import F32, I16, I32
 from shoal.backends.cpu_acc.kernels.accumulation import pack
 from shoal.backends.cpu_acc.kernels.epilogue.rescaling import clamp, requantize
 from shoal.backends.cpu_acc.kernels.epilogue.stages import Epilogue
@@ -74,6 +74,8 @@ def begin_epilogue(target: Target, epilogue: Epilogue, node: Node, layer: Layer 
     """Puts first what makes the node's own result of its sums."""
     op = node.op
     assert isinstance(op, Product)
+    if node.output.dtype == I32:  # the sums themselves, which may come as floats
+        return epilogue.begin_with(lambda _, sums: sums.to(I32))
     if not node.output.quantization:
         epilogue.begin_with(clamp(node))
         if node.inputs[0].quantization:

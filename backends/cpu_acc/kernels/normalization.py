@@ -6,9 +6,11 @@ import numpy as np
 
 from shoal.backends.cpu_acc.codegen import functions
 from shoal.backends.cpu_acc.codegen.blocks import Block
+from shoal.backends.cpu_acc.codegen.fixed_point import leading_zeros
 from shoal.backends.cpu_acc.codegen.instructions import doubling_high_product, rounding_shift
 from shoal.backends.cpu_acc.codegen.steps import Steps
-from shoal.backends.cpu_acc.codegen.values import F32, I32, U32, Value
+from shoal.backends.cpu_acc.codegen.values import F32, I16, I32, U32, Value
+from shoal.backends.cpu_acc.kernels import words
 from shoal.backends.cpu_acc.kernels.epilogue import activations
 from shoal.backends.cpu_acc.kernels.epilogue.stages import Epilogue
 from shoal.backends.cpu_acc.kernels.lines import Lines, lines, total
@@ -22,7 +24,8 @@ def softmax(steps: Steps, node: Node, epilogue: Epilogue) -> None:
     op, (x,) = node.op, node.inputs
     assert isinstance(op, Softmax | LogSoftmax)
     for line in lines(steps, steps.read(x), [op.axis], epilogue, 20):
-        (_stored_softmax if x.quantization else _real_softmax)(line, node)
+        on_integers = words.softmax if x.dtype == I16 else _stored_softmax
+        (on_integers if x.quantization else _real_softmax)(line, node)
 
 
 def _real_softmax(line: Lines, node: Node) -> None:
@@ -78,7 +81,7 @@ def _stored_softmax(line: Lines, node: Node) -> None:
 
 def _reciprocal(x: Value) -> tuple[Value, Value]:
     """`fixed_math.reciprocal`."""
-    zeros = x.code.call(f"llvm.ctlz.{x.suffix}", x, x, "i1 false")
+    zeros = leading_zeros(x)
     half = ((x << zeros).to(U32) >> 1).to(I32)
     estimate = doubling_high_product(half, x.like(constant(-32 / 17, 2))) + constant(48 / 17, 2)
     for _ in range(3):

@@ -13,6 +13,7 @@ from shoal.backends.cpu_acc.kernels import (
     detection,
     dynamic,
     dynamic_range,
+    fourier,
     gather,
     lstm_variants,
     matmul,
@@ -24,6 +25,7 @@ from shoal.backends.cpu_acc.kernels import (
     resize,
     scatter,
     top_k,
+    words,
 )
 from shoal.backends.cpu_acc.kernels.attention.kernel import WIDEST_HEAD, attention
 from shoal.backends.cpu_acc.kernels.epilogue import elementwise
@@ -32,9 +34,10 @@ from shoal.backends.cpu_acc.kernels.epilogue.stages import Epilogue
 from shoal.backends.cpu_acc.targets import Target
 from shoal.graph import ops
 from shoal.graph.ir import Known, Node, Op, Tensor
+from shoal.graph.ops.linear import DEEPEST_SUM
 from shoal.graph.ops.pooling import LONGEST_ORDERED_SUM
 from shoal.graph.ops.recurrent import Recurrent
-from shoal.graph.ops.reduction import LONGEST_BYTE_SUM
+from shoal.graph.ops.reduction import longest_sum
 from shoal.graph.shapes.sizes import is_shape_arithmetic
 
 SupportCheck = Callable[[Node, Any], str | None]  # from a node and its operator: why not, or None
@@ -83,6 +86,10 @@ def _is_real(*tensors: Tensor) -> bool:
     return all(tensor.dtype.kind == "f" for tensor in tensors)
 
 
+def _are_words(*tensors: Tensor) -> bool:
+    return all(t.dtype == I16 and t.quantization and len(t.quantized.scales) == 1 for t in tensors)
+
+
 def _keeps_units(node: Node) -> bool:
     x, output = node.inputs[0], node.output
     return (x.dtype, x.quantization) == (output.dtype, output.quantization)
@@ -106,6 +113,8 @@ def _layer(node: Node, op: ops.Product) -> str | None:
         return f"its strides multiply to more than {convolution.MOST_PHASES}"
     if _is_real(x, node.output):
         return None
+    if _are_words(x, node.output):
+        return _word_product(node, op)
     is_8_bit = are_quantized_bytes(x) and weights.dtype in BYTES and weights.quantization
     has_result = node.output.dtype == F32 or (
         are_quantized_bytes(node.output) and all(b.dtype == I32 for b in bias)
@@ -113,9 +122,23 @@ def _layer(node: Node, op: ops.Product) -> str | None:
     return _unless(is_8_bit and has_result and op.rounding != "wide", node)
 
 
+def _word_product(node: Node, op: ops.Product) -> str | None:
+    weights = node.inputs[1]
+    if op.depth(tuple(dim or 1 for dim in weights.shape)) > DEEPEST_SUM:
+        return reductions.TOO_LONG
+    is_by_channel = weights.value is not None and (weights.rank == 2 or len(node.inputs) == 3)
+    is_whole = are_quantized_bytes(weights) or _are_words(weights)
+    return _unless(
+        is_whole or (is_by_channel and weights.quantization and weights.dtype in (*BYTES, I16)),
+        node,
+    )
+
+
 def _matmul(node: Node, op: ops.MatMul) -> str | None:
     if matmul.has_weights(node):
         return _layer(node, op)
+    if _are_words(node.inputs[0], node.output):
+        return _word_product(node, op)
     tensors = (*node.inputs, node.output)
     is_8_bit = are_quantized_bytes(*tensors) and op.rounding != "wide"
     return _unless(_is_real(*tensors) or is_8_bit, node)
@@ -135,12 +158,12 @@ def _pool(node: Node, op: ops.Pool) -> str | None:
     if isinstance(op, ops.AveragePool) and x.quantization and op.rounding == "float":
         is_short = math.prod(op.kernel) <= LONGEST_ORDERED_SUM
         return _unless(is_short and are_quantized_bytes(x, node.output), node)
-    if x.quantization and math.prod(op.kernel) > LONGEST_BYTE_SUM:
+    if x.quantization and math.prod(op.kernel) > longest_sum(x):
         return reductions.TOO_LONG
     if max(op.kernel) > pooling.LONGEST_WINDOW and not pooling.covers_all(op, x):
         return f"its window is longer than {pooling.LONGEST_WINDOW}"
     is_8_bit = are_quantized_bytes(x) or (x.dtype in BYTES and isinstance(op, ops.MaxPool))
-    return _unless((_is_real(x) or is_8_bit) and _keeps_units(node), node)
+    return _unless((_is_real(x) or is_8_bit or _are_words(x)) and _keeps_units(node), node)
 
 
 def _total(node: Node, op: ops.Total) -> str | None:
@@ -148,7 +171,8 @@ def _total(node: Node, op: ops.Total) -> str | None:
     if op.is_long(x):
         return reductions.TOO_LONG
     adds_integers = isinstance(op, ops.Sum) and x.dtype in (I32, I64) and not x.quantization
-    return _unless(_is_real(x, output) or are_quantized_bytes(x, output) or adds_integers, node)
+    is_quantized = are_quantized_bytes(x, output) or _are_words(x, output)
+    return _unless(_is_real(x, output) or is_quantized or adds_integers, node)
 
 
 def _running(node: Node, _: Op) -> str | None:
@@ -165,7 +189,8 @@ def _softmax(node: Node, op: ops.Softmax) -> str | None:
     # Past this length, the sum of the exponentials overflows 32 bits.
     is_short = (length or 4096) < 4096
     is_8_bit = are_quantized_bytes(x, node.output) and op.rounding != "float" and is_short
-    return _unless(_is_real(x, node.output) or is_8_bit, node)
+    is_16_bit = _are_words(x, node.output) and op.rounding != "float" and (length or 2**16) < 2**16
+    return _unless(_is_real(x, node.output) or is_8_bit or is_16_bit, node)
 
 
 def _layer_norm(node: Node, op: Op) -> str | None:
@@ -181,7 +206,8 @@ def _resize(node: Node, op: ops.Resize) -> str | None:
     is_bilinear = (
         op.mode == "linear" and op.axes == (axes[0], axes[0] + 1) and op.rounding != "float"
     )
-    is_known = _is_real(x) or op.mode == "nearest" or (are_quantized_bytes(x) and is_bilinear)
+    is_quantized = are_quantized_bytes(x) or _are_words(x)
+    is_known = _is_real(x) or op.mode == "nearest" or (is_quantized and is_bilinear)
     return _unless(is_known and _keeps_units(node), node)
 
 
@@ -208,6 +234,15 @@ def _scatters(node: Node, op: ops.ScatterNd | ops.ScatterElements) -> str | None
     x, indices, updates = node.inputs
     is_known = op.reduction == "none" or x.dtype != BOOL
     return _unless(indices.dtype.kind in "iu" and x.dtype == updates.dtype and is_known, node)
+
+
+def _transform(node: Node, _: Op) -> str | None:
+    x, (length,) = node.inputs[0], node.inputs[1].entries
+    if length is not None and not 0 < length <= fourier.LONGEST:
+        return f"its length is not from 1 to {fourier.LONGEST}"
+    if max(fourier.factors(length or 1), default=1) > fourier.LARGEST_FACTOR:
+        return f"its length has a prime factor above {fourier.LARGEST_FACTOR}"
+    return _unless(_is_real(x) and x.shape[-1] in (1, 2), node)
 
 
 def _control(node: Node, _: Op) -> str | None:
@@ -237,10 +272,10 @@ def _lstm_variant(node: Node, op: ops.ExtendedLstm | ops.IntegerLstm) -> str | N
 _VIEWS = ops.Identity, ops.Reshape, ops.Squeeze, ops.Unsqueeze, ops.Transpose, ops.BroadcastTo
 
 RULES: dict[type[Op], Computes | Moves | Nests] = {
-    ops.Conv: Computes(convolution.conv, _layer),
-    ops.ConvTranspose: Computes(convolution.conv_transpose, _layer),
-    ops.Dense: Computes(convolution.dense, _layer),
-    ops.MatMul: Computes(matmul.matmul, _matmul),
+    ops.Conv: Computes(words.or_in_bytes(convolution.conv), _layer),
+    ops.ConvTranspose: Computes(words.or_in_bytes(convolution.conv_transpose), _layer),
+    ops.Dense: Computes(words.or_in_bytes(convolution.dense), _layer),
+    ops.MatMul: Computes(words.or_in_bytes(matmul.matmul), _matmul),
     ops.Attention: Moves(attention, _attention),
     ops.MaxPool: Computes(pooling.max_pool, _pool),
     ops.AveragePool: Computes(pooling.average_pool, _pool),
@@ -276,6 +311,7 @@ RULES: dict[type[Op], Computes | Moves | Nests] = {
     ops.GatherElements: Moves(gather.gather_elements, _indexes),
     ops.ScatterNd: Moves(scatter.scatter_nd, _scatters),
     ops.ScatterElements: Moves(scatter.scatter_elements, _scatters),
+    ops.Dft: Moves(fourier.dft, _transform),
     ops.If: Nests(control.branches, _control),
     ops.Loop: Nests(control.loop, _control),
     ops.While: Nests(control.while_loop, _control),

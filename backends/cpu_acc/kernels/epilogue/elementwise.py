@@ -9,9 +9,10 @@ import numpy as np
 
 from shoal.backends.compiler.operands import BYTES
 from shoal.backends.cpu_acc.codegen.blocks import computed_as
+from shoal.backends.cpu_acc.codegen.fixed_point import lookup
 from shoal.backends.cpu_acc.codegen.instructions import lookup_byte
 from shoal.backends.cpu_acc.codegen.steps import Steps
-from shoal.backends.cpu_acc.codegen.values import BOOL, F16, F32, I8, I32, I64, U8, Value
+from shoal.backends.cpu_acc.codegen.values import BOOL, F16, F32, I8, I16, I32, I64, U8, Value
 from shoal.backends.cpu_acc.codegen.views import constant_view
 from shoal.backends.cpu_acc.kernels.epilogue.formulas import (
     ON_BOOLEANS,
@@ -27,7 +28,7 @@ from shoal.backends.cpu_acc.kernels.epilogue.rescaling import (
 )
 from shoal.backends.cpu_acc.kernels.epilogue.stages import Epilogue, Operand, Register
 from shoal.graph import ops
-from shoal.graph.ir import Array, Node, Tensor
+from shoal.graph.ir import Array, Node, Op, Tensor
 from shoal.graph.ops.numeric import Binary, Numeric, Unary
 from shoal.graph.quantization import fixed_points
 
@@ -62,9 +63,24 @@ def method(node: Node) -> Method | None:
     if quantizations and not isinstance(op, ops.Cast):
         is_real = [t.quantization is None for t in (*node.inputs, output)]
         converts = isinstance(op, ops.Quantize | ops.Dequantize) and any(is_real)
-        is_narrow = output.dtype.itemsize <= 2 or not output.quantization
-        return _on_reals if converts and is_narrow and node.inputs[0].dtype != I64 else None
+        if (output.dtype.itemsize > 2 and output.quantization) or node.inputs[0].dtype == I64:
+            return None
+        return _on_reals if converts else None if any(is_real) else _wide_method(node, op)
     return _plain if _plain_formula(node) else None
+
+
+def _wide_method(node: Node, op: Numeric) -> Method | None:
+    """For quantised tensors of which some have more than 8 bits."""
+    if isinstance(op, ops.Quantize):
+        return _on_reals if op.rounding == "float" else _requantized
+    if node.inputs[0].dtype != I16 or any(tensor.dtype.itemsize > 2 for tensor in node.inputs):
+        return None
+    if type(op) in (ops.Maximum, ops.Minimum) or (op.rounding == "float" and type(op) in _EXACT):
+        return _on_reals
+    if op.rounding == "double" and type(op) in _IN_FIXED_POINT:
+        return _IN_FIXED_POINT[type(op)]
+    is_tabulated = [tensor.dtype for tensor in _varying(node)] == [I16]
+    return _by_word_table if is_tabulated else None
 
 
 def append(steps: Steps, epilogue: Epilogue, node: Node, carried: Tensor) -> None:
@@ -197,10 +213,22 @@ def _by_large_table(_: Steps, __: Epilogue, node: Node) -> Formula:
     return formula
 
 
+def _by_word_table(_: Steps, __: Epilogue, node: Node) -> Formula:
+    at, table = node.inputs.index(_varying(node)[0]), constant_view(_table(node), I16)
+    return lambda _, values: lookup(table, values[at])
+
+
+def _requantized(steps: Steps, epilogue: Epilogue, node: Node) -> Formula:
+    op = node.op
+    assert isinstance(op, ops.Quantize)
+    finish = requantize(steps.target, epilogue, node, op.scale(node), op.rounding)
+    return lambda register, values: finish(register, *_centred(node, values))
+
+
 def _quantized_sum(steps: Steps, epilogue: Epilogue, node: Node) -> Formula:
     op = node.op
     assert isinstance(op, ops.Add | ops.Sub)
-    if fit := _linear_fit(node):
+    if node.output.dtype in BYTES and (fit := _linear_fit(node)):
         terms, clamped = [epilogue.constant(term, I32) for term in fit], clamp(node)
 
         def linear(register: Register, values: Sequence[Value]) -> Value:
@@ -237,6 +265,44 @@ def _quantized_product(steps: Steps, epilogue: Epilogue, node: Node) -> Formula:
         return finish(register, a * b)
 
     return formula
+
+
+def _squared_difference(steps: Steps, epilogue: Epilogue, node: Node) -> Formula:
+    op = node.op
+    assert isinstance(op, ops.SquaredDifference)
+    *scales, scale = op.scales(node)
+    first, second = (fixed_multiplier(steps.target, epilogue, *fixed_points(s)) for s in scales)
+    finish = requantize(steps.target, epilogue, node, scale, op.rounding)
+
+    def formula(register: Register, values: Sequence[Value]) -> Value:
+        a, b = (centred << op.headroom(node) for centred in _centred(node, values))
+        difference = first(register, a) - second(register, b)
+        return finish(register, difference * difference)
+
+    return formula
+
+
+def _quantized_prelu(steps: Steps, epilogue: Epilogue, node: Node) -> Formula:
+    op = node.op
+    assert isinstance(op, ops.PRelu)
+    above, below = (
+        requantize(steps.target, epilogue, node, s, op.rounding) for s in op.scales(node)
+    )
+
+    def formula(register: Register, values: Sequence[Value]) -> Value:
+        a, b = _centred(node, values)
+        return (a >= 0).select(above(register, a), below(register, a * b))
+
+    return formula
+
+
+_IN_FIXED_POINT: dict[type[Op], Method] = {
+    ops.Add: _quantized_sum,
+    ops.Sub: _quantized_sum,
+    ops.Mul: _quantized_product,
+    ops.SquaredDifference: _squared_difference,
+    ops.PRelu: _quantized_prelu,
+}
 
 
 def _centred(node: Node, values: Sequence[Value]) -> list[Value]:

@@ -11,12 +11,12 @@ from shoal.backends.cpu_acc.codegen.instructions import (
     neon,
     rounding_shift,
 )
-from shoal.backends.cpu_acc.codegen.values import F32, F64, I32, Value
+from shoal.backends.cpu_acc.codegen.values import F32, F64, I32, I64, Value
 from shoal.backends.cpu_acc.kernels.epilogue.stages import Epilogue, Register, Stage
 from shoal.backends.cpu_acc.targets import Target
 from shoal.graph.ir import Array, Node, Tensor
 from shoal.graph.ops.numeric import NO_CLAMP, Clamped
-from shoal.graph.quantization import Rounding, fixed_points, multiply_fixed
+from shoal.graph.quantization import Rounding, fixed_points, multiply_fixed, short_multipliers
 
 ANY_SUM = (-(2**31), 2**31 - 1)
 _SATURATED = 2**20  # beyond every quantised type, and exact in float32
@@ -51,7 +51,10 @@ def requantize(
     if rounding == "double":
         op = node.op
         drops_negatives = isinstance(op, Clamped) and op.stored_bounds(node.output)[0] >= zero
-        rescale = fixed_multiplier(target, epilogue, *fixed_points(scales), sums, drops_negatives)
+        known = sums if node.output.dtype.itemsize == 1 else None
+        rescale = fixed_multiplier(target, epilogue, *fixed_points(scales), known, drops_negatives)
+    elif rounding == "wide":
+        rescale = _in_int64(epilogue, scales)
     elif rounding == "single":
         rescale = _in_float64(epilogue, scales)
     else:
@@ -138,6 +141,18 @@ def _in_float32(epilogue: Epilogue, scales: ArrayLike) -> Stage:
 def _in_float64(epilogue: Epilogue, scales: ArrayLike) -> Stage:
     scale = epilogue.constant(scales, F64)
     return lambda register, value: round_ties_away(value.to(F64) * scale(register))
+
+
+def _in_int64(epilogue: Epilogue, scales: ArrayLike) -> Stage:
+    multipliers, exponents = fixed_points(scales)
+    multiplier = epilogue.constant(short_multipliers(multipliers), I64)
+    shift = epilogue.constant(np.maximum(14 - exponents, 0), I64)
+
+    def stage(register: Register, value: Value) -> Value:
+        rounded = ((value.to(I64) * multiplier(register) >> shift(register)) + 1) >> 1
+        return rounded.at_least(-_SATURATED).at_most(_SATURATED).to(I32)
+
+    return stage
 
 
 def _float_terms(multipliers: Array, shifts: Array, low: Array, high: Array) -> Array | None:
