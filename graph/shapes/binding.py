@@ -7,7 +7,6 @@ from shoal.graph.errors import InputError, ModelError
 from shoal.graph.ir import Array, Graph, Known
 from shoal.graph.limits import TENSOR_BYTES
 from shoal.graph.rewriter import Rewriter
-from shoal.graph.rewrites import control
 
 
 def binding_key(graph: Graph, arrays: Sequence[Array]) -> Hashable:
@@ -22,7 +21,7 @@ def bind(graph: Graph, arrays: Sequence[Array]) -> Graph:
     """The graph for these arrays' shapes, with its shape arithmetic folded away.
 
     It takes the same inputs. Those that carry sizes from an earlier subgraph are left unread.
-    Inner graphs follow. No other rule applies: it could bring operators that no backend accepted.
+    No rule is applied: that would be slow, and could bring operators that a backend never accepted.
     """
     given = list(zip(graph.inputs, arrays, strict=True))
     inputs = [replace(t, shape=a.shape, known=Known.SHAPE, partial=None) for t, a in given]
@@ -31,7 +30,7 @@ def bind(graph: Graph, arrays: Sequence[Array]) -> Graph:
         for new, (old, array) in zip(inputs, given, strict=True)
     ]
     try:
-        bound = Rewriter(graph, control.RULES).rebuild(folded)
+        bound = Rewriter(graph, ()).rebuild(folded)
         TENSOR_BYTES.check(max((t.least_bytes for n in bound.nodes for t in n.outputs), default=0))
         return replace(bound, inputs=tuple(inputs))
     except ModelError as error:

@@ -1,12 +1,15 @@
 """What can be told of a node's outputs before it runs: their shapes, and sometimes their values."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from shoal.graph.errors import MISFITS, ModelError
 from shoal.graph.ir import Array, Known, Node, Op, Shape, Spec, Tensor
 from shoal.graph.limits import RANK
+from shoal.graph.ops.control import Control
+from shoal.graph.shapes.inner_graphs import fitted
 from shoal.graph.shapes.sizes import known_when_bound, partial_entries
 from shoal.graph.weights import evict, spilled
 
@@ -28,6 +31,8 @@ def infer(name: str, op: Op, inputs: Sequence[Tensor]) -> list[Spec]:
 
 def rebuilt(node: Node, inputs: Sequence[Tensor]) -> Node:
     """The node on other inputs. Its outputs keep their names and quantisation."""
+    if isinstance(node.op, Control):
+        node = replace(node, op=fitted(node.op, inputs, rebuilt))
     specs = zip(node.outputs, infer(node.name, node.op, inputs), strict=True)
     # Tensors that stay the same stay the same objects, so that their readers need no rebuilding.
     outputs = tuple(

@@ -10,8 +10,8 @@ _ON_NEITHER = """
     top_k unique widening_softmax
 """
 _NOT_ON_GPUS = """
-    detection_post_process dft int16 dynamic_lstm extended_lstm gru hybrid_rnn if integer_lstm l2_norm loop
-    lstm rnn round_to_int8 scatter_elements scatter_nd while
+    detection_post_process dft dynamic_lstm extended_lstm gru hybrid_rnn if int16 integer_lstm
+    l2_norm loop lstm rnn round_to_int8 scatter_elements scatter_nd while
 """
 _DECLINED = {
     "CpuAcc": f"{_ON_NEITHER} prod reduce_max/pixels/int8",
@@ -21,4 +21,8 @@ _DECLINED = {
 
 def cases_for(backend_id, *patterns):
     declined = set(_DECLINED[backend_id].split())
-    return [c for c in cases(*patterns) if not declined & {c.name, c.name.split("/")[0], c.number_format}]
+    return [
+        c
+        for c in cases(*patterns)
+        if not declined & {c.name, c.name.split("/")[0], c.number_format}
+    ]

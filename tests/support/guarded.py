@@ -24,7 +24,8 @@ from shoal.backends.cpu_acc.lowering.support import refusal
 from shoal.backends.cpu_acc.targets import TARGETS
 from shoal.testing import check_backend
 
-from support.odd_cases import odd_cases
+from support.control_cases import control_cases
+from support.odd_cases import odd_cases, odd_int16_cases
 
 KERNEL = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * 6)
 
@@ -114,7 +115,14 @@ class Guarded(Backend):
 if __name__ == "__main__":
     faulthandler.enable()
     backend, failures = Guarded(sys.argv[1], "fp16" in sys.argv), 0
-    for case in odd_cases(int(sys.argv[3]), int(sys.argv[2])):
+    draw = (
+        control_cases
+        if "control" in sys.argv
+        else odd_int16_cases
+        if "int16" in sys.argv
+        else odd_cases
+    )
+    for case in draw(int(sys.argv[3]), int(sys.argv[2])):
         case = replace(case, number_format="float32") if backend.fp16 else case
         print(case.name, end=" ", flush=True)
         report = check_backend(backend, [case], tolerance=0.05 if backend.fp16 else TOLERANCE)

@@ -17,9 +17,10 @@ from shoal.graph.quantization import Quantization
 from shoal.testing import cases, check_backend
 
 from support.accelerated import cases_for
+from support.control_cases import control_cases
 from support.dynamic_range import dynamic_range_cases
 from support.halves import hidden_overflow
-from support.odd_cases import odd_cases
+from support.odd_cases import odd_cases, odd_int16_cases
 
 
 def border_cases():
@@ -50,6 +51,7 @@ def arm_cases(target):
     # Suppression needs numba, which the AArch64 Python lacks.
     left_out = {case.name for case in (*products, *cases("detection_post_process/*"))}
     others = [case for case in cases_for("CpuAcc") if case.name not in left_out]
+    products += [*control_cases(11, first=11 * share), *odd_int16_cases(4, first=4 * share)]
     return [*products, *others[share::3], *odd_cases(26, first=13 + 26 * share)]
 
 

@@ -27,7 +27,7 @@ def matmul(steps: Steps, node: Node, epilogue: Epilogue) -> None:
     if layer:
         return pointwise(steps, steps.read(a), layer, epilogue)
     *outer, rows, _ = epilogue.shape
-    if a.quantization:
+    if node.output.quantization:
         madd, zeros = multiply_add.for_words(target), [t.quantized.zero_point for t in (a, b)]
     else:
         madd, zeros = multiply_add.for_floats(target, steps.floats), [0, 0]

@@ -43,7 +43,7 @@ def _in_bytes(steps: Steps, node: Node, epilogue: Epilogue, lower: LowerProduct)
     op, (x, weights, *biases), inner = node.op, node.inputs, InnerSteps(steps)
     assert isinstance(op, Product)
     zeros = [Tensor("zeros", b.shape, I32, value=np.zeros(b.dims, I32)) for b in biases]
-    sums = Tensor("sums", node.output.shape, I32)
+    sums = Tensor("sums", node.output.shape, I32, node.output.quantization)
     pairs = product(_bytes(steps, inner, x, "x"), _bytes(steps, inner, weights, "weights"))
     *highs, (_, lowest) = (
         (i + j, replace(node, inputs=(a, b, *zeros), outputs=(sums,))) for (i, a), (j, b) in pairs

@@ -206,8 +206,7 @@ def _resize(node: Node, op: ops.Resize) -> str | None:
     is_bilinear = (
         op.mode == "linear" and op.axes == (axes[0], axes[0] + 1) and op.rounding != "float"
     )
-    is_quantized = are_quantized_bytes(x) or _are_words(x)
-    is_known = _is_real(x) or op.mode == "nearest" or (is_quantized and is_bilinear)
+    is_known = _is_real(x) or op.mode == "nearest" or (are_quantized_bytes(x) and is_bilinear)
     return _unless(is_known and _keeps_units(node), node)
 
 

@@ -57,11 +57,24 @@ def test_halves_of_odd_shapes_touch_nothing_outside_their_buffers():
     run_guarded(target.name, 0, "fp16")
 
 
-def run_guarded(target, first, *options):
-    script = [sys.executable, "-P", ROOT / "tests/support/guarded.py", target, str(first), "65"]
+@pytest.mark.parametrize("target", NAMES)
+@pytest.mark.parametrize(("kind", "count"), [("control", 22), ("int16", 7)])
+def test_loops_and_int16_touch_nothing_outside_their_buffers(target, kind, count):
+    run_guarded(target, count * NAMES.index(target), kind, count=count)
+
+
+def run_guarded(target, first, *options, count=65):
+    script = [
+        sys.executable,
+        "-P",
+        ROOT / "tests/support/guarded.py",
+        target,
+        str(first),
+        str(count),
+    ]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "tests")])}
     done = subprocess.run([*script, *options], env=environment, capture_output=True, text=True)
-    assert (done.returncode, done.stdout.count("passed")) == (0, 65), done.stdout + done.stderr
+    assert (done.returncode, done.stdout.count("passed")) == (0, count), done.stdout + done.stderr
 
 
 @pytest.mark.parametrize("target", ["avx-vnni", "avx512-vnni"])
