@@ -7,6 +7,7 @@ from typing import ClassVar
 
 from shoal.graph.errors import BackendError
 from shoal.graph.ir import Array, Graph, Node, Tensor
+from shoal.graph.model import Variable
 
 API_VERSION = (1, 0)
 
@@ -48,6 +49,7 @@ class ModelFile:
     outputs: tuple[Tensor, ...]
     artifact: Path | None = None  # on this board, for as long as the program lives
     signature: str | None = None  # the entry point that was loaded, of a file that has several
+    variables: tuple[Variable, ...] = ()  # they are the last of `inputs` and of `outputs`
 
 
 class Backend:
@@ -65,6 +67,8 @@ class Backend:
     last_resort: ClassVar[bool] = False
     # Whether the board's cores must keep launching its kernels, so that a busy CPU slows it.
     host_driven: ClassVar[bool] = False
+    # Whether what `compile_model` makes takes and gives the model's `variables` as tensors.
+    takes_variables: ClassVar[bool] = False
     # How many calls of its programs may run at once.
     concurrency: int = 1
     # How many items of one batch it computes side by side. Batches are multiples of this.

@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import groupby
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 
-from shoal.graph.ir import Graph, Tensor
+from shoal.graph.ir import Array, Graph, Tensor
 from shoal.graph.weights import LARGE, Blob, Chunk, Store, chunks, sha256
 
 Part = bytes | Blob
@@ -78,8 +78,19 @@ class Signature:
     outputs: Mapping[str, str]
 
 
+class Variable(NamedTuple):
+    """State that lasts between calls: an input of the graph, and the output that feeds it."""
+
+    input: str
+    output: str
+    initial: Array
+    source: int | bytes  # in the file: a tensor's index, or a resource's CONTAINER/NAME
+
+
 @dataclass(frozen=True, eq=False)
 class Model:
+    """The graph's last inputs and outputs are those of `variables`, which callers do not see."""
+
     name: str
     format: Literal["tflite", "onnx"]
     source: Source | bytes = field(repr=False)
@@ -90,14 +101,20 @@ class Model:
     signatures: Mapping[str, Signature] = field(default_factory=dict, repr=False)
     signature: str | None = field(default=None, repr=False)  # the one that `graph` is
     files: tuple[Path, ...] = field(default=(), repr=False)  # read from, external data included
+    variables: tuple[Variable, ...] = field(default=(), repr=False)
+    resets_variables: bool = field(default=False, repr=False)  # it has some, which do not last
+
+    @property
+    def is_stateful(self) -> bool:
+        return bool(self.variables)
 
     @property
     def inputs(self) -> tuple[Tensor, ...]:
-        return self.graph.inputs
+        return self.graph.inputs[: -len(self.variables) or None]
 
     @property
     def outputs(self) -> tuple[Tensor, ...]:
-        return self.graph.outputs
+        return self.graph.outputs[: -len(self.variables) or None]
 
     @cached_property
     def file(self) -> Source:

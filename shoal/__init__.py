@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from shoal.api.compile import compile as compile
     from shoal.api.local import CompiledNetwork as CompiledNetwork
     from shoal.api.model_files import load as load
+    from shoal.api.network import Stream as Stream
     from shoal.api.predictor import Predictor as Predictor
     from shoal.api.remote import PreparedNetwork as PreparedNetwork
     from shoal.api.runtime import Runtime as Runtime
@@ -55,6 +56,7 @@ _MODULE_OF = {
     "Prepared": "shoal.backends.host.hooks",
     "PreparedNetwork": "shoal.api.remote",
     "Runtime": "shoal.api.runtime",
+    "Stream": "shoal.api.network",
     "benchmark": "shoal.bench",
     "compile": "shoal.api.compile",
     "load": "shoal.api.model_files",

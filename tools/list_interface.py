@@ -5,7 +5,6 @@
 A line that changes or goes breaks someone's program. Only additions are free.
 """
 
-import dataclasses
 import inspect
 import textwrap
 from collections import defaultdict
@@ -43,13 +42,16 @@ KEYWORDS = {
 }
 
 # Users are given these, and do not make them. Only the members named here are public.
-NETWORK = "model inputs outputs placement fallbacks plan run submit map stats observe close"
+NETWORK = "model inputs outputs placement fallbacks plan run submit map stream stats observe close"
 GIVEN = {
     "shoal.Buffer": "shape dtype read write",
     "shoal.CompiledNetwork": NETWORK,
-    "shoal.Model": "name format inputs outputs operators metadata signatures signature sha256",
+    "shoal.Model": "name format inputs outputs operators metadata signatures signature sha256 "
+    "is_stateful",
     "shoal.PreparedNetwork": f"{NETWORK} run_async",
-    "shoal.backends.ModelFile": "name format sha256 data inputs outputs artifact signature",
+    "shoal.Stream": "inputs outputs state run submit map close",
+    "shoal.backends.ModelFile": "name format sha256 data inputs outputs artifact signature "
+    "variables",
     "shoal.backends.host.advert.Advert": "board backend device_type threads memory power_class "
     "fp16 speed",
     "shoal.bench.Benchmark": "model sha256 scenario settings items_per_second items seconds spread "
@@ -65,13 +67,14 @@ GIVEN = {
     "shoal.graph.ir.Tensor": "name shape dtype quantization value",
     "shoal.graph.model.Metadata": "mean std labels output_names",
     "shoal.graph.model.Signature": "inputs outputs",
+    "shoal.graph.model.Variable": "input output initial source",
     "shoal.graph.ops.window.Window": "kernel strides dilations padding ceil_mode",
     "shoal.graph.quantization.Quantization": "scales zero_points axis scale zero_point",
     "shoal.jobs.Accuracy": "top_1 top_5 scored failed unmatched unused",
     "shoal.jobs.Frame": "size to_pixels",
     "shoal.jobs.Progress": "total finished failed ran seconds rate seconds_left",
     "shoal.jobs.Summary": "results total failed ran seconds errors stats accuracy notices",
-    "shoal.api.request_stream.Request": "timing",
+    "shoal.api.requests.Request": "timing",
     "shoal.scheduler.plan.Fallback": "node operator refused_by reason",
     "shoal.scheduler.plan.Lane": "stages rate latency",
     "shoal.scheduler.plan.Plan": "lanes preference fallbacks unused rate",
@@ -233,8 +236,8 @@ def members(kind: type, names: list[str]) -> Iterator[str]:
 
 
 def attribute(kind: type, name: str) -> str:
-    is_field = dataclasses.is_dataclass(kind) and name in kind.__dataclass_fields__
-    if not (is_field or hasattr(kind, name) or name in kind.__init__.__code__.co_names):
+    is_declared = any(name in inspect.get_annotations(base) for base in kind.__mro__)
+    if not (is_declared or hasattr(kind, name) or name in kind.__init__.__code__.co_names):
         raise AttributeError(f"{kind.__name__} has lost its public member {name}")
     return name
 

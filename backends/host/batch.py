@@ -1,6 +1,6 @@
 """A batch's data, what one stage is to do with it, and the times that it took there."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
@@ -11,6 +11,15 @@ from shoal.graph.ir import Array
 
 Column = Array | Sequence[Any]
 """One tensor of every item, by the item's position in the batch."""
+
+
+class StreamTask(NamedTuple):
+    """The batch's items belong to one stream, and run in order."""
+
+    feedback: Mapping[str, str]  # the input that each of these outputs feeds
+    key: str  # under which an actor keeps the state; empty if it does not
+    state: dict[str, Array] | None  # by input, as the stage finds it. None if the actor has it.
+    returns: bool  # whether the driver wants the new state
 
 
 class StageTask(NamedTuple):
@@ -26,6 +35,7 @@ class StageTask(NamedTuple):
     samples: int = 0  # how many items to check, if the stage has a reference
     priority: int = 0  # between drivers
     fans_out: bool = False  # whether `preprocess` gives each item's parts
+    stream: StreamTask | None = None
 
 
 class Span(NamedTuple):
@@ -69,6 +79,9 @@ class BatchData:
     # For items with parts: those parts between stages, and in a round each one's item and label.
     rounds: list["BatchData"] = field(default_factory=list)
     owners: Sequence[tuple[int | None, Any]] = ()
+    # Of a stream, after the batch, by the inputs that are fed back:
+    state: dict[str, Array] = field(default_factory=dict)  # if the driver wants it
+    state_bytes: dict[str, int] = field(default_factory=dict)
 
     @property
     def live(self) -> list[int]:
@@ -94,6 +107,8 @@ class BatchData:
         for own, theirs in zip(self.rounds, other.rounds, strict=False):
             own.merge(theirs)
         self.rounds = self.rounds or other.rounds
+        self.state |= other.state
+        self.state_bytes |= other.state_bytes
 
 
 def stacked(values: Sequence[Any]) -> Column:

@@ -12,7 +12,7 @@ from shoal.backends.host.checking import check, take_samples
 from shoal.backends.host.device import Executable
 from shoal.backends.host.failures import Failure, FailureKind
 from shoal.backends.host.hook_pool import HookPool
-from shoal.backends.host.hooks import Prepared
+from shoal.backends.host.in_order import compute_in_order
 from shoal.backends.host.parts import run_parts
 from shoal.backends.host.resources import usable_cores
 
@@ -35,7 +35,7 @@ class BatchRunner:
         arrived = time()
         if task.preprocess:
             self._preprocess(batch, task, pool)
-        reference = executable.reference
+        reference = None if task.stream else executable.reference
         samples = take_samples(batch, reference, task.samples) if reference and task.samples else {}
         decoded = time()
         with executable.device.run_lock:
@@ -45,7 +45,10 @@ class BatchRunner:
                     batch.failures.setdefault(
                         at, Failure(FailureKind.DEADLINE, "the deadline passed")
                     )
-            count = _compute(batch, executable, task.stage)
+            if task.stream:
+                count, samples = compute_in_order(batch, task, executable)
+            else:
+                count = _compute(batch, executable, task.stage)
             if self.advert.concurrency == 1:  # where batches overlap, that time counts once
                 began = max(began, self._last_computed)
             self._last_computed = computed = time()
@@ -56,7 +59,7 @@ class BatchRunner:
         batch.spans[task.stage] = Span(self.advert.board, self.advert.backend, count, *times)
 
     def _preprocess(self, batch: BatchData, task: StageTask, pool: HookPool) -> None:
-        live, hook = batch.live, partial(_copied_inputs, task.preprocess)
+        live, hook = batch.live, task.preprocess
         made = self._apply(
             batch, task, pool, "preprocess", hook, [batch.objects[at] for at in live]
         )
@@ -103,16 +106,6 @@ class BatchRunner:
         earlier = batch.hook_seconds.get(task.stage, 0.0)
         batch.hook_seconds[task.stage] = earlier + sum(spent) / self._cores
         return results
-
-
-def _copied_inputs(
-    preprocess: Callable[[Any], Prepared | Failure], item: Any
-) -> Prepared | Failure:
-    """A hook may fill the same array for every item."""
-    made = preprocess(item)
-    if isinstance(made, Failure):
-        return made
-    return Prepared([array.copy() for array in made.inputs], made.context)
 
 
 def _compute(batch: BatchData, executable: Executable, stage: int) -> int:

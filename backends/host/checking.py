@@ -42,13 +42,14 @@ def add_reference(executable: Executable, graph: Graph) -> None:
     raise BackendError(f"no built-in backend can check it ({'; '.join(reasons)})")
 
 
-def take_samples(batch: BatchData, reference: Executable, count: int) -> Samples:
-    """Spread evenly back from the last item, which shows that the device was sound to the end.
+def sampled(live: Sequence[int], count: int) -> Sequence[int]:
+    """Spread evenly back from the last item, which shows that the device was sound to the end."""
+    return live[:: -max(len(live) // max(count, 1), 1)][:count]
 
-    They are copies, since a plug-in may write to its inputs.
-    """
-    live = batch.live
-    positions = live[:: -max(len(live) // count, 1)][:count]
+
+def take_samples(batch: BatchData, reference: Executable, count: int) -> Samples:
+    """They are copies, since a plug-in may write to its inputs."""
+    positions = sampled(batch.live, count)
     return {at: [np.array(batch.columns[t.name][at]) for t in reference.inputs] for at in positions}
 
 

@@ -96,6 +96,8 @@ class Device:
         return Executable(self, graph, program)
 
     def compile_model(self, model: ModelFile, artifact: Artifact | None) -> "Executable":
+        if model.variables and not self.backend.takes_variables:
+            raise BackendError(f"{self.id} cannot carry the model's state from call to call")
         with ExitStack() as files:
             if artifact:
                 path = files.enter_context(scratch_folder()) / artifact.name

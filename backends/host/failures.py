@@ -14,6 +14,8 @@ class FailureKind(Enum):
     SHAPE = auto()  # the backend cannot run this subgraph at the item's shapes
     WRONG = auto()  # a plug-in's outputs in its batch are not those of a built-in backend
     BOARD = auto()  # its board cannot load the hooks
+    SKIPPED = auto()  # an earlier item of its stream failed, and may be tried again
+    STATE = auto()  # the actor no longer has its stream's state
     DEADLINE = auto()
     CANCELLED = auto()
     CLUSTER = auto()  # nothing was left to run it on

@@ -72,8 +72,8 @@ class Hooks:
             for label, made in split(item):
                 if isinstance(made, InputError):
                     made = Failure(FailureKind.INPUT, describe(made))
-                elif isinstance(made := self._checked(made), Prepared):  # a hook may reuse arrays
-                    made = Prepared([array.copy() for array in made.inputs], made.context)
+                else:
+                    made = self._checked(made)
                 yield Part(label, made)
         except (Exception, SystemExit) as error:
             yield Part(None, Failure(FailureKind.HOOK, describe(error)))
@@ -81,7 +81,8 @@ class Hooks:
     def _checked(self, made: Any) -> Prepared | Failure:
         inputs, context = made if isinstance(made, Prepared) else (made, None)
         try:
-            return Prepared(self.check(inputs), context)
+            # A hook may fill the same array for every item.
+            return Prepared([array.copy() for array in self.check(inputs)], context)
         except InputError as error:
             return Failure(FailureKind.INPUT, describe(error))
 

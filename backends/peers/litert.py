@@ -18,6 +18,7 @@ class LiteRt(Peer):
 
     id = "LiteRt"
     format = "tflite"
+    takes_variables = True
 
     def __init__(
         self,
@@ -51,9 +52,12 @@ class LiteRt(Peer):
         is_missing = model.artifact and model.signature not in file.signatures
         if is_missing and TfliteFile(model.data).signatures.get(model.signature):
             raise BackendError(f"the artifact has no signature {model.signature!r}")
-        data = file.entry_point(model.signature)
+        if model.artifact and model.variables:
+            raise BackendError("an artifact's variables cannot be matched with the model's")
+        data = file.entry_point(model)
+        resets = file.has_resources and not model.variables
         names = [tensor.name for tensor in model.inputs], [tensor.name for tensor in model.outputs]
-        return Interpreted(partial(self._open, model_content=data), file.has_resources, *names)
+        return Interpreted(partial(self._open, model_content=data), resets, *names)
 
     def compile_part(self, graph: Graph, model: ModelFile) -> Program:
         from shoal.backends.peers.tflite_file import TfliteFile

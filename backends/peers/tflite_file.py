@@ -1,11 +1,13 @@
 """Writes parts of a `.tflite` file as files of their own, with LiteRT's copy of the schema."""
 
+from copy import copy
 from typing import Any
 
 import flatbuffers
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
+from shoal.backends import ModelFile
 from shoal.graph.errors import BackendError
 from shoal.graph.importers.tflite.opcodes import operator_kind
 from shoal.graph.ir import Array, Graph, Tensor
@@ -26,10 +28,18 @@ class TfliteFile:
     def has_resources(self) -> bool:
         return "VAR_HANDLE" in map(_kind, self._model.operatorCodes or ())
 
-    def entry_point(self, signature: str | None) -> bytes:
-        """A file whose first subgraph is this signature's."""
-        index = self.signatures.get(signature, 0)
-        return self._with_main(self._model.subgraphs[index]) if index else self._data
+    def entry_point(self, model: ModelFile) -> bytes:
+        """A file whose first subgraph is the model's, with its variables as inputs and outputs."""
+        index = self.signatures.get(model.signature, 0)
+        main = self._model.subgraphs[index]
+        tensors = {tensor.name: tensor for tensor in model.inputs}
+        for variable in model.variables:
+            if isinstance(source := variable.source, bytes):
+                given, made = self._expose(main, source, tensors[variable.input])
+            else:
+                given = made = source
+            main.inputs, main.outputs = [*main.inputs, given], [*main.outputs, made]
+        return self._with_main(main) if index or model.variables else self._data
 
     def excerpt(self, signature: str | None, graph: Graph) -> tuple[bytes, list[Tensor]]:
         """A file of just these unknown operators, and the graph's tensor for each of its inputs."""
@@ -65,6 +75,34 @@ class TfliteFile:
         part = schema.SubGraphT(main.tensors, list(feeds), outputs, operators)
         return self._with_main(part), list(feeds.values())
 
+    def _expose(self, main: Any, resource: bytes, like: Tensor) -> tuple[int, int]:
+        """New tensors: one is assigned to the resource first, and one is read from it last."""
+        if not like.is_static:
+            raise BackendError(f"{like.name} changes its shape, which XNNPACK does not follow")
+        kinds = [_kind(self._model.operatorCodes[op.opcodeIndex]) for op in main.operators]
+        opener = next(
+            operator
+            for kind, operator in zip(kinds, main.operators, strict=True)
+            if kind == "VAR_HANDLE" and _resource(operator.builtinOptions) == resource
+        )
+        handle, given, made = range(len(main.tensors), len(main.tensors) + 3)
+        kind = getattr(schema.TensorType, like.dtype.name.upper())
+        main.tensors += [
+            schema.TensorT([], schema.TensorType.RESOURCE),
+            *(schema.TensorT(list(like.dims), kind) for _ in (given, made)),
+        ]
+        own = copy(opener)
+        own.outputs = [handle]
+        start = max((at + 1 for at, kind in enumerate(kinds) if kind == "CALL_ONCE"), default=0)
+        main.operators[start:start] = own, self._operator("ASSIGN_VARIABLE", [handle, given], [])
+        main.operators.append(self._operator("READ_VARIABLE", [handle], [made]))
+        return given, made
+
+    def _operator(self, kind: str, inputs: list[int], outputs: list[int]) -> Any:
+        codes, code = self._model.operatorCodes, getattr(schema.BuiltinOperator, kind)
+        codes.append(schema.OperatorCodeT(min(code, 127), None, 1, code))
+        return schema.OperatorT(len(codes) - 1, inputs, outputs)
+
     def _is_stored(self, tensor: Any) -> bool:
         buffer = self._model.buffers[tensor.buffer]
         is_inline = buffer.data is not None and len(buffer.data) > 0
@@ -90,6 +128,10 @@ class TfliteFile:
 
     def _bytes(self, offset: int, size: int) -> Array:
         return np.frombuffer(self._data, np.uint8, size, offset)
+
+
+def _resource(options: Any) -> bytes:
+    return b"/".join(part or b"" for part in (options.container, options.sharedName))
 
 
 def _count_readers(subgraph: Any, tensor: int) -> int:

@@ -10,8 +10,8 @@ import numpy as np
 
 from shoal.backends.host.batch import BatchData, StageTask, stacked
 from shoal.backends.host.failures import Failure, FailureKind, describe
-from shoal.cluster.driver.item_stream import ItemStream
-from shoal.scheduler.dispatch.state import Batch
+from shoal.cluster.driver.remote_queue import RemoteQueue, Role
+from shoal.scheduler.dispatch.state import Batch, WorkItem
 from shoal.scheduler.planning.stage_io import StageIO
 from shoal.scheduler.stats import Trip
 
@@ -22,14 +22,25 @@ class BatchCall:
     data: BatchData  # these two once it has returned
     trip: Trip
 
-    def __init__(self, batch: Batch, stream: ItemStream) -> None:
-        self.stream = stream
+    def __init__(self, batch: Batch, queue: RemoteQueue) -> None:
+        self.queue = queue
         lane = batch.lane.planned
         self.stages = lane.stages
-        self.seats = [stream.deployment.seats[stage.actor] for stage in lane.stages]
+        self.seats = [queue.deployment.seats[stage.actor] for stage in lane.stages]
         self._sent = time()
         references: list[Any] = []
-        for seat, (io, task) in zip(self.seats, stream.tasks(lane), strict=True):
+        tasks = queue.tasks(lane)
+        if stream := queue.options.stream:
+            # The log holds only plain inputs, and ends in a checkpoint when it is replayed.
+            is_plain = not (queue.options.preprocess or batch.items[0].unbatched)
+            must_return = not is_plain or queue.options.role is not Role.ITEMS
+            parts = stream.tasks(self.seats, [io for io, _ in tasks], must_return)
+            tasks = [(io, t._replace(stream=p)) for (io, t), p in zip(tasks, parts, strict=True)]
+            self._stream_task = parts[0]
+            self._logged = (
+                [] if parts[0].returns else [WorkItem(i.payload, i.nbytes) for i in batch.items]
+            )
+        for seat, (io, task) in zip(self.seats, tasks, strict=True):
             run = seat.actor.run
             if batch.samples:
                 task = task._replace(samples=batch.samples)
@@ -37,7 +48,7 @@ class BatchCall:
                 run = run.options(num_returns=1 + len(task.buffered))
             sources = (references[stage] for stage in io.sources)
             references.append(run.remote((task, self._inputs(batch, io, task)), *sources))
-        last: list[Any] = references[-1] if stream.options.buffered else references[-1:]
+        last: list[Any] = references[-1] if queue.options.buffered else references[-1:]
         self.reference, self._buffered = last[0], last[1:]
 
     def returned(self, data: BatchData) -> None:
@@ -45,9 +56,14 @@ class BatchCall:
         spans = tuple(span for _, span in sorted(data.spans.items()))
         self.trip = Trip(data.count, self._sent, time(), spans)
 
+    def advance_stream(self) -> None:
+        """Once it is certain that the batch counts."""
+        if stream := self.queue.options.stream:
+            stream.returned(self.data, self._logged, self._stream_task, len(self.stages))
+
     def results(self, positions: Sequence[int]) -> list[Any]:
         """Each owns its memory, so that none keeps the whole batch in the object store."""
-        options = self.stream.options
+        options = self.queue.options
         if options.postprocess:
             return [_unpickled(self.data.objects[at]) for at in positions]
         results: list[dict[str, Any]] = [{} for _ in positions]
@@ -59,6 +75,8 @@ class BatchCall:
         return results
 
     def _inputs(self, batch: Batch, io: StageIO, task: StageTask) -> BatchData:
+        if self.queue.options.role is Role.READ:
+            return BatchData(0)
         items, data = batch.items, BatchData(len(batch.items))
         data.seconds_left = {
             at: item.deadline - batch.sent
@@ -67,9 +85,9 @@ class BatchCall:
         }
         if task.preprocess:
             data.objects = [item.payload for item in items]
-        for at, tensor in enumerate(self.stream.deployment.loader.graph.inputs):
-            if tensor.name in io.inputs:
-                data.columns[tensor.name] = stacked([item.payload[at] for item in items])
+        for at, name in enumerate(self.queue.options.inputs):
+            if name in io.inputs:
+                data.columns[name] = stacked([item.payload[at] for item in items])
         return data
 
 

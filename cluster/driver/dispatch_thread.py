@@ -17,7 +17,8 @@ from shoal.cluster.driver.batch_call import BatchCall
 from shoal.cluster.driver.controller_client import ControllerClient
 from shoal.cluster.driver.deployment import Deployment
 from shoal.cluster.driver.event_loop import EventLoop
-from shoal.cluster.driver.item_stream import ItemStream
+from shoal.cluster.driver.remote_queue import RemoteQueue, Role
+from shoal.cluster.driver.stream_state import StreamState
 from shoal.cluster.protocol.state import Crash
 from shoal.cluster.ray_runtime.errors import (
     actor_id,
@@ -66,12 +67,12 @@ class DispatchThread:
         else:
             deployment.view_changed()
 
-    def submit(self, stream: ItemStream, items: Sequence[WorkItem]) -> None:
+    def submit(self, queue: RemoteQueue, items: Sequence[WorkItem]) -> None:
         """Items that have ended already are those that could not be read."""
         live = [item for item in items if not item.ended]
-        stream.deployment.stats.failed += len(items) - len(live)
-        self.dispatcher.submit(stream, live)
-        stream.deployment.fail_if_closed()
+        queue.deployment.stats.failed += len(items) - len(live)
+        self.dispatcher.submit(queue, live)
+        queue.deployment.fail_if_closed()
 
     def close(self) -> None:
         self.loop.post(self._close_all, ClusterError("the runtime is closed"))
@@ -104,14 +105,18 @@ class DispatchThread:
                     self._deliver(batch, positions)
                 case Reroute():
                     self.loop.post(self._reroute, instruction)
-                case FailItem(ItemStream() as stream, item, failure):
-                    stream.deployment.stats.failed += failure.kind is not FailureKind.CANCELLED
-                    stream.options.receiver([item], [failure], None)
+                case FailItem(RemoteQueue() as queue, item, failure):
+                    if queue.options.role is Role.ITEMS:
+                        queue.deployment.stats.failed += failure.kind is not FailureKind.CANCELLED
+                    queue.options.receiver([item], [failure], None)
 
     def _send(self, batch: Batch) -> None:
-        start = thread_time()
+        start, queue = thread_time(), cast(RemoteQueue, batch.queue)
         try:
-            self._calls[batch] = call = BatchCall(batch, cast(ItemStream, batch.queue))
+            if (stream := queue.options.stream) and not _can_be_sent(batch, queue, stream):
+                self.loop.post(self._settle_unsent, batch, queue, stream)
+                return
+            self._calls[batch] = call = BatchCall(batch, queue)
             self.loop.when(call.reference.future(), self._returned, batch)
         except Exception as error:
             self._abort(batch, error)
@@ -119,6 +124,26 @@ class DispatchThread:
         if len(batch.items) == 1:
             cost = (thread_time() - start) / SENDING_SHARE / len(call.stages)
             self.dispatcher.call_seconds += 0.1 * (cost - self.dispatcher.call_seconds)
+
+    def _settle_unsent(self, batch: Batch, queue: RemoteQueue, stream: StreamState) -> None:
+        if batch not in self.dispatcher.in_flight:
+            return
+        role, items = queue.options.role, [item for item in batch.items if not item.ended]
+        if role is Role.CLOSE:
+            self.dispatcher.discard(items)
+            stream.release()
+        elif stream.failure:
+            for item in items:
+                self.dispatcher.fail(queue, item, stream.failure)
+        elif stream.log:
+            stream.release()
+            stream.prepend(log := stream.take_log())
+            queue.network.reissued += len(log)
+            self.submit(queue.for_replay(stream), log)
+        elif items:
+            self.dispatcher.discard(items)
+            queue.options.receiver(items, [dict(stream.checkpoint)], None)
+        self.dispatcher.lost(batch, self.loop.now())
 
     def _returned(self, batch: Batch, answer: Future[Any]) -> None:
         if batch not in self.dispatcher.in_flight:
@@ -135,7 +160,7 @@ class DispatchThread:
 
     def _accept(self, batch: Batch, call: BatchCall, answer: Future[Any]) -> None:
         call.returned(answer.result())
-        reconciler, data = call.stream.deployment.reconciler, call.data
+        reconciler, data = call.queue.deployment.reconciler, call.data
         if trouble := next(
             (f for f in data.failures.values() if f.kind is FailureKind.BOARD), None
         ):
@@ -143,6 +168,11 @@ class DispatchThread:
             return
         if reconciler.should_retry(call.stages, data.failures):
             self._lose(batch)
+            return
+        call.advance_stream()
+        if (stream := call.queue.options.stream) and call.queue.options.role is Role.READ:
+            del self._calls[batch]
+            self._settle_unsent(batch, call.queue, stream)
             return
         if not data.failures:
             for at, (stage, span) in enumerate(zip(call.stages, call.trip.spans, strict=True)):
@@ -158,7 +188,7 @@ class DispatchThread:
         """The batch goes to another board. With none left its items fail, but not as bad items."""
         call = self._calls[batch]
         board = call.seats[stage].board
-        if not call.stream.deployment.set_aside(board, trouble, seconds):
+        if not call.queue.deployment.set_aside(board, trouble, seconds):
             failure = Failure(FailureKind.CLUSTER, f"no board can run it; {board}: {trouble}")
             for item in batch.items:
                 self.dispatcher.fail(batch.queue, item, failure)
@@ -194,35 +224,36 @@ class DispatchThread:
 
     def _blame(self, batch: Batch, stage: Stage, verb: str, cause: str) -> None:
         """Holds a lone item's failure against either the backend or the item."""
-        is_backend = self._calls[batch].stream.deployment.crashed(stage, cause)
+        is_backend = self._calls[batch].queue.deployment.crashed(stage, cause)
         self._lose(batch, None if is_backend else f"{stage.backend} {verb} on it: {cause}")
 
     def _deliver(self, batch: Batch, positions: Sequence[int]) -> None:
         call, items = self._calls.pop(batch), [batch.items[at] for at in positions]
-        deployment = call.stream.deployment
+        deployment = call.queue.deployment
         try:
             results = call.results(positions)
-            deployment.delivered(call.trip, call.stages, len(items))
+            count = len(items) if call.queue.options.role is Role.ITEMS else 0
+            deployment.delivered(call.trip, call.stages, count)
         except BaseException as error:  # an observer may even raise SystemExit
             results = [self._failure(error)] * len(items)
-        call.stream.options.receiver(items, results, call.trip)
+        call.queue.options.receiver(items, results, call.trip)
 
     def _reroute(self, instruction: Reroute, _: object = None) -> None:
         """Hands an item whose shape a stage refused to a plan without that stage."""
-        stream, (_, item, stage, failure) = cast(ItemStream, instruction.queue), instruction
+        queue, (_, item, stage, failure) = cast(RemoteQueue, instruction.queue), instruction
         if item.ended:
             return
         try:
-            fallback = stream.deployment.without(stage, failure.message)
+            fallback = queue.deployment.without(stage, failure.message)
         except Exception as error:
-            self.dispatcher.fail(stream, item, self._failure(error))
+            self.dispatcher.fail(queue, item, self._failure(error))
             return
         if not fallback.ready.done():
             self.loop.when(fallback.ready, self._reroute, instruction)
         elif fallback.has_no_plan:
-            self.dispatcher.fail(stream, item, failure)
+            self.dispatcher.fail(queue, item, failure)
         else:
-            self.submit(stream.on(fallback), [item])
+            self.submit(queue.on(fallback), [item])
 
     def _give_up(self, batches: Sequence[Batch]) -> None:
         for batch in batches:
@@ -231,6 +262,8 @@ class DispatchThread:
 
     def _lose(self, batch: Batch, crash: str | None = None) -> None:
         self._calls.pop(batch, None)
+        if isinstance(batch.queue.stream, StreamState):
+            batch.queue.stream.release()
         self.dispatcher.lost(batch, self.loop.now(), crash)
 
     def _abort(self, batch: Batch, error: BaseException) -> None:
@@ -258,3 +291,13 @@ class DispatchThread:
         self._error = self._error or error
         for deployment in self._deployments:
             deployment.close(self._error)
+
+
+def _can_be_sent(batch: Batch, queue: RemoteQueue, stream: StreamState) -> bool:
+    """Whether a stream's batch needs its lane, and finds the state there or in the checkpoint."""
+    if stream.failure or queue.options.role is Role.CLOSE:
+        return False
+    if not stream.log:
+        return queue.options.role is not Role.READ
+    lane = batch.lane.planned
+    return stream.is_on(lane, [queue.deployment.seats[stage.actor] for stage in lane.stages])

@@ -87,8 +87,9 @@ class ModelLoader(GraphUploader):
     def read_code(self, seat: Seat, stage: Stage) -> Any:
         return seat.actor.read_code.remote(*self._source(seat, stage.nodes))
 
-    def new_hooks_key(self) -> str:
-        return f"{self._prefix}hooks {next(self._serials)}/"
+    def new_key(self, kind: str) -> str:
+        """For something else that actors keep until it, or the network, is released."""
+        return f"{self._prefix}{kind} {next(self._serials)}/"
 
     def unload(self, seat: Seat, stage: Stage | None = None) -> None:
         """With no stage, all of the network."""

@@ -31,7 +31,7 @@ from shoal.cluster.worker.loaded_hooks import LoadedHooks
 from shoal.cluster.worker.priorities import DriverPriorities
 from shoal.cluster.worker.watchdog import Heartbeat, Watchdog
 from shoal.graph.errors import BackendError, ShoalError
-from shoal.graph.ir import Graph, Tensor
+from shoal.graph.ir import Array, Graph, Tensor
 
 LONGEST_TRIAL = 0.2  # seconds for one item, or one batch of a GPU
 GPU_BATCH = 8
@@ -56,6 +56,7 @@ class BackendActor:
         record_crashes()
         self._id = ray.get_runtime_context().get_actor_id()
         self._programs: dict[str, Executable | None] = {}  # None while it compiles
+        self._states: dict[str, dict[str, Array]] = {}  # of streams
         self._hooks: dict[str, LoadedHooks] = {}
         self._hooks_lock = threading.Lock()
         self._priorities = DriverPriorities()
@@ -144,7 +145,9 @@ class BackendActor:
         self._add(program, compile_it, checked.graph() if checked else None)
 
     def release(self, prefix: str) -> None:
-        """Closes the programs and hooks with this prefix: one, a network's, or a driver's."""
+        """Frees the programs, hooks and states with this prefix: one, a network's, a driver's."""
+        for key in [key for key in list(self._states) if key.startswith(prefix)]:
+            self._states.pop(key, None)
         with self._hooks_lock:
             for key in [key for key in self._hooks if key.startswith(prefix)]:
                 self._hooks.pop(key).pool.close()
@@ -169,7 +172,7 @@ class BackendActor:
             driver = task.program.partition("/")[0]
             with watchdog.batch(), self._priorities.turn(driver, task.priority, batch):
                 _fetch_buffers(batch, executable.inputs)
-                self._run_stage(batch, task, executable)
+                self._run_stage(batch, self._with_state(batch, task), executable)
         except DeviceLost as error:
             watchdog.lost(describe(error))
             raise StageLost(self._id, watchdog.loss) from None
@@ -187,6 +190,17 @@ class BackendActor:
         self._watchdog.wait_until_quiet()
         self.release("")
         self._device.backend.close()
+
+    def _with_state(self, batch: BatchData, task: StageTask) -> StageTask:
+        if not (stream := task.stream) or not stream.key:
+            return task
+        key = f"{stream.key}{task.stage}"
+        if stream.state is not None:  # copied, or it would pin the whole call in the object store
+            self._states[key] = {name: array.copy() for name, array in stream.state.items()}
+        if (state := self._states.get(key)) is None:
+            lost = Failure(FailureKind.STATE, "the stream's state is gone", task.stage)
+            batch.failures |= dict.fromkeys(range(max(batch.count, 1)), lost)
+        return task._replace(stream=stream._replace(state=state or {}))
 
     def _run_stage(self, batch: BatchData, task: StageTask, executable: Executable) -> None:
         pool = NO_HOOKS

@@ -21,11 +21,15 @@ from shoal.graph.weights import Store, spilling_to
 
 
 def load(
-    source: str | os.PathLike[str] | bytes, signature: str | None = None, files: Files | None = None
+    source: str | os.PathLike[str] | bytes,
+    signature: str | None = None,
+    files: Files | None = None,
+    stateful: bool | None = None,
 ) -> Model:
     """Reads a `.tflite` or `.onnx` model from a path or from its bytes.
 
-    `signature` chooses among the entry points of a TFLite file that has several.
+    `signature` chooses among the entry points of a TFLite file that has several, and `stateful`
+    whether its variables last between calls.
     Without `files`, its weights are held in memory.
     """
     files = files or Files(Store())
@@ -38,7 +42,7 @@ def load(
     try:
         # Weights may be infinite, or not numbers.
         with opened as reader, spilling_to(files.store), np.errstate(all="ignore"):
-            model = _read(reader, name, path, signature, files)
+            model = _read(reader, name, path, signature, files, stateful)
             return replace(model, graph=_prepared(model.graph), files=tuple(files.stamps))
     except OSError as error:
         raise ModelError(f"cannot read the model {source!s:.500}: {error.strerror}") from error
@@ -55,13 +59,18 @@ def _prepared(graph: Graph) -> Graph:
 
 
 def _read(
-    reader: Reader, name: str, path: Path | None, signature: str | None, files: Files
+    reader: Reader,
+    name: str,
+    path: Path | None,
+    signature: str | None,
+    files: Files,
+    stateful: bool | None,
 ) -> Model:
     # Each importer is loaded only when its format turns up: onnx alone takes a third of a second.
     if reader.size >= 8 and reader.read(4, 8) == b"TFL3":
         from shoal.graph.importers.tflite import read_tflite
 
-        return read_tflite(reader.part(0, reader.size), name, signature)
+        return read_tflite(reader.part(0, reader.size), name, signature, stateful)
     if not reader.size:
         raise ModelError("the file is empty")
     if signature is not None:

@@ -113,12 +113,14 @@ class Dispatcher:
                 self._held.pop(item, None)
             if item.deadline != math.inf:
                 self._watch_deadline(queue, item)
-        queue.items.extend(items)
+        queue.add(items)
         self._wake(queue)
 
     def hold(self, queue: ItemQueue, item: WorkItem) -> None:
         """Keeps an item that cannot be queued yet. It still expires, and fails with its network."""
         self._held[item] = queue
+        if queue.stream:
+            queue.stream.append(item)
         if item.deadline != math.inf:
             self._watch_deadline(queue, item)
 
@@ -183,7 +185,7 @@ class Dispatcher:
         else:
             # A failure after the plug-in's stage may come from a wrong output.
             later = {at: f for at, f in outcomes.items() if f is None or f.stage > first}
-            if later and batch.queue.waits_for_checks:
+            if later and batch.queue.waits_for_checks and not batch.queue.stream:
                 self._settle(batch, {at: f for at, f in outcomes.items() if at not in later})
                 self._await_check(lane, [*batch.confirms, Returned(batch, later)])
             else:
@@ -276,8 +278,12 @@ class Dispatcher:
         allowance = actor.wait(now) + seconds * (lane.planned.depth - 1)
         is_alone = len(items) == 1 and not actor.batches
         batch = Batch(lane, queue, items, now, seconds, allowance, is_alone)
+        if queue.stream:
+            queue.stream.batch = batch
         if lane.first_checked is not None:
-            batch.samples = lane.checks.take(now, is_check or needs_check_now(lane))
+            # A wrong output would spoil all that follows in a stream.
+            is_forced = is_check or bool(queue.stream) or needs_check_now(lane)
+            batch.samples = lane.checks.take(now, is_forced)
             batch.allowance += batch.samples * lane.checks.seconds
             if batch.samples:
                 batch.confirms, lane.unconfirmed = lane.unconfirmed, []
@@ -339,6 +345,8 @@ class Dispatcher:
 
     def _remove_batch(self, batch: Batch, now: float) -> None:
         del self.in_flight[batch]
+        if batch.queue.stream:
+            batch.queue.stream.batch = None
         actor = batch.lane.actor
         actor.batches.remove(batch)
         self._with_room[actor] = None
@@ -365,6 +373,8 @@ class Dispatcher:
 
     def _item_failed(self, batch: Batch, item: WorkItem, failure: Failure) -> None:
         lane = batch.lane
+        if failure.kind in (FailureKind.SKIPPED, FailureKind.STATE):
+            return
         if failure.kind is FailureKind.SHAPE:
             if not (item.ended or item.queued or item.copies):  # or another copy will decide
                 self.hold(batch.queue, item)
@@ -401,7 +411,8 @@ class Dispatcher:
                 batch.is_late = can_avoid(network, batch.lane.actor)
                 if batch.is_late:
                     self._capacities.clear()
-                    self._requeue(batch, [t for t in batch.items if not t.reissued])
+                    if not batch.queue.stream:
+                        self._requeue(batch, [t for t in batch.items if not t.reissued])
                     self._redo(batch.confirms)
                     for lane in batch.lane.actor.lanes:
                         self._redo(lane.unconfirmed)

@@ -7,12 +7,19 @@ from functools import cached_property
 from operator import itemgetter
 
 from shoal.scheduler.dispatch.checks import MAX_UNCONFIRMED_BYTES, MAX_UNCONFIRMED_ITEMS
-from shoal.scheduler.dispatch.state import ActorState, ItemQueue, LaneState, NetworkState
+from shoal.scheduler.dispatch.state import (
+    ActorState,
+    ItemQueue,
+    LaneState,
+    NetworkState,
+    StreamOrder,
+)
 from shoal.scheduler.planning.cost_model import LARGEST_BATCH
 
 MAX_PASSED_OVER = 10  # a lower priority gets one batch after this many have passed it
 CAPACITY_SECONDS = 2e-4  # for each lane
 DRIVER_SHARE = 0.3  # of its time, at most, goes to making calls
+STREAM_SLACK = 1.2  # a stream may go to a lane that is this much slower than the quickest
 
 
 class Capacity:
@@ -20,6 +27,7 @@ class Capacity:
 
     def __init__(self, network: NetworkState, now: float, call_seconds: float) -> None:
         count = len(network.lanes)
+        self.network = network
         self.expires = now + count * CAPACITY_SECONDS
         tried = [t for t in network.lanes if t.pace.batches and not t.actor.is_stalled]
         self.lanes = [lane for lane in tried if lane.is_measured]  # it counts on these
@@ -53,6 +61,15 @@ class Forecast:
         """The items in flight that are not done yet."""
         return sum(t.actor.wait(self.now) / t.seconds for t in self.capacity.first_lanes)
 
+    @cached_property
+    def slowest_step(self) -> float:
+        """The most `_step_seconds` at which a lane should take a stream that is free to move."""
+        network = self.capacity.network
+        lanes = [lane for lane in network.lanes if not lane.actor.is_stalled]
+        # With many streams waiting, even a slow lane serves one sooner than the others would.
+        crowded = len(network.queues) / sum(1 / lane.planned.seconds for lane in lanes)
+        return max(STREAM_SLACK * min(map(_step_seconds, lanes)), crowded)
+
     def share(self, lane: LaneState, waiting: int) -> int:
         """How many of the waiting items the lane can take without making the last one later."""
         wait, rate = lane.actor.wait(self.now), self.capacity.rate
@@ -83,9 +100,36 @@ def next_batch_size(queue: ItemQueue, lane: LaneState, forecast: Forecast) -> in
         return 0
     if head.avoid is lane.actor and can_avoid(queue.network, lane.actor):
         return 0
+    if queue.stream:
+        return _stream_batch_size(queue, queue.stream, lane, forecast)
     if not lane.is_measured:
         return int(not any(batch.lane is lane for batch in lane.actor.batches))
     return 1 if head.avoid else forecast.share(lane, len(queue.items))
+
+
+def _stream_batch_size(
+    queue: ItemQueue, stream: StreamOrder, lane: LaneState, forecast: Forecast
+) -> int:
+    """A stream stays where its state is. One that can move goes where it is served soonest."""
+    head, network = queue.items[0], queue.network
+    if stream.batch or stream.head() is not head:
+        return 0
+    if head.avoid:
+        return 1
+    if stream.lane and stream.lane in network.lanes:
+        if stream.lane is not lane:
+            return 0
+    elif _step_seconds(lane) > forecast.slowest_step:
+        return 0
+    # In a pipeline, an item may need what a later stage makes of the one before.
+    if not lane.is_measured or len(lane.planned.stages) > 1:
+        return 1
+    return stream.leading(queue, lane.batch_size(forecast.capacity.batch_seconds))
+
+
+def _step_seconds(lane: LaneState) -> float:
+    """For each item of one more stream, which takes turns with what the lane has."""
+    return lane.planned.seconds * (1 + max(len(lane.actor.batches), lane.pinned))
 
 
 def needs_check_now(lane: LaneState) -> bool:

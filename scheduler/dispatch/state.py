@@ -1,8 +1,12 @@
 """The state that dispatch works on: items, their queues, and the lanes that pull from them."""
 
 import math
+from bisect import insort
 from collections import deque
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import islice, takewhile
+from operator import is_
 from typing import Any, NamedTuple
 
 from shoal.backends.host.failures import Failure
@@ -35,6 +39,7 @@ class WorkItem:
     failures: int = 0
     avoid: "ActorState | None" = None
     lane: Lane | None = None  # that gave its result or its failure
+    position: int | None = None  # in its stream
 
 
 @dataclass(eq=False)
@@ -50,19 +55,75 @@ class NetworkState:
 
 
 @dataclass(eq=False)
+class StreamOrder:
+    """A stream's items run in order, one batch at a time, whichever queues they are in."""
+
+    items: deque[WorkItem] = field(default_factory=deque)
+    batch: "Batch | None" = None
+    lane: "LaneState | None" = None  # that holds its state, if that is too large to move freely
+    count: int = 0  # of its items so far
+
+    def head(self) -> WorkItem | None:
+        return _first_unended(self.items)
+
+    def append(self, item: WorkItem) -> None:
+        if item.position is None:
+            item.position = self.count = self.count + 1
+            self.items.append(item)
+
+    def prepend(self, items: Sequence[WorkItem]) -> None:
+        for item in reversed(items):
+            item.position = min(_position(self.items[0]), 0) - 1 if self.items else 0
+            self.items.appendleft(item)
+
+    def leading(self, queue: "ItemQueue", most: int) -> int:
+        """How many of its next items are the next in this queue too."""
+        ours, theirs = ((i for i in items if not i.ended) for items in (self.items, queue.items))
+        same = takewhile(bool, map(is_, islice(ours, most), theirs))
+        return sum(same)
+
+    def pin(self, lane: "LaneState | None") -> None:
+        if self.lane:
+            self.lane.pinned -= 1
+        if lane:
+            lane.pinned += 1
+        self.lane = lane
+
+
+@dataclass(eq=False)
 class ItemQueue:
-    """Items that may share a batch: those of one network, priority and pair of hooks."""
+    """Items that may share a batch: those of one network, stream, priority and pair of hooks."""
 
     network: NetworkState
     priority: int = PRIORITIES["medium"]
     items: deque[WorkItem] = field(default_factory=deque)
     passed_over: int = 0  # batches in a row that went to higher priorities
     waits_for_checks: bool = False  # a plug-in's results count only once a later check has passed
+    stream: StreamOrder | None = None
 
     def head(self) -> WorkItem | None:
-        while self.items and self.items[0].ended:
-            self.items.popleft()
-        return self.items[0] if self.items else None
+        return _first_unended(self.items)
+
+    def add(self, items: Sequence[WorkItem]) -> None:
+        if not self.stream:
+            return self.items.extend(items)
+        for item in items:
+            if item.position is None:
+                self.stream.append(item)
+                self.items.append(item)
+            else:  # later items of its stream may be here already
+                insort(self.items, item, key=_position)
+        return None
+
+
+def _first_unended(items: deque[WorkItem]) -> WorkItem | None:
+    while items and items[0].ended:
+        items.popleft()
+    return items[0] if items else None
+
+
+def _position(item: WorkItem) -> int:
+    return item.position or 0
 
 
 @dataclass(eq=False)
@@ -101,6 +162,7 @@ class LaneState:
     checks: CheckSchedule = field(default_factory=CheckSchedule)
     unconfirmed: list["Returned"] = field(default_factory=list)  # they wait for its next check
     last_return: float = -math.inf
+    pinned: int = 0  # streams whose state it holds
 
     @property
     def first_checked(self) -> int | None:

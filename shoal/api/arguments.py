@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Collection, Iterable, Mapping
+from dataclasses import replace
 from numbers import Integral, Real
 from typing import Any, Literal, TypeVar
 
@@ -20,13 +21,25 @@ Value = TypeVar("Value")
 Priority = Literal["low", "medium", "high"]
 
 
-def as_model(source: ModelSource) -> Model:
-    return source if isinstance(source, Model) else load(source)
+def as_model(source: ModelSource, stateful: bool | None = None) -> Model:
+    if not isinstance(source, Model):
+        return load(source, stateful=stateful)
+    if stateful is None or not (source.resets_variables if stateful else source.is_stateful):
+        return source
+    again = load(source.data, source.signature, stateful=stateful)
+    return replace(again, name=source.name, files=source.files)
 
 
 def model_file(model: Model) -> ModelFile:
-    described = (model.name, model.format, model.sha256, model.data, model.inputs, model.outputs)
-    return ModelFile(*described, signature=model.signature)
+    described = (
+        model.name,
+        model.format,
+        model.sha256,
+        model.data,
+        model.graph.inputs,
+        model.graph.outputs,
+    )
+    return ModelFile(*described, signature=model.signature, variables=model.variables)
 
 
 def read_artifacts(paths: Mapping[str, PathLike | Artifact]) -> dict[str, Artifact]:

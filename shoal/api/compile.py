@@ -44,6 +44,7 @@ def compile(
     pin: Mapping[str | int, str] | None = None,
     unsupported: Collection[str | int] = (),
     batch_size: int | None = None,
+    stateful: bool | None = None,
 ) -> CompiledNetwork:
     """Compiles a model to run in this process.
 
@@ -53,7 +54,7 @@ def compile(
     """
     check_count(threads, "threads")
     check_count(batch_size, "batch_size")
-    model = as_model(model)
+    model = as_model(model, stateful)
     kinds = _load_plugins(several(plugins), several(plugin_dirs))
     named = backends is not None
     if backends is None:

@@ -16,13 +16,15 @@ from shoal.graph.importers.source import Files, Stamp
 from shoal.graph.model import Model
 
 
-def imported(source: str | os.PathLike[str] | bytes, signature: str | None) -> Model:
+def imported(
+    source: str | os.PathLike[str] | bytes, signature: str | None, stateful: bool | None = None
+) -> Model:
     """Its large constants are all blobs, whether or not it was in the cache."""
     cache, store = DiskCache("imported"), weight_store()
-    key = _key(Path(source), signature) if isinstance(source, str | os.PathLike) else None
+    key = _key(Path(source), signature, stateful) if isinstance(source, str | os.PathLike) else None
     if key and (entry := cache.get(key)) and (model := _unchanged(entry)):
         return model
-    model = importers.load(source, signature, files := Files(store))
+    model = importers.load(source, signature, files := Files(store), stateful)
     record, blobs = to_record(model, store)
     if key and all(files.stamps.values()):
         stamps = [(os.fsencode(path), stamp) for path, stamp in files.stamps.items()]
@@ -30,11 +32,13 @@ def imported(source: str | os.PathLike[str] | bytes, signature: str | None) -> M
     return replace(from_record(record, blobs, is_trusted=True), files=model.files)
 
 
-def _key(path: Path, signature: str | None) -> str:
+def _key(path: Path, signature: str | None, stateful: bool | None) -> str:
     """With all else that decides what an import gives."""
     code = source_hash(Path(shoal.graph.__file__).parent)
     settings = [limit.value for limit in vars(limits).values() if isinstance(limit, limits.Limit)]
-    return ascii((os.fsencode(path.absolute()), signature, RECORD_VERSION, code, settings))
+    return ascii(
+        (os.fsencode(path.absolute()), signature, stateful, RECORD_VERSION, code, settings)
+    )
 
 
 def _unchanged(entry: bytes) -> Model | None:

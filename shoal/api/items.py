@@ -106,7 +106,7 @@ def error_for(failure: Failure, index: int = 0) -> ShoalError:
             return FailedItem(failure.message, index)
         case FailureKind.DEADLINE:
             return DeadlineExceeded(failure.message)
-        case FailureKind.CLUSTER | FailureKind.BOARD | FailureKind.CANCELLED:
+        case _:
             return ClusterError(failure.message)
 
 

@@ -18,6 +18,7 @@ from shoal.api.model_record import (
     from_record,
     name_of,
     source_of,
+    stateful_of,
     to_record,
 )
 from shoal.backends.cache import cache_folder
@@ -122,5 +123,5 @@ def _model(record: Record, blobs: Mapping[str, Blob]) -> Model:
         return from_record(record, blobs)
     with scratch_folder() as folder:  # its graph may have other operators and rewrites
         write_private(folder / "model", source_of(record, blobs).chunks())
-        model = imported(folder / "model", record["signature"])
+        model = imported(folder / "model", record["signature"], stateful_of(record))
     return replace(model, name=name_of(record), files=())

@@ -19,13 +19,19 @@ USUAL = ("model.onnx", "onnx/model.onnx", "model.tflite")
 CONFIGS = ("*config*.json", "*modules.json", "*tokenizer.json", "*vocab.txt")
 
 
-def load(source: str | os.PathLike[str] | bytes, signature: str | None = None) -> Model:
+def load(
+    source: str | os.PathLike[str] | bytes,
+    signature: str | None = None,
+    *,
+    stateful: bool | None = None,
+) -> Model:
     """Reads a `.tflite` or `.onnx` model: a file, its bytes, its folder, or `hf:OWNER/NAME`.
 
-    `signature` chooses among the entry points of a TFLite file that has several.
+    `signature` chooses among the entry points of a TFLite file that has several. `stateful` says
+    whether its variables last between calls, which is otherwise judged from its operators.
     """
     found = _find(source) if isinstance(source, str | os.PathLike) else source
-    return imported(found, signature)
+    return imported(found, signature, stateful)
 
 
 def _find(source: str | os.PathLike[str]) -> str | os.PathLike[str]:

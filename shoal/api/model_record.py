@@ -4,7 +4,9 @@ from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
 
-from shoal.graph.model import Metadata, Model, Signature, Source
+import numpy as np
+
+from shoal.graph.model import Metadata, Model, Signature, Source, Variable
 from shoal.graph.serialization import detached, loads
 from shoal.graph.weights import Blob, Store
 
@@ -28,22 +30,39 @@ def to_record(model: Model, store: Store) -> tuple[dict[str, Any], dict[str, Blo
         "metadata": asdict(model.metadata),
         "signatures": {name: asdict(signature) for name, signature in model.signatures.items()},
         "signature": model.signature,
+        "variables": [
+            (v.input, v.output, v.initial.shape, v.initial.tobytes(), v.source)
+            for v in model.variables
+        ],
+        "resets_variables": model.resets_variables,
         "blobs": {digest: blob.nbytes for digest, blob in blobs.items()},
     }
     return record, blobs
 
 
 def from_record(record: Record, blobs: Mapping[str, Blob], is_trusted: bool = False) -> Model:
+    graph = loads(record["graph"], blobs, is_trusted)
+    types = {tensor.name: tensor.dtype for tensor in graph.inputs}
     return Model(
         name_of(record),
         record["format"],
         source_of(record, blobs),
-        loads(record["graph"], blobs, is_trusted),
+        graph,
         record["operators"],
         Metadata(**record["metadata"]),
         {key: Signature(**signature) for key, signature in record["signatures"].items()},
         signature=record["signature"],
+        variables=tuple(
+            Variable(name, output, np.frombuffer(data, types[name]).reshape(shape), source)
+            for name, output, shape, data, source in record["variables"]
+        ),
+        resets_variables=record["resets_variables"],
     )
+
+
+def stateful_of(record: Record) -> bool | None:
+    """What to import it with again. The first layout does not say."""
+    return True if record.get("variables") else False if record.get("resets_variables") else None
 
 
 def name_of(record: Record) -> str:

@@ -1,13 +1,13 @@
-"""What a network offers, whether it runs in this process or on actors."""
+"""What a network and a stream offer, whether they run in this process or on actors."""
 
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any, Literal, Protocol, Self
 
 from shoal.api.items import Outputs
 from shoal.backends.host.hook_pool import HOOK_TIMEOUT
 from shoal.backends.identity import BackendId
-from shoal.graph.ir import Tensor
+from shoal.graph.ir import Array, Tensor
 from shoal.graph.model import Model
 from shoal.scheduler.plan import Fallback, Plan, Stage
 from shoal.scheduler.planning.reconciler import Reconciler
@@ -18,14 +18,11 @@ Preprocess = Callable[[Any], Any]
 Postprocess = Callable[[Outputs, Any], Any]
 
 
-class Network(Protocol):
-    """Any number of threads may use it at once."""
+class Endpoint(Protocol):
+    """What takes items: a network, or one of its streams. Any number of threads may use it."""
 
-    model: Model
     inputs: tuple[Tensor, ...]
     outputs: tuple[Tensor, ...]
-    _reconciler: Reconciler
-    _stats: StatsCollector
 
     def run(self, item: Any) -> Outputs:
         """One item's outputs, by name."""
@@ -49,6 +46,47 @@ class Network(Protocol):
         `Prepared(inputs, context)`. What `postprocess(outputs, context)` gives is the result.
         A hook that takes over `hook_timeout` seconds fails its item.
         `with_routes` pairs each result with the board and backend of each stage that made it.
+        """
+
+    def close(self) -> None: ...
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class Stream(Endpoint, Protocol):
+    """Its items run in the order that they come, each from the state that the last one left."""
+
+    @property
+    def state(self) -> dict[str, Array]:
+        """A copy, by input, once the items so far have run. `stream(state=...)` goes on from it."""
+
+    def close(self) -> None:
+        """Frees the state, once the items so far have run."""
+
+
+class Network(Endpoint, Protocol):
+    """Its items are independent, unless the model is stateful: then they form one stream."""
+
+    model: Model
+    _reconciler: Reconciler
+    _stats: StatsCollector
+
+    def stream(
+        self,
+        feedback: Mapping[str, str] | None = None,
+        *,
+        state: Mapping[str, Any] | None = None,
+        outputs: str | Sequence[str] | None = None,
+    ) -> Stream:
+        """Opens a stream with variables of its own.
+
+        `feedback` is `{output: input}`. `state` has first values by input; one that no output
+        feeds keeps its value. Items give the other inputs. Results have the `outputs`, or else all
+        that are not fed back.
         """
 
     def call_with_device(self, stage: Stage, function: Callable[..., Any], *arguments: Any) -> Any:
@@ -95,9 +133,3 @@ class Network(Protocol):
     def observe(self, observer: Callable[[Trip], None]) -> None:
         """Has each batch's times reported as it ends. The observer must not block."""
         self._stats.observers.append(observer)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()

@@ -1,4 +1,4 @@
-"""A network that runs on a cluster's actors."""
+"""A network, and its streams, on a cluster's actors."""
 
 import asyncio
 import weakref
@@ -11,15 +11,18 @@ from typing import Any
 from shoal.api.arguments import PathLike, Priority, check_choice, check_hook_timeout, seconds
 from shoal.api.buffers import Buffer, Contents, targets
 from shoal.api.chunks import size_of, take_inputs
-from shoal.api.items import ItemChecker, Outputs, check_map_arguments, conform, delivered
-from shoal.api.map_stream import MapWindow
-from shoal.api.network import Errors, Network, Postprocess, Preprocess
-from shoal.api.request_stream import Request, RequestItem, RequestSender, dump_arrays
+from shoal.api.items import ItemChecker, Outputs, check_map_arguments, conform, delivered, error_for
+from shoal.api.layout import Layout
+from shoal.api.map_window import MapWindow
+from shoal.api.network import Endpoint, Errors, Network, Postprocess, Preprocess, Stream
+from shoal.api.requests import Request, RequestItem, RequestSender, dump_arrays, receive_results
+from shoal.backends.host.failures import Failure
 from shoal.backends.host.hook_pool import HOOK_TIMEOUT
 from shoal.backends.host.hooks import Hooks
 from shoal.cluster.driver.deployment import Deployment
 from shoal.cluster.driver.dispatch_thread import DispatchThread
-from shoal.cluster.driver.item_stream import ItemStream, StreamOptions
+from shoal.cluster.driver.remote_queue import QueueOptions, RemoteQueue, Role
+from shoal.cluster.driver.stream_state import StreamState
 from shoal.cluster.protocol.payloads import ShippedHooks, pickled, put_hooks
 from shoal.cluster.ray_runtime import object_store
 from shoal.cluster.ray_runtime.fork import check_not_forked
@@ -33,25 +36,29 @@ HookedSubmit = Callable[[Any, Priority | None, float | None], Future[Any]]
 """Takes an item, its priority and its deadline."""
 
 
-class PreparedNetwork(Network):
-    """What `Runtime.prepare` returns."""
+class RemoteEndpoint(Endpoint):
+    """What a prepared network and its streams do alike."""
 
     def __init__(
         self,
-        model: Model,
+        layout: Layout,
         dispatch: DispatchThread,
         deployment: Deployment,
         priority: Priority,
         callback_thread: Executor,
+        is_stream: bool,
     ) -> None:
-        self.model = model
-        self.inputs, self.outputs = model.inputs, model.outputs
-        self._reconciler, self._stats = deployment.reconciler, deployment.stats
+        self.inputs, self.outputs = layout.inputs, layout.outputs
         self._dispatch, self._deployment, self._priority = dispatch, deployment, priority
-        self._check = ItemChecker(model.inputs)
+        self._callback_thread = callback_thread
+        self._check = ItemChecker(layout.inputs)
         self._sender = RequestSender(dispatch, deployment, callback_thread)
-        closed = ClusterError("the network is closed")
-        self._close = weakref.finalize(self, dispatch.loop.post, deployment.close, closed)
+        self._state = None
+        if is_stream:
+            key = deployment.loader.new_key("stream")
+            self._state = StreamState(key, layout.state, layout.feedback)
+        inputs, outputs = (tuple(t.name for t in ends) for ends in (self.inputs, self.outputs))
+        self._options = partial(QueueOptions, inputs, outputs, stream=self._state)
 
     def run(self, item: Any, **options: Any) -> Outputs:
         """One item's outputs, by name. The options are those of `submit`."""
@@ -86,7 +93,9 @@ class PreparedNetwork(Network):
         work.unbatched = bool(buffers) or any(isinstance(value, Future) for value in values)
         if work.dump:
             dump_arrays(work.dump, "input", values)
-        return self._sender.send(work, level, buffers)
+        return self._sender.send(
+            work, self._options(level, receive_results, buffered=tuple(buffers)), buffers
+        )
 
     def with_hooks(
         self, preprocess: Preprocess, postprocess: Postprocess, hook_timeout: float = HOOK_TIMEOUT
@@ -99,7 +108,8 @@ class PreparedNetwork(Network):
             due = self._dispatch.loop.now() + seconds(deadline, "a deadline")
             self._check_open()
             work = RequestItem(*_take_pickle(item), due)
-            return self._sender.send(work, self._level(priority), {}, hooks)
+            options = self._options(self._level(priority), receive_results, hooks, hooks)
+            return self._sender.send(work, options, {})
 
         return submit
 
@@ -120,31 +130,23 @@ class PreparedNetwork(Network):
         if preprocess or postprocess:
             hooks = self._ship(preprocess, postprocess, hook_timeout)
         window = MapWindow(self._deployment)
-        options = StreamOptions(
+        options = self._options(
             self._level(priority),
             window.receive,
             preprocess and hooks,
             postprocess and hooks,
             waits_for_checks=True,
         )
-        submit = partial(self._submit, ItemStream(self._deployment, options))
+        submit = partial(self._submit, RemoteQueue(self._deployment, options))
         take = _take_pickle if preprocess else partial(take_inputs, self._check)
         results = window.results(iter(items), take, submit)
         return self._mapped(window, hooks, delivered(results, errors, with_routes))
-
-    def call_with_device(self, stage: Stage, function: Callable[..., Any], *arguments: Any) -> Any:
-        if (seat := self._deployment.seats.get(stage.actor)) is None:
-            raise ClusterError(f"{stage.actor} has left the cluster")
-        return object_store.call_with_device(seat.actor, function, *arguments)
-
-    def close(self) -> None:
-        self._close()
 
     def _ship(
         self, preprocess: Preprocess | None, postprocess: Postprocess | None, timeout: float
     ) -> ShippedHooks:
         reference = put_hooks(Hooks(self._check, preprocess, postprocess))
-        return ShippedHooks(self._deployment.loader.new_hooks_key(), reference, timeout)
+        return ShippedHooks(self._deployment.loader.new_key("hooks"), reference, timeout)
 
     def _mapped(
         self, window: MapWindow, hooks: ShippedHooks | None, results: Iterator[Any]
@@ -156,15 +158,12 @@ class PreparedNetwork(Network):
             if hooks:
                 self._dispatch.loop.post(self._deployment.release_hooks, hooks.key)
 
-    def _submit(self, stream: ItemStream, items: Sequence[WorkItem]) -> None:
+    def _submit(self, queue: RemoteQueue, items: Sequence[WorkItem]) -> None:
         self._check_open()
-        if not self._dispatch.loop.try_post(self._dispatch.submit, stream, items):
+        if not self._dispatch.loop.try_post(self._dispatch.submit, queue, items):
             raise ClusterError("the runtime is closed")
 
     def _check_open(self) -> None:
-        check_not_forked()
-        if not self._close.alive:
-            raise InputError("the network is closed")
         if error := self._dispatch.controller.error:
             raise ClusterError(str(error))
 
@@ -172,6 +171,82 @@ class PreparedNetwork(Network):
         priority = self._priority if priority is None else priority
         check_choice(priority, PRIORITIES, "priority")
         return PRIORITIES[priority]
+
+
+class PreparedNetwork(RemoteEndpoint, Network):
+    """What `Runtime.prepare` returns."""
+
+    def __init__(
+        self,
+        model: Model,
+        dispatch: DispatchThread,
+        deployment: Deployment,
+        priority: Priority,
+        callback_thread: Executor,
+    ) -> None:
+        layout = Layout.of_network(model)
+        super().__init__(layout, dispatch, deployment, priority, callback_thread, model.is_stateful)
+        self.model = model
+        self._reconciler, self._stats = deployment.reconciler, deployment.stats
+        closed = ClusterError("the network is closed")
+        self._close = weakref.finalize(self, dispatch.loop.post, deployment.close, closed)
+
+    def stream(
+        self,
+        feedback: Mapping[str, str] | None = None,
+        *,
+        state: Mapping[str, Any] | None = None,
+        outputs: str | Sequence[str] | None = None,
+    ) -> "RemoteStream":
+        self._check_open()
+        return RemoteStream(self, Layout.of_stream(self.model, feedback, state, outputs))
+
+    def call_with_device(self, stage: Stage, function: Callable[..., Any], *arguments: Any) -> Any:
+        if (seat := self._deployment.seats.get(stage.actor)) is None:
+            raise ClusterError(f"{stage.actor} has left the cluster")
+        return object_store.call_with_device(seat.actor, function, *arguments)
+
+    def close(self) -> None:
+        self._close()
+
+    def _check_open(self) -> None:
+        check_not_forked()
+        if not self._close.alive:
+            raise InputError("the network is closed")
+        super()._check_open()
+
+
+class RemoteStream(RemoteEndpoint, Stream):
+    """What `PreparedNetwork.stream` returns. It takes the same options as its network."""
+
+    def __init__(self, network: PreparedNetwork, layout: Layout) -> None:
+        dispatch, deployment = network._dispatch, network._deployment
+        super().__init__(
+            layout, dispatch, deployment, network._priority, network._callback_thread, True
+        )
+        self._network = network
+        options = self._options(self._level(None), lambda *_: None, role=Role.CLOSE)
+        last = RemoteQueue(deployment, options), [WorkItem()]
+        self._close = weakref.finalize(self, dispatch.loop.post, dispatch.submit, *last)
+
+    @property
+    def state(self) -> dict[str, Array]:
+        answer = Future[Mapping[str, Array] | Failure]()
+        options = self._options(
+            self._level(None), lambda _, results, __: answer.set_result(*results), role=Role.READ
+        )
+        self._submit(RemoteQueue(self._deployment, options), [WorkItem()])
+        if isinstance(state := answer.result(), Failure):
+            raise error_for(state)
+        return {name: array.copy() for name, array in state.items()}
+
+    def close(self) -> None:
+        self._close()
+
+    def _check_open(self) -> None:
+        self._network._check_open()
+        if not self._close.alive:
+            raise InputError("the stream is closed")
 
 
 def _take_input(value: Any, tensor: Tensor) -> Array | Contents:

@@ -149,6 +149,7 @@ class Runtime:
         boards: Collection[str] | None = None,
         batch_size: int | None = None,
         wait_for_gpus: bool = True,
+        stateful: bool | None = None,
     ) -> PreparedNetwork:
         """Plans a model, and returns when its stages are compiled on their boards.
 
@@ -158,7 +159,7 @@ class Runtime:
         check_choice(priority, PRIORITIES, "priority")
         check_count(batch_size, "batch_size")
         check_choice(preference, get_args(Preference), "preference")
-        model, known = as_model(model), self._known()
+        model, known = as_model(model, stateful), self._known()
         constraints = Constraints(resolved_values(pin, known), several(unsupported))
         constraints.check(model.graph)
         order, boards = _order(backends, known), self._chosen(boards)

@@ -37,7 +37,7 @@ def profile_layers(
     workload = replace(workload, model=network.model)  # fused nodes may be in parts there
     graph, facts = workload.graph, device_facts(network)
     nodes = {node.name: node for node in graph.nodes if not _is_constant(node)}
-    values = {t.name: array for t, array in zip(graph.inputs, workload.items[0], strict=True)}
+    values = {t.name: array for t, array in zip(graph.inputs, workload.first_inputs, strict=True)}
     totals: dict[tuple[str, tuple[str, ...]], float] = defaultdict(float)
     hidden: dict[tuple[str, str], list[Node]] = {}
     for stage in network.plan.lanes[0].stages:

@@ -55,7 +55,12 @@ class Workload:
     def graph(self) -> Graph:
         """The model's graph at the first item's shapes."""
         graph = self.model.graph
-        return graph if graph.is_static else bind(graph, self.items[0])
+        return graph if graph.is_static else bind(graph, self.first_inputs)
+
+    @property
+    def first_inputs(self) -> list[Array]:
+        """All the graph's inputs in the first call."""
+        return [*self.items[0], *(variable.initial for variable in self.model.variables)]
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:

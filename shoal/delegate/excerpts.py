@@ -90,7 +90,7 @@ class Excerpt:
             for operator in self._stored
         )
         part = Subgraph(whole.tensors, tuple(sized.values()), self.outputs, operators)
-        graph = convert(_SingleSubgraph(part), 0)
+        graph = convert(_SingleSubgraph(part), 0).graph
         for tensor in whole.tensors:
             if (found := graph.tensors.get(tensor.name)) and found.is_static:
                 source.shapes[tensor] = found.dims

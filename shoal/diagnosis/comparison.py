@@ -84,7 +84,9 @@ def compare(
             backend=next(iter(own.values()), name),
             nodes=len(own),
             faults=tuple(dict.fromkeys(faults)),
-            outputs=tuple(_difference(t, results, expected, for_outputs) for t in graph.outputs),
+            outputs=tuple(
+                _difference(t, results, expected, for_outputs) for t in workload.model.outputs
+            ),
             layers=None if takes_files else tuple(_wrong_layers(workload, beside, own, for_layers)),
         )
 
@@ -118,11 +120,14 @@ def _wrong_layers(
         return
     graph = workload.model.graph
     made = tuple(tensor for node in graph.nodes for tensor in node.outputs)
-    with open_network(
-        replace(workload.model, graph=replace(graph, outputs=made)), where
-    ) as network:
-        names = [tensor.name for tensor in graph.inputs]
-        seen = [dict(zip(names, item, strict=True)) | network.run(item) for item in workload.items]
+    variables, seen = workload.model.variables, list[Values]()
+    opened = replace(workload.model, graph=replace(graph, outputs=made), variables=())
+    with open_network(opened, where) as network:
+        names, state = [t.name for t in graph.inputs], [v.initial for v in variables]
+        for item in workload.items:
+            inputs = dict(zip(names, [*item, *state], strict=True))
+            seen.append(inputs | network.run(inputs))
+            state = [seen[-1][variable.output] for variable in variables]
     for node in (node for node in graph.nodes if node.name in own):
         try:
             expected = [_evaluated(node, values) for values in seen]

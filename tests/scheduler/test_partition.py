@@ -37,7 +37,9 @@ def test_wired_stages_compute_what_the_whole_graph_does(case, first_decodes):
     lane = Lane(tuple(Stage(*part) for part in parts), "A", 1.0)
     x = np.arange(4, dtype=np.float32)[None]
     results, waited_for = [], set()
-    for at, io in enumerate(stage_io(graph, lane, first_decodes)):
+    for at, io in enumerate(
+        stage_io(graph, lane, ["x"] * first_decodes, [t.name for t in graph.outputs])
+    ):
         values = {"x": x} if io.inputs or (first_decodes and at == 0) else {}
         for source in io.sources:
             values |= results[source]
@@ -61,7 +63,8 @@ def test_a_branch_waits_rather_than_cut_its_owner_in_two():
 
 def test_branches_do_not_wait_for_each_other():
     lane = Lane((Stage("A", (0,)), Stage("B", (1,)), Stage("C", (2,))), "A", 1.0)
-    ios = stage_io(fork().graph, lane, first_decodes=False)
+    graph = fork().graph
+    ios = stage_io(graph, lane, (), [tensor.name for tensor in graph.outputs])
     assert [(io.inputs, io.sources) for io in ios] == [
         (("x",), ()),
         (("x",), ()),

@@ -185,7 +185,7 @@ class Net:
 
     def run(self, outputs):
         """Shoal's results on CpuRef, which are the same when the input shapes are bound first."""
-        graph, backend = load(self.file(outputs)).graph, CpuRef()
+        graph, backend = load(self.file(outputs), stateful=False).graph, CpuRef()
         assert [answer for node in graph.nodes if not (answer := backend.supports(node))] == []
         results = backend.compile(graph)(*self.arrays)
         for tensor, result in zip(graph.outputs, results, strict=True):

@@ -2,7 +2,7 @@
 
 import inspect
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
 from itertools import count
@@ -17,18 +17,27 @@ from shoal.graph.importers.tflite.calls import check_calls
 from shoal.graph.importers.tflite.file import File, StoredOperator, Subgraph
 from shoal.graph.importers.tflite.operation import CONVERTERS, Converter, Operation, expect_known
 from shoal.graph.importers.tflite.tensors import StoredTensor
+from shoal.graph.importers.tflite.variables import (
+    Carried,
+    Change,
+    Converted,
+    Key,
+    unsupported_state,
+)
 from shoal.graph.ir import Array, Graph, Spec, Tensor
 
 _VARIABLE_OPERATORS = ("READ_VARIABLE", "ASSIGN_VARIABLE")
 
 
-def convert(file: File, index: int) -> Graph:
+def convert(file: File, index: int, carried: Mapping[Key, Carried] = {}) -> Converted:
+    """The variables that are not `carried` start from their first values in every call."""
     check_calls(file, index)
     inputs = [
         Tensor(stored.name, stored.signature, stored.dtype)
         for stored in file.subgraph(index).inputs
     ]
-    return _Conversion(file, (index,), count(1)).graph(inputs)
+    conversion = _Conversion(file, (index,), count(1), carried=carried)
+    return Converted(conversion.graph(inputs), conversion.changes())
 
 
 @dataclass
@@ -41,11 +50,13 @@ class _Conversion:
     builder: Composer = field(default_factory=Composer)
     variables: dict[bytes, Tensor | None] = field(default_factory=dict)
     is_in_control_flow: bool = False
+    carried: Mapping[Key, Carried] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self._tensors: dict[StoredTensor, Tensor] = {}
         self._guessed: set[StoredTensor] = set()  # downstream of an unknown operator
         self._lost: set[StoredTensor] = set()  # variables that one may have changed
+        self._initial: dict[Key, Tensor] = {}  # of each variable
 
     @property
     def _stored(self) -> Subgraph:
@@ -58,18 +69,31 @@ class _Conversion:
             self.builder.input(stored.name, like.shape, like.dtype, stored.quantization)
             for stored, like in zip(self._stored.inputs, inputs, strict=True)
         ])  # fmt: skip
+        for key, (tensor, _) in self.carried.items():
+            self.builder.add_input(tensor)
+            if isinstance(key, StoredTensor):
+                self._tensors[key] = tensor
         for index, operator in enumerate(self._stored.operators):
             name = f"{operator.kind.lower()}_{index}"
             with self.builder.scope(name, [index] if len(self.path) == 1 else []):
                 names = [stored.name for stored in operator.outputs]
                 self._write(operator, self.builder.rename_all(self._convert(name, operator), names))
+            if operator.kind == "CALL_ONCE":
+                self._note_first_values()
         if not self._stored.outputs:
             raise ModelError("the model has no outputs")
         outputs: dict[str, Tensor] = {}
         for position, stored in enumerate(self._stored.outputs):
             name = f"{stored.name}#{position}#" if stored.name in outputs else stored.name
             outputs[name] = self._result(stored)
+        for key, (tensor, name) in self.carried.items():
+            outputs[name] = self._next_value(key, tensor)
         return self.builder.finish(outputs)
+
+    def changes(self) -> dict[Key, Change]:
+        """Of the variables that a call changes, once the graph is made."""
+        lasts = {key: Change(initial, self._last(key)) for key, initial in self._initial.items()}
+        return {key: change for key, change in lasts.items() if change.last is not change.initial}
 
     def subgraph(self, index: int, inputs: Sequence[Tensor]) -> Graph:
         inner = self._called(index)
@@ -89,6 +113,24 @@ class _Conversion:
             if stored.is_variable and tensor is state:
                 self._tensors[stored] = value
 
+    def _note_first_values(self) -> None:
+        for key, value in self.variables.items():
+            if value and key not in self._initial:
+                self._initial[key] = value
+                self.variables[key] = self.carried[key].input if key in self.carried else value
+
+    def _last(self, key: Key) -> Tensor | None:
+        if isinstance(key, bytes):
+            return self.variables[key]
+        return None if key in self._lost else self._tensors[key]
+
+    def _next_value(self, key: Key, like: Tensor) -> Tensor:
+        if (last := self._last(key)) is None:
+            raise unsupported_state(f"an unsupported operator may change {like.name!r}")
+        if isinstance(key, StoredTensor):  # a layer may read it in another shape
+            last = self.builder.reshape(last, *key.shape)
+        return self.builder.relabel(last, like.quantization)
+
     def _called(self, index: int) -> "_Conversion":
         limits.NESTING.check(len(self.path))
         return _Conversion(self.file, (*self.path, index), self.converted, self.builder)
@@ -103,6 +145,8 @@ class _Conversion:
             constant = self.builder.constant(_initial_value(stored), None, stored.quantization)
             is_inlined = len(self.path) > 1  # its names may clash with the caller's
             self._tensors[stored] = constant if is_inlined else replace(constant, name=stored.name)
+            if stored.is_variable:
+                self._initial[stored] = self._tensors[stored]
         return self._tensors[stored]
 
     def _result(self, stored: StoredTensor) -> Tensor:
@@ -177,7 +221,7 @@ class _Conversion:
 
 
 def _initial_value(stored: StoredTensor) -> Array:
-    """Of a tensor that no operator has written. Variables start from zero for every item."""
+    """Of a tensor that no operator has written. Variables start from zero."""
     if stored.value is not None and not stored.is_variable:
         return stored.value
     if stored.is_variable or 0 in stored.shape or stored.unreadable:

@@ -103,7 +103,7 @@ def test_litert_forgets_each_item_before_the_next():
     lstm = corpus("models", "tflm_mnist_lstm_f32.tflite")
     x = np.random.default_rng(0).random((1, 28, 28), np.float32)
     for model, item in ((lstm, x), (tflite_running_total(), np.float32([1, 2]))):
-        with shoal.compile(model, "LiteRt") as network:
+        with shoal.compile(model, "LiteRt", stateful=False) as network:
             for _ in range(2):
                 assert_matches(outputs(network, item), xnnpack(model, item))
 

@@ -83,7 +83,7 @@ def test_a_composite_is_its_decomposition():
     np.testing.assert_array_equal(result, net.arrays[0] * net.arrays[1] * net.arrays[1])
 
 
-def test_variables_start_afresh_for_each_item():
+def test_variables_that_are_not_carried_start_afresh_for_each_item():
     net = Net()
     setup = net.subgraph()
     setup.op("ASSIGN_VARIABLE", variable(setup), setup.constant([1, 2, 3], "f4"), to=[])
@@ -93,7 +93,7 @@ def test_variables_start_afresh_for_each_item():
     net.op("ASSIGN_VARIABLE", handle, net.op("ADD", before, x), to=[])
     after = net.op("READ_VARIABLE", handle, to=net.output())
     net.check([before, after])
-    program = CpuRef().compile(load(net.file(after)).graph)
+    program = CpuRef().compile(load(net.file(after), stateful=False).graph)
     np.testing.assert_array_equal(program(*net.arrays), program(*net.arrays))
 
 

@@ -1,7 +1,7 @@
 """Branches, loops, calls and resource variables.
 
-Variables exist only while a model is read: each read is joined to the last value assigned. So
-every item starts from their initial values.
+Variables exist only while a model is read: each read is joined to the last value assigned. Those
+that last between calls become inputs and outputs: see `variables`.
 """
 
 from dataclasses import replace

@@ -1,4 +1,4 @@
-"""Recurrent layers. Their states are variable tensors, which start from zero for every item."""
+"""Recurrent layers. Their states are variable tensors, which start from zero."""
 
 from shoal.graph import ops
 from shoal.graph.errors import ModelError, UnsupportedUse

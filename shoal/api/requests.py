@@ -16,8 +16,7 @@ from shoal.api.items import error_for
 from shoal.backends.host.failures import Failure, FailureKind, describe
 from shoal.cluster.driver.deployment import Deployment
 from shoal.cluster.driver.dispatch_thread import DispatchThread
-from shoal.cluster.driver.item_stream import ItemStream, StreamOptions
-from shoal.cluster.protocol.payloads import ShippedHooks
+from shoal.cluster.driver.remote_queue import QueueOptions, RemoteQueue
 from shoal.cluster.ray_runtime.fork import check_not_forked
 from shoal.graph.errors import ClusterError, InputError, ShoalError
 from shoal.scheduler.dispatch.state import WorkItem
@@ -106,51 +105,45 @@ class RequestSender:
     ) -> None:
         self._dispatch, self._deployment = dispatch, deployment
         self._callback_thread = callback_thread
-        self._streams: dict[StreamOptions, ItemStream] = {}
+        self._queues: dict[QueueOptions, RemoteQueue] = {}
 
-    def send(
-        self,
-        item: RequestItem,
-        priority: int,
-        into: Mapping[str, Buffer],
-        hooks: ShippedHooks | None = None,
-    ) -> Request:
-        """With `hooks`, the payload is a pickle."""
-        options = StreamOptions(priority, _receive, hooks, hooks, buffered=tuple(into))
-        stream = self._streams.get(options) or self._streams.setdefault(
-            options, ItemStream(self._deployment, options)
+    def send(self, item: RequestItem, options: QueueOptions, into: Mapping[str, Buffer]) -> Request:
+        queue = self._queues.get(options) or self._queues.setdefault(
+            options, RemoteQueue(self._deployment, options)
         )
         loop, cancelled = self._dispatch.loop, Failure(FailureKind.CANCELLED, "it was cancelled")
-        on_cancel = partial(loop.post, self._dispatch.dispatcher.fail, stream, item, cancelled)
+        on_cancel = partial(loop.post, self._dispatch.dispatcher.fail, queue, item, cancelled)
         request = item.request = Request(self._callback_thread, on_cancel)
         for name, buffer in into.items():  # its later readers wait for this request
             contents = buffer.contents = Future()
             item.fills[name] = buffer, contents
-        if not loop.try_post(self._submit, stream, item):
+        if not loop.try_post(self._submit, queue, item):
             item.fail(ClusterError("the runtime is closed"))
         return request
 
-    def _submit(self, stream: ItemStream, item: RequestItem, _: object = None) -> None:
+    def _submit(self, queue: RemoteQueue, item: RequestItem, _: object = None) -> None:
         """On the dispatch thread: queues the item once the buffers that it reads are filled."""
         if item.ended:
             return
         dispatch = self._dispatch
-        for at, contents in enumerate(() if stream.options.preprocess else item.payload):
+        for at, contents in enumerate(() if queue.options.preprocess else item.payload):
             if not isinstance(contents, Future):
                 continue
             if not contents.done():
-                dispatch.dispatcher.hold(stream, item)
-                stream.deployment.fail_if_closed()
-                dispatch.loop.when(contents, self._submit, stream, item)
+                dispatch.dispatcher.hold(queue, item)
+                queue.deployment.fail_if_closed()
+                dispatch.loop.when(contents, self._submit, queue, item)
                 return
             if error := contents.exception():
-                dispatch.dispatcher.fail(stream, item, Failure(FailureKind.INPUT, str(error)))
+                dispatch.dispatcher.fail(queue, item, Failure(FailureKind.INPUT, str(error)))
                 return
             item.payload[at] = contents.result()
-        dispatch.submit(stream, [item])
+        dispatch.submit(queue, [item])
 
 
-def _receive(items: Sequence[RequestItem], results: Sequence[Any], trip: Trip | None) -> None:
+def receive_results(
+    items: Sequence[RequestItem], results: Sequence[Any], trip: Trip | None
+) -> None:
     for item, result in zip(items, results, strict=True):
         if trip is None or isinstance(result, Failure):
             item.fail(error_for(result))
