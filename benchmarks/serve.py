@@ -123,7 +123,9 @@ def speed(program: str, model: Path, rounds: int, seconds: float) -> None:
                 direct = median_ms(lambda: net.run(x), seconds / 2)
                 served = {
                     "perf_analyzer": analyse(program, address, model, 1, seconds / 2)["ms"],
-                    "tritonclient": median_ms(lambda: client.infer(model.stem, inputs), seconds / 2),
+                    "tritonclient": median_ms(
+                        lambda: client.infer(model.stem, inputs), seconds / 2
+                    ),
                 }
                 for name, ms in served.items():
                     added[name].append(ms - direct)

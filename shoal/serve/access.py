@@ -5,10 +5,9 @@ import ipaddress
 import os
 import re
 import ssl
+from collections.abc import Mapping
 from http import HTTPStatus
 from pathlib import Path
-
-from starlette.datastructures import Headers
 
 from shoal.cluster.auth.token import TLS_MARK, Token
 from shoal.graph.errors import InputError
@@ -17,6 +16,7 @@ from shoal.serve.options import ServeOptions
 
 KEY_VARIABLE = "SHOAL_API_KEY"
 NEW_KEY = "`openssl rand -hex 32` makes one"
+PORT = re.compile(r":\d*$")
 
 
 class Access:
@@ -31,22 +31,23 @@ class Access:
                 f"--api-key-file or {KEY_VARIABLE}: {NEW_KEY}"
             )
 
-    def check(self, headers: Headers) -> None:
+    def refusal(self, headers: Mapping[str, str]) -> Refused | None:
         if self._key is None:
-            return self._check_not_from_a_page(headers)
+            return self._refusal_of_pages(headers)
         scheme, _, key = headers.get("authorization", "").encode("latin-1").partition(b" ")
-        if not (scheme.lower() == b"bearer" and hmac.compare_digest(key.strip(), self._key)):
-            raise Refused(HTTPStatus.UNAUTHORIZED, "give the API key: Authorization: Bearer KEY")
-        return None
+        if scheme.lower() == b"bearer" and hmac.compare_digest(key.strip(), self._key):
+            return None
+        return Refused(HTTPStatus.UNAUTHORIZED, "give the API key: Authorization: Bearer KEY")
 
-    def _check_not_from_a_page(self, headers: Headers) -> None:
+    def _refusal_of_pages(self, headers: Mapping[str, str]) -> Refused | None:
         """Any web page can send to loopback, and read the answer if its own name resolves there."""
         if "origin" in headers or headers.get("sec-fetch-site", "none") != "none":
-            raise Refused(HTTPStatus.FORBIDDEN, "with no API key, web pages are refused")
-        host = re.sub(r":\d*$", "", headers.get("host", "localhost")).strip("[]").lower()
-        if host not in self._own_names and not is_loopback(host):
-            cause = f"with no API key, the Host must be localhost or a loopback address, not {host}"
-            raise Refused(HTTPStatus.FORBIDDEN, cause)
+            return Refused(HTTPStatus.FORBIDDEN, "with no API key, web pages are refused")
+        host = PORT.sub("", headers.get("host", "localhost")).strip("[]").lower()
+        if host in self._own_names or is_loopback(host):
+            return None
+        cause = f"with no API key, the Host must be localhost or a loopback address, not {host}"
+        return Refused(HTTPStatus.FORBIDDEN, cause)
 
 
 def is_loopback(address: str) -> bool:

@@ -1,22 +1,16 @@
-"""The HTTP paths, as an ASGI application."""
+"""The HTTP paths, as an ASGI application. They are all known at the start, and so are a table."""
 
-import json
 from collections.abc import Awaitable, Callable, Mapping
+from functools import partial
 from http import HTTPStatus
 from time import perf_counter
 
-from starlette.applications import Starlette
-from starlette.datastructures import Headers
-from starlette.exceptions import HTTPException
-from starlette.requests import Request
-from starlette.responses import Response
-from starlette.routing import Route
-from starlette.types import Receive, Scope, Send
+from uvicorn._types import ASGIReceiveCallable, ASGISendCallable, HTTPScope
 
 from shoal.graph.errors import InputError, ShoalError
 from shoal.serve.access import Access
-from shoal.serve.bodies import read_body, result_for
-from shoal.serve.errors import Refused, error_body, status_of
+from shoal.serve.errors import Refused
+from shoal.serve.exchange import Request, Response
 from shoal.serve.messages import JSON_LENGTH, Schedule, convert, decode_request, encode_response
 from shoal.serve.metadata import VERSION, model_config, model_metadata, server_metadata
 from shoal.serve.metrics import Metrics
@@ -24,16 +18,9 @@ from shoal.serve.models import ServedModel
 from shoal.serve.queue import Slot
 from shoal.serve.rows import encode_row
 
-JSON = "application/json"
-LIVE, READY = "/v2/health/live", "/v2/health/ready"  # need no key, and tell nothing else
-ERROR_HEADERS: dict[int, dict[str, str]] = {
-    HTTPStatus.UNAUTHORIZED: {"WWW-Authenticate": "Bearer"},
-    HTTPStatus.REQUEST_TIMEOUT: {"Connection": "close"},
-    HTTPStatus.SERVICE_UNAVAILABLE: {"Retry-After": "1"},
-}
+LIVE, READY = "/v2/health/live", "/v2/health/ready"  # they need no key, and tell nothing else
 
-Endpoint = Callable[[Request], Awaitable[Response]]
-Work = Callable[[Request, ServedModel, Slot], Awaitable[Response]]
+Work = Callable[[ServedModel, Request, Slot], Awaitable[Response]]
 
 
 class RunParameters(Schedule, frozen=True, forbid_unknown_fields=True):
@@ -43,135 +30,83 @@ class RunParameters(Schedule, frozen=True, forbid_unknown_fields=True):
 class App:
     def __init__(self, models: Mapping[str, ServedModel], access: Access, metrics: Metrics) -> None:
         self._models, self._access, self._metrics = models, access, metrics
-        of_a_model = [
-            ("POST", "/infer", self._queued("infer", _infer)),
-            ("POST", "/run", self._queued("run", _run)),
-            ("GET", "", self._model_metadata),
-            ("GET", "/config", self._model_config),
-            ("GET", "/ready", self._model_ready),
-        ]
-        routes = [
-            Route(f"/v2/models/{{name}}{version}{path}", endpoint, methods=[method])
-            for version in ("", "/versions/{version}")
-            for method, path, endpoint in of_a_model
-        ]
-        routes += [
-            Route("/v2", _server_metadata),
-            Route(LIVE, _live),
-            Route(READY, self._ready),
-            Route("/metrics", self._scrape),
-        ]
-        handlers = {ShoalError: _failed, HTTPException: _no_route}
-        self._routed = Starlette(routes=routes, exception_handlers=handlers)
+        self._gets: dict[str, Callable[[], Response]] = {
+            "/v2": partial(Response.json, server_metadata()),
+            LIVE: partial(Response.json, {"live": True}),
+            READY: partial(_readiness, *models.values()),
+            "/metrics": lambda: Response(metrics.text(), metrics.media_type),
+        }
+        self._posts: dict[str, Callable[[Request], Awaitable[Response]]] = {}
+        for name, served in models.items():
+            for path in (f"/v2/models/{name}", f"/v2/models/{name}/versions/{VERSION}"):
+                self._gets |= {
+                    path: partial(Response.json, model_metadata(name, served.model)),
+                    f"{path}/config": partial(Response.json, model_config(name, served.model)),
+                    f"{path}/ready": partial(_readiness, served, name=name),
+                }
+                for kind, work in ("infer", _infer), ("run", _run):
+                    self._posts[f"{path}/{kind}"] = partial(self._queued, served, kind, work)
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        try:
-            if scope["path"] not in (LIVE, READY):
-                self._access.check(Headers(scope=scope))
-        except Refused as error:
+    async def __call__(
+        self, scope: HTTPScope, receive: ASGIReceiveCallable, send: ASGISendCallable
+    ) -> None:
+        await (await self._respond(Request(scope, receive))).send(send)
+
+    async def _respond(self, request: Request) -> Response:
+        method, path = request.method, request.path
+        if path not in (LIVE, READY) and (refusal := self._access.refusal(request.headers)):
             self._metrics.denied.inc()
-            await _error_response(error)(scope, receive, send)
-        else:
-            await self._routed(scope, receive, send)
+            return Response.error(refusal)
+        if method == "POST" and path in self._posts:
+            return await self._posts[path](request)
+        if method in ("GET", "HEAD") and path in self._gets:
+            return self._gets[path]()
+        if allowed := "POST" if path in self._posts else "GET" if path in self._gets else None:
+            refusal = Refused(HTTPStatus.METHOD_NOT_ALLOWED, f"{path} takes {allowed}")
+            return Response.error(refusal)._replace(headers={"allow": allowed})
+        cause = f"nothing is at {path}; the models are {', '.join(self._models)}"
+        return Response.error(Refused(HTTPStatus.NOT_FOUND, cause))
 
-    def _model(self, request: Request) -> ServedModel:
-        name, version = request.path_params["name"], request.path_params.get("version", VERSION)
-        if name not in self._models:
-            cause = f"the models are {', '.join(self._models)}, not {name!r}"
-            raise Refused(HTTPStatus.NOT_FOUND, cause)
-        if version != VERSION:
-            raise Refused(HTTPStatus.NOT_FOUND, f"{name} has version {VERSION}, not {version!r}")
-        return self._models[name]
-
-    def _queued(self, kind: str, work: Work) -> Endpoint:
-        async def endpoint(request: Request) -> Response:
-            served, start = self._model(request), perf_counter()
-            status: int = HTTPStatus.INTERNAL_SERVER_ERROR
-            try:
-                with Slot(served.queue) as slot:
-                    response = await work(request, served, slot)
-                status = response.status_code
-            except ShoalError as error:
-                response, status = _error_response(error), status_of(error)
-            finally:
-                self._metrics.record(served.name, kind, status, perf_counter() - start)
-            return response
-
-        return endpoint
-
-    async def _model_metadata(self, request: Request) -> Response:
-        served = self._model(request)
-        return _json(model_metadata(served.name, served.model))
-
-    async def _model_config(self, request: Request) -> Response:
-        served = self._model(request)
-        return _json(model_config(served.name, served.model))
-
-    async def _model_ready(self, request: Request) -> Response:
-        served = self._model(request)
-        return _readiness(served.is_ready, name=served.name)
-
-    async def _ready(self, _: Request) -> Response:
-        return _readiness(all(served.is_ready for served in self._models.values()))
-
-    async def _scrape(self, _: Request) -> Response:
-        return Response(self._metrics.text(), media_type=self._metrics.media_type)
+    async def _queued(
+        self, served: ServedModel, kind: str, work: Work, request: Request
+    ) -> Response:
+        start = perf_counter()
+        try:
+            with Slot(served.queue) as slot:
+                response = await work(served, request, slot)
+        except ShoalError as error:
+            response = Response.error(error)
+        self._metrics.record(served.name, kind, response.status, perf_counter() - start)
+        return response
 
 
-async def _infer(request: Request, served: ServedModel, slot: Slot) -> Response:
-    body = await read_body(request, slot)
+async def _infer(served: ServedModel, request: Request, slot: Slot) -> Response:
+    body = await request.body(slot)
     asked, inputs = decode_request(body, request.headers.get(JSON_LENGTH), served.model)
     slot.hold(sum(array.nbytes for array in inputs.values()))
     future = served.network.submit(inputs, asked.parameters.level, asked.parameters.deadline)
     del body, inputs  # the network has its own copy
-    body, json_length = encode_response(served.name, asked, await result_for(request, future))
+    outputs = await request.connection.result(future)
+    body, json_length = encode_response(served.name, asked, outputs)
     if json_length is None:
-        return Response(body, media_type=JSON)
-    headers = {JSON_LENGTH: str(json_length)}
-    return Response(body, headers=headers, media_type="application/octet-stream")
+        return Response(body)
+    return Response(body, "application/octet-stream", headers={JSON_LENGTH: str(json_length)})
 
 
-async def _run(request: Request, served: ServedModel, slot: Slot) -> Response:
+async def _run(served: ServedModel, request: Request, slot: Slot) -> Response:
     served.check_takes_files()
     if request.headers.get("content-type", "").startswith("multipart/"):
         raise InputError("the body must be the file itself, as curl's --data-binary sends it")
-    asked = convert(dict(request.query_params), RunParameters, "the query", strict=False)
-    future = served.submit_file(await read_body(request, slot), asked.level, asked.deadline)
-    answer = await result_for(request, future)
+    asked = convert(request.query, RunParameters, "the query", strict=False)
+    future = served.submit_file(await request.body(slot), asked.level, asked.deadline)
+    answer = await request.connection.result(future)
     try:
-        return Response(encode_row(asked.id, answer), media_type=JSON)
+        return Response(encode_row(asked.id, answer))
     except (TypeError, ValueError) as error:  # from what --postprocess returned
         raise ShoalError(f"the result cannot be sent: {error}") from error
 
 
-async def _server_metadata(_: Request) -> Response:
-    return _json(server_metadata())
-
-
-async def _live(_: Request) -> Response:
-    return _json({"live": True})
-
-
-def _readiness(is_ready: bool, **fields: str) -> Response:
+def _readiness(*models: ServedModel, **fields: str) -> Response:
     """The protocol says false with a status of 4xx."""
-    return _json({**fields, "ready": is_ready}, 200 if is_ready else HTTPStatus.BAD_REQUEST)
-
-
-async def _failed(_: Request, error: Exception) -> Response:
-    assert isinstance(error, ShoalError)
-    return _error_response(error)
-
-
-async def _no_route(request: Request, error: Exception) -> Response:
-    assert isinstance(error, HTTPException)
-    cause = f"{error.detail.lower()}: {request.method} {request.scope['path']}"
-    return _json(error_body(ShoalError(cause)), error.status_code, error.headers)
-
-
-def _error_response(error: ShoalError) -> Response:
-    status = status_of(error)
-    return _json(error_body(error), status, ERROR_HEADERS.get(status))
-
-
-def _json(value: object, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
-    return Response(json.dumps(value), status, headers, JSON)
+    is_ready = all(served.is_ready for served in models)
+    return Response.json({**fields, "ready": is_ready}, 200 if is_ready else 400)

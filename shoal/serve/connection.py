@@ -3,16 +3,21 @@
 import asyncio
 import os
 import socket
+from concurrent.futures import Future
+from typing import Any, TypeVar
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from shoal.graph.errors import InputError, ShoalError
+from shoal.serve.errors import HungUp
 
 MAX_HEADER_BYTES = 64 << 10
+MAX_PIPELINED = 256  # requests that wait behind the one being answered
 STALL_SECONDS = 30  # for which a client may neither send its request nor take its answer
 IDLE_SECONDS = 75  # between requests. Longer than proxies keep a connection, so they close it.
 BACKLOG = 2048
 
+Result = TypeVar("Result")
 Address = tuple[socket.AddressFamily, tuple[str, int]]
 
 
@@ -43,19 +48,41 @@ class Connection(HttpToolsProtocol):
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
+        self.app_state = {"connection": self}  # each request's scope gets it
+        self._awaited: Future[Any] | None = None
         self._header_bytes = 0
         self._heard = self.loop.time()
-        self._timer = self.loop.call_later(IDLE_SECONDS, self._check_idle)
+        self._timer = self.loop.call_later(STALL_SECONDS, self._check_stalled)
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._timer.cancel()
+        self.app_state = {}
+        if self._awaited:
+            self._awaited.cancel()
         super().connection_lost(exc)
+
+    async def result(self, future: Future[Result]) -> Result:
+        """The work is cancelled if the client hangs up."""
+        if self.transport.is_closing():
+            future.cancel()
+        self.flow.resume_reading()  # or a hang-up would go unnoticed
+        self._awaited, ended = future, self.loop.create_future()
+        # A `Request` would call this from a thread of its own, which costs two more switches.
+        Future.add_done_callback(future, lambda _: self.loop.call_soon_threadsafe(_wake, ended))
+        try:
+            await ended
+        finally:
+            self._awaited = None
+            future.cancel()  # if the server is made to stop at once
+        if future.cancelled():
+            raise HungUp
+        return future.result()
 
     def data_received(self, data: bytes) -> None:
         self._header_bytes += len(data)
         super().data_received(data)
-        if self._header_bytes > MAX_HEADER_BYTES and not self.transport.is_closing():
-            self.send_400_response("The request's headers are too large.")
+        if self._header_bytes > MAX_HEADER_BYTES or len(self.pipeline) > MAX_PIPELINED:
+            self.transport.abort()
 
     def on_headers_complete(self) -> None:
         self._header_bytes, self._heard = 0, self.loop.time()
@@ -69,9 +96,15 @@ class Connection(HttpToolsProtocol):
         self._heard = self.loop.time()
         super().on_response_complete()
 
-    def _check_idle(self) -> None:
-        is_answering = self.cycle is not None and not self.cycle.response_complete
-        if not is_answering and self.loop.time() - self._heard >= IDLE_SECONDS:
+    def _check_stalled(self) -> None:
+        is_idle = self.cycle is None or self.cycle.response_complete
+        limit = IDLE_SECONDS if is_idle else STALL_SECONDS
+        if self._awaited is None and self.loop.time() - self._heard >= limit:
             self.transport.close()
         else:
-            self._timer = self.loop.call_later(IDLE_SECONDS, self._check_idle)
+            self._timer = self.loop.call_later(STALL_SECONDS / 4, self._check_stalled)
+
+
+def _wake(waiter: asyncio.Future[None]) -> None:
+    if not waiter.cancelled():
+        waiter.set_result(None)

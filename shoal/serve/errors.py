@@ -12,7 +12,6 @@ from shoal.graph.errors import (
 )
 from shoal.wording import shortened
 
-CLIENT_CLOSED = 499  # nginx's status for a client that hung up; only the metrics show it
 MAX_MESSAGE = 1000  # characters; a message may quote the request
 
 
@@ -20,6 +19,11 @@ class Refused(ShoalError):
     def __init__(self, status: int, message: str) -> None:
         super().__init__(message)
         self.status = status
+
+
+class HungUp(Refused):
+    def __init__(self) -> None:
+        super().__init__(499, "the client hung up")  # nginx's status; only the metrics show it
 
 
 def status_of(error: ShoalError) -> int:

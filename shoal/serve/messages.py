@@ -28,6 +28,8 @@ JSON_TYPES: dict[str, set[type]] = {
 Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 Message = TypeVar("Message")
 
+_encoder = json.JSONEncoder(separators=(",", ":"), check_circular=False)
+
 
 class Schedule(Struct, frozen=True):
     """In both, 0 means the default."""
@@ -204,5 +206,5 @@ def encode_response(
             described.append(entry | {"data": array.ravel().tolist()})
     id: dict[str, Any] = {} if request.id is None else {"id": request.id}
     response = {"model_name": name, "model_version": VERSION, **id, "outputs": described}
-    text = json.dumps(response, separators=(",", ":")).encode()
+    text = _encoder.encode(response).encode()
     return b"".join([text, *binary]), len(text) if binary else None

@@ -1,6 +1,7 @@
 """What `/metrics` tells Prometheus."""
 
 from collections.abc import Iterator, Mapping
+from functools import cache
 
 from prometheus_client import (
     CollectorRegistry,
@@ -27,16 +28,17 @@ class Metrics(Collector):
         disable_created_metrics()  # type: ignore[no-untyped-call]
         self._models, registry = models, CollectorRegistry()
         self._registry = registry
-        self._requests = Counter(
+        requests = Counter(
             "shoal_requests", "Requests that ended.", ["model", "kind", "status"], registry=registry
         )
-        self._seconds = Histogram(
+        seconds = Histogram(
             "shoal_request_seconds",
             "From a successful request's arrival to its answer.",
             ["model", "kind"],
             registry=registry,
             buckets=BUCKETS,
         )
+        self._requests, self._seconds = cache(requests.labels), cache(seconds.labels)
         self.denied = Counter(
             "shoal_denied_requests", "Without the key, or from a web page.", registry=registry
         )
@@ -44,9 +46,9 @@ class Metrics(Collector):
         registry.register(self)
 
     def record(self, model: str, kind: str, status: int, seconds: float) -> None:
-        self._requests.labels(model, kind, int(status)).inc()
+        self._requests(model, kind, int(status)).inc()
         if status == 200:
-            self._seconds.labels(model, kind).observe(seconds)
+            self._seconds(model, kind).observe(seconds)
 
     def text(self) -> bytes:
         return generate_latest(self._registry)

@@ -1,6 +1,7 @@
 """A server from start to end."""
 
 import asyncio
+import gc
 import signal
 import socket
 from collections.abc import Iterator, Sequence
@@ -62,6 +63,7 @@ class Server:
             zmq = None
             if self._zmq:
                 zmq = frigate.Frigate(self._zmq, served, detectors, metrics, self._notify)
+            gc.freeze()  # a collection of all that is loaded would hold up every request
             with _stopped_by_signals(http):
                 announce(f"serving {', '.join(served)} at {self.url}")
                 if self._zmq:

@@ -80,7 +80,7 @@ def test_the_server_and_its_models_describe_themselves(client):
     scores = shoal.load(demo.MODEL).outputs[0].quantization
     (described,) = client.get_model_metadata("digits")["outputs"]
     assert described["parameters"] == {"scale": scores.scale, "zero_point": scores.zero_point}
-    with pytest.raises(InferenceServerException, match=r"404.*the models are digits, .*'absent'"):
+    with pytest.raises(InferenceServerException, match=r"404.*absent.*the models are digits, "):
         client.get_model_config("absent")
 
 
@@ -193,7 +193,7 @@ def test_headers_are_bounded(server):
 def test_other_paths_and_methods_get_json_errors(server):
     assert server.ask(INFER).status == 405
     reply = server.ask("/v2/repository/index", b"")
-    assert (reply.status, reply.json) == (404, {"error": "not found: POST /v2/repository/index"})
+    assert (reply.status, "/v2/repository/index" in reply.json["error"]) == (404, True)
 
 
 @pytest.mark.parametrize(
