@@ -26,7 +26,7 @@ from shoal.cluster.driver.stream_state import StreamState
 from shoal.cluster.protocol.payloads import ShippedHooks, pickled, put_hooks
 from shoal.cluster.ray_runtime import object_store
 from shoal.cluster.ray_runtime.fork import check_not_forked
-from shoal.graph.errors import ClusterError, InputError
+from shoal.graph.errors import ClusterError, InputError, ShoalError
 from shoal.graph.ir import Array, Tensor
 from shoal.graph.model import Model
 from shoal.scheduler.dispatch.state import PRIORITIES, WorkItem
@@ -190,6 +190,11 @@ class PreparedNetwork(RemoteEndpoint, Network):
         self._reconciler, self._stats = deployment.reconciler, deployment.stats
         closed = ClusterError("the network is closed")
         self._close = weakref.finalize(self, dispatch.loop.post, deployment.close, closed)
+
+    @property
+    def closed_by(self) -> ShoalError | None:
+        """Why it will never run another item, as when an embedded Ray has died."""
+        return self._deployment.closed_by
 
     def stream(
         self,

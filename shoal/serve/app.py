@@ -84,7 +84,7 @@ async def _infer(served: ServedModel, request: Request, slot: Slot) -> Response:
     body = await request.body(slot)
     asked, inputs = decode_request(body, request.headers.get(JSON_LENGTH), served.model)
     slot.hold(sum(array.nbytes for array in inputs.values()))
-    future = served.network.submit(inputs, asked.parameters.level, asked.parameters.deadline)
+    future = served.submit(inputs, asked.parameters)
     del body, inputs  # the network has its own copy
     outputs = await request.connection.result(future)
     body, json_length = encode_response(served.name, asked, outputs)

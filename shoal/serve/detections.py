@@ -61,7 +61,7 @@ def find_detector(named: NamedModel) -> Detector | None:
         task = steps.task if isinstance(steps, Steps) else choose_task(model, named.options)
     except (InputError, ModelError):
         return None
-    if not isinstance(task, Detect) or len(model.inputs) > 1:
+    if not isinstance(task, Detect) or len(model.inputs) > 1 or model.is_stateful:
         return None
     if named.options.min_score is None:
         lowest = min(task.thresholds.min_score, LOWEST_SCORE)

@@ -48,6 +48,9 @@ class Schedule(Struct, frozen=True):
 
 class RequestParameters(Schedule, frozen=True):
     binary_data_output: bool = False
+    sequence_id: int | Annotated[str, Meta(max_length=256)] = 0
+    sequence_start: bool = False
+    sequence_end: bool = False
 
 
 class TensorParameters(Struct, frozen=True):

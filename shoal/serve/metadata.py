@@ -19,7 +19,8 @@ DATATYPES = {
     **{np.dtype(f"float{bits}"): f"FP{bits}" for bits in (16, 32, 64)},
     **{np.dtype(f"{u}int{n}"): f"{u.upper()}INT{n}" for u in ("", "u") for n in (8, 16, 32, 64)},
 }
-EXTENSIONS = ("binary_tensor_data", "model_configuration", "schedule_policy")
+EXTENSIONS = ("binary_tensor_data", "model_configuration", "schedule_policy", "sequence")
+SEQUENCE_IDLE_SECONDS = 60
 
 
 def check_types(model: Model) -> None:
@@ -45,18 +46,22 @@ def model_metadata(name: str, model: Model) -> dict[str, Any]:
 
 
 def model_config(name: str, model: Model) -> dict[str, Any]:
-    config = {
+    config: dict[str, Any] = {
         "name": name,
         "platform": model.format,
         "backend": "shoal",
         "max_batch_size": 0,  # a request is one call of the model, so `dims` are whole shapes
         "input": list(map(_tensor_config, model.inputs)),
         "output": list(map(_tensor_config, model.outputs)),
-        "dynamic_batching": {
+    }
+    if model.is_stateful:
+        idle = SEQUENCE_IDLE_SECONDS * 10**6
+        config["sequence_batching"] = {"max_sequence_idle_microseconds": idle}
+    else:
+        config["dynamic_batching"] = {
             "priority_levels": len(PRIORITY_LEVELS),
             "default_priority_level": PRIORITY_LEVELS.index("medium") + 1,
-        },
-    }
+        }
     if properties := model.metadata.properties:  # Ultralytics reads them as a Python literal
         config["parameters"] = {"metadata": {"string_value": repr(dict(properties))}}
     return config

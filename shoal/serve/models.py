@@ -8,15 +8,18 @@ from pathlib import Path
 from typing import Any
 
 from shoal.api.arguments import PathLike, Priority
+from shoal.api.items import Outputs
 from shoal.api.model_files import SUFFIXES, load
 from shoal.api.remote import PreparedNetwork
 from shoal.graph.errors import InputError, ModelError
 from shoal.graph.model import Model
 from shoal.jobs.options import JobOptions
+from shoal.serve.messages import RequestParameters
 from shoal.serve.metadata import check_types
 from shoal.serve.options import ServeOptions
 from shoal.serve.queue import Queue
 from shoal.serve.rows import Steps, choose_steps
+from shoal.serve.sequences import Sequences
 from shoal.wording import Notify
 
 
@@ -32,6 +35,7 @@ class ServedModel:
     def __init__(self, named: NamedModel, network: PreparedNetwork, options: ServeOptions) -> None:
         self.name, self.model, self.network = named.name, named.model, network
         self.queue = Queue(options)
+        self._sequences = Sequences(network) if named.model.is_stateful else None
         self._steps = named.steps
         if isinstance(named.steps, Steps):
             self._submit_file = network.with_hooks(*named.steps, options.hook_timeout)
@@ -40,6 +44,11 @@ class ServedModel:
     def is_ready(self) -> bool:
         loading = self.network.loading
         return any(all(s not in loading for s in lane.stages) for lane in self.network.plan.lanes)
+
+    def submit(self, inputs: Outputs, asked: RequestParameters) -> Future[Outputs]:
+        if self._sequences:
+            return self._sequences.submit(inputs, asked)
+        return self.network.submit(inputs, asked.level, asked.deadline)
 
     def check_takes_files(self) -> None:
         if not isinstance(self._steps, Steps):

@@ -3,6 +3,7 @@
 from base64 import b64encode
 from typing import NamedTuple
 
+from shoal.graph.errors import InputError
 from shoal.graph.model import Model
 from shoal.jobs.families.recognition import describe
 from shoal.jobs.options import JobOptions
@@ -22,6 +23,8 @@ class Steps(NamedTuple):
 
 
 def choose_steps(model: Model, options: JobOptions, notify: Notify) -> Steps:
+    if model.is_stateful:
+        raise InputError("the model keeps state between calls: send its tensors in sequences")
     described = describe(model, options, notify, arrays=False)
     tasks, files = TaskChooser(model, described, options, notify), Inputs([FileSource(())])
     preprocess = choose_preprocessor(

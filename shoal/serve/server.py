@@ -12,7 +12,8 @@ import uvloop
 from zmq import LAST_ENDPOINT
 
 from shoal.api.opening import NetworkOptions, open_runtime, prepare_network
-from shoal.graph.errors import InputError
+from shoal.api.remote import PreparedNetwork
+from shoal.graph.errors import InputError, ShoalError
 from shoal.jobs.families.recognition import decoder_hint
 from shoal.serve import connection, frigate
 from shoal.serve.access import Access, tls_context
@@ -24,6 +25,19 @@ from shoal.serve.options import ServeOptions
 from shoal.wording import Notify
 
 LANE_SECONDS = 60.0  # that requests wait with no board to run them
+
+
+class HttpServer(uvicorn.Server):
+    """It stops if a network is lost for good, so that a supervisor can start it again."""
+
+    def __init__(self, config: uvicorn.Config, networks: Sequence[PreparedNetwork]) -> None:
+        super().__init__(config)
+        self._networks = networks
+        self.failure: ShoalError | None = None
+
+    async def on_tick(self, counter: int) -> bool:
+        self.failure = next((net.closed_by for net in self._networks if net.closed_by), None)
+        return await super().on_tick(counter) or self.failure is not None
 
 
 class Server:
@@ -59,7 +73,8 @@ class Server:
                 network = prepare_network(runtime, named.model, where, wait_for_gpus=False)
                 served[named.name] = ServedModel(named, network, self._options)
             metrics = Metrics(served)
-            http = uvicorn.Server(self._config(App(served, self._access, metrics)))
+            config = self._config(App(served, self._access, metrics))
+            http = HttpServer(config, [model.network for model in served.values()])
             zmq = None
             if self._zmq:
                 zmq = frigate.Frigate(self._zmq, served, detectors, metrics, self._notify)
@@ -70,6 +85,8 @@ class Server:
                     endpoint = self._zmq.getsockopt_string(LAST_ENDPOINT)
                     announce(f"serving {', '.join(detectors)} to Frigate at {endpoint}")
                 uvloop.run(self._serve(http, zmq))
+            if error := http.failure:
+                raise error
 
     def close(self) -> None:
         self._resources.close()

@@ -8,6 +8,7 @@ from shoal import demo
 from support.jobs import write
 from support.machines import Host
 from support.serving import save_model, serving
+from support.stateful import alternating_sum
 from support.yolo_models import columns, save_onnx
 
 TYPES = ["bool", "float32", "float64", *(f"{u}int{n}" for u in ("", "u") for n in (8, 16, 32, 64))]
@@ -44,6 +45,7 @@ def folder(tmp_path_factory):
         cats = [[30, 32, 20, 16, 0.9, 0, 0], [31, 32, 20, 16, 0.8, 0, 0]]
         save_onnx(columns([*cats, [60, 40, 12, 16, 0, 0.3, 0], [90, 14, 24, 12, 0, 0, 0.6]]))
         write("hooks.py", HOOKS)
+        write("sum.tflite", alternating_sum())
     return folder
 
 
@@ -56,7 +58,7 @@ def server(folder):
         "minus": f"--preprocess {hooks}:prepare --postprocess {hooks}:describe",
     }
     own = [word for name in flags for word in ("--flags", f"{name}={flags[name]}")]
-    models = [demo.MODEL, *sorted(folder.glob("*.onnx"))]
+    models = [demo.MODEL, folder / "sum.tflite", *sorted(folder.glob("*.onnx"))]
     arguments = ("--max-body", 1, "--frigate", "tcp://127.0.0.1:*", "--backends", "CpuAcc,CpuRef")
     with serving(Host(folder), *models, *own, *arguments) as server:
         server.frigate = server.announced("Frigate at (.*)")
