@@ -34,12 +34,14 @@ _FINISH = (*_TIDYING, layout.reshape_for_transpose, normalization.spell_out_laye
 
 def simplify(graph: Graph) -> Graph:
     """Constants are folded and dead nodes dropped along the way, as in any rebuilding."""
+    if has_inner_graphs := any(node.op.graphs for node in graph.nodes):
+        graph = Rewriter(graph, control.RULES).rebuild(graph.inputs)  # for their results' shapes
     graph = rewrite(rewrite(graph, _PATTERNS), _LAYOUT)
     if any(_is_onnx_quantization(node.op) for node in graph.nodes):
         graph = rewrite(rewrite(graph, _QUANTIZATION), (quantized.multiply_integers,))
         graph = rewrite(graph, (quantized.fold_weights, *_LAYOUT))
     graph = rewrite(graph, _FINISH)
-    if any(node.op.graphs for node in graph.nodes):
+    if has_inner_graphs:
         graph = Rewriter(graph, control.RULES).rebuild(graph.inputs)
         graph = Rewriter(graph, [_simplify_inner_graphs]).rebuild(graph.inputs)
     return graph

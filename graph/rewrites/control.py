@@ -6,7 +6,8 @@ from dataclasses import replace
 from shoal.graph import ops
 from shoal.graph.ir import Graph, Node, Tensor
 from shoal.graph.ops.control import passes_on
-from shoal.graph.rewriter import Replacement, Rewriter, rule
+from shoal.graph.rewriter import Replacement, Rewriter, rewrite, rule
+from shoal.graph.rewrites.tensor_lists import set_item
 from shoal.graph.shapes.inference import rebuilt
 
 
@@ -30,7 +31,8 @@ def fit_loop(r: Rewriter, node: Node, _: ops.Loop) -> Replacement:
 @rule(ops.While)
 def fit_while(r: Rewriter, node: Node, op: ops.While) -> Replacement:
     """TFLite hands weights round as state."""
-    condition, body = rebuilt(node, node.inputs).op.graphs.values()
+    op = replace(op, body=rewrite(op.body, [set_item]))
+    condition, body = rebuilt(replace(node, op=op), node.inputs).op.graphs.values()
     pairs = enumerate(zip(op.body.inputs, op.body.outputs, strict=True))
     fixed = {at for at, pair in pairs if passes_on(op.body, *pair)}
     gone = _absorbed(node.inputs, condition, body) & fixed
