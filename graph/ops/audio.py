@@ -1,5 +1,7 @@
 """TensorFlow's front end for speech, which TFLite carries as custom operators."""
 
+from typing import ClassVar
+
 import numpy as np
 
 from shoal.graph.ir import Array, Node, Op, Spec, Tensor
@@ -17,6 +19,7 @@ class MelCepstrum(Op):
     """
 
     symbols = new_symbols
+    least_energy: ClassVar[float] = 1e-12
     low: float
     high: float
     bands: int
@@ -31,12 +34,15 @@ class MelCepstrum(Op):
         return 2 * self.bands * (elements(node.inputs[0]) + elements(node.output))
 
     def evaluate(self, node: Node, powers: Array, rate: Array) -> Array:
-        energies = np.sqrt(powers, dtype=np.float64) @ self._filters(powers.shape[-1], rate.item())
-        phases = np.outer(np.arange(self.bands) + 0.5, np.arange(self.coefficients))
-        cosines = np.cos(np.pi / self.bands * phases) * np.sqrt(2 / self.bands)
-        return np.asarray(np.log(np.maximum(energies, 1e-12)) @ cosines)
+        energies = np.sqrt(powers, dtype=np.float64) @ self.filters(powers.shape[-1], rate.item())
+        return np.asarray(np.log(np.maximum(energies, self.least_energy)) @ self.cosines())
 
-    def _filters(self, bins: int, rate: int) -> Array:
+    def cosines(self) -> Array:
+        """`[bands, coefficients]`"""
+        phases = np.outer(np.arange(self.bands) + 0.5, np.arange(self.coefficients))
+        return np.asarray(np.cos(np.pi / self.bands * phases) * np.sqrt(2 / self.bands))
+
+    def filters(self, bins: int, rate: int) -> Array:
         """`[bins, bands]`"""
         hertz, indices = rate / 2 / (bins - 1), np.arange(bins)[:, None]
         bottom, top = _mels(self.low), _mels(self.high)

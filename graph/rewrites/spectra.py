@@ -1,10 +1,12 @@
-"""Spectra as pairs of floats, so that no backend needs a type for complex numbers."""
+"""Spectra in operators that backends have: pairs of floats, and dense layers."""
 
 import numpy as np
 
 from shoal.graph import ops
-from shoal.graph.ir import Node, Tensor
+from shoal.graph.ir import Array, Node, Tensor
 from shoal.graph.rewriter import Replacement, Rewriter, rule
+
+_MOST_BINS = 4097  # for which a cepstrum's filters are written out
 
 
 @rule(ops.ComplexPart)
@@ -34,4 +36,23 @@ def _part(r: Rewriter, pairs: Tensor, part: str) -> Tensor:
     return r.apply(ops.Sqrt(), r.apply(ops.Add(), *squares))
 
 
-RULES = (take_part_of_pairs,)
+@rule(ops.MelCepstrum)
+def spell_out_cepstrum(r: Rewriter, node: Node, op: ops.MelCepstrum) -> Replacement:
+    (powers, rate), bins = node.inputs, node.inputs[0].shape[-1]
+    if (
+        rate.value is None
+        or rate.size != 1
+        or rate.value.item() <= 0
+        or not 1 < (bins or 0) <= _MOST_BINS
+    ):
+        return None
+
+    def times(x: Tensor, matrix: Array) -> Tensor:
+        bias = r.full(0, x.dtype, matrix.shape[1])
+        return r.apply(ops.Dense(), x, r.constant(np.ascontiguousarray(matrix.T), x.dtype), bias)
+
+    energies = times(r.apply(ops.Sqrt(), powers), op.filters(bins or 0, rate.value.item()))
+    return times(r.apply(ops.Log(), r.apply(ops.Clip(op.least_energy), energies)), op.cosines())
+
+
+RULES = take_part_of_pairs, spell_out_cepstrum

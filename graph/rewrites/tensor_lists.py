@@ -30,7 +30,13 @@ def set_item(r: Rewriter, node: Node, op: ops.Concat) -> Replacement:
     if (*head, tail[0]) != ((None, 0), (index, 0), (index, 1)) or not _is_end(tail[1]):
         return None
     place = r.reshape(scalars[index], 1, 1)
-    return r.apply(ops.ScatterNd(), before.inputs[0], place, node.inputs[1], quantization=node.output.quantization)
+    return r.apply(
+        ops.ScatterNd(),
+        before.inputs[0],
+        place,
+        node.inputs[1],
+        quantization=node.output.quantization,
+    )
 
 
 def _rows(r: Rewriter, cut: Match, scalars: dict[str, Tensor]) -> tuple[Entry, Entry] | None:

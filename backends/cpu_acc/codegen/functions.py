@@ -10,7 +10,8 @@ from functools import cache
 import numpy as np
 from numpy.polynomial import Chebyshev, Polynomial
 
-from shoal.backends.cpu_acc.codegen.values import F16, F32, I16, I32, Value
+from shoal.backends.cpu_acc.codegen.code import Code, Variable
+from shoal.backends.cpu_acc.codegen.values import F16, F32, F64, I16, I32, I64, Value
 
 ROUNDER = 1.5 * 2**23  # adding it rounds a small float, and leaves the integer in the low bits
 _LN2_HIGH = 0.693359375  # so few bits that its product with an exponent is exact
@@ -109,3 +110,42 @@ def log(x: Value) -> Value:
     result = is_tiny.select(power - 23, power).to(F32).fma(math.log(2), series)
     at_edge = (x > 0).select(x, x.equals(0).select(x.like(-math.inf), math.nan))
     return ((x > 0) & (x < math.inf)).select(result, at_edge)
+
+
+def log1p(x: Value) -> Value:
+    """The logarithm of the rounded sum, corrected for what that lost."""
+    rounded = x + 1
+    is_plain = (rounded > 0) & (rounded < math.inf)
+    return log(rounded) + is_plain.select((x - (rounded - 1)) / rounded, 0)
+
+
+def _atan_over_root(x: float) -> float:
+    return math.atan(math.sqrt(x)) / math.sqrt(x)
+
+
+def atan2(up: Value, across: Value) -> Value:
+    a, b = abs(up), abs(across)
+    ratio = a.equals(b).select((a > 0).select(a.like(1), 0), (a > b).select(b / a, a / b))
+    angle = ratio * horner(ratio * ratio, fit(_atan_over_root, 0, 1, 8))
+    angle = (a > b).select(math.pi / 2 - angle, angle)
+    return (across.bits_as(I32) < 0).select(math.pi - angle, angle).intrinsic("copysign", up)
+
+
+def _sin_over_root(x: float) -> float:
+    return math.sin(math.sqrt(x)) / math.sqrt(x)
+
+
+def sine(x: Value, is_cosine: bool = False) -> Value:
+    """Multiples of pi are taken off in float64. The C library gets what is too large for that."""
+    code, wide, shift = x.code, x.to(F64), 0.5 * is_cosine
+    assert isinstance(code, Code)
+    biased = wide.fma(1 / math.pi, shift) + 1.5 * 2**52
+    rest = (biased - 1.5 * 2**52 - shift).fma(-math.pi, wide).to(F32)
+    value = rest * horner(rest * rest, fit(_sin_over_root, 0, (math.pi / 2) ** 2, 5))
+    result = Variable((value.bits_as(I32) ^ biased.bits_as(I64).to(I32) << 31).bits_as(F32))
+    is_large = (abs(x).frozen() > 2.0**20).to(I32)
+    largest = code.call(f"llvm.vector.reduce.or.{is_large.suffix}", is_large.lane(0), is_large)
+    with code.when(largest > 0):
+        exact = x.intrinsic("cos" if is_cosine else "sin")
+        result.value = (is_large > 0).select(exact, result.value)
+    return result.value

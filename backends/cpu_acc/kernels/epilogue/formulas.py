@@ -27,10 +27,7 @@ def _gelu(op: ops.Gelu, x: Value) -> Value:
 
 
 def _softplus(_: Op, x: Value) -> Value:
-    small = functions.bounded_exp(-abs(x))
-    # The logarithm of 1 + small, corrected for what that sum rounded away.
-    rounded = small + 1
-    return x.at_least(0) + functions.log(rounded) + (small - (rounded - 1)) / rounded
+    return x.at_least(0) + functions.log1p(functions.bounded_exp(-abs(x)))
 
 
 def _extreme(name: str, integers: Callable[[Value, Value], Value]) -> Callable[..., Value]:
@@ -108,8 +105,11 @@ ON_FLOATS: Formulas = _ANY_NUMBER | {
     ops.Exp: _by(functions.exp),
     ops.Log: _by(functions.log),
     ops.Erf: _by(functions.erf),
-    ops.Sin: _intrinsic("sin"),
-    ops.Cos: _intrinsic("cos"),
+    ops.Log1p: _by(functions.log1p),
+    ops.Sin: _by(functions.sine),
+    ops.Cos: lambda _, x: functions.sine(x, is_cosine=True),
+    ops.Atan: lambda _, x: functions.atan2(x, x.like(1)),
+    ops.Atan2: _by(functions.atan2),
     ops.Floor: _intrinsic("floor"),
     ops.Ceil: _intrinsic("ceil"),
     ops.Round: _intrinsic("rint"),

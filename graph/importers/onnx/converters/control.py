@@ -8,6 +8,7 @@ import numpy as np
 
 from shoal.graph import ops
 from shoal.graph.errors import ModelError, UnsupportedUse
+from shoal.graph.importers.onnx.converters.sequences import Growing, Stacked
 from shoal.graph.importers.onnx.operation import Operation, axis_of, converts
 from shoal.graph.ir import Graph, Spec, Tensor
 from shoal.graph.ops.control import either
@@ -61,15 +62,37 @@ def _ranks(graph: Graph) -> list[int]:
 def loop(
     o: Operation, trips: Tensor | None = None, going: Tensor | None = None, *state: Any, body: Body
 ) -> list[Any]:
-    if not all(isinstance(value, Tensor) for value in state):
-        raise UnsupportedUse("a sequence cannot be its state")
+    """A sequence that starts empty, and gains one item each time, becomes a stacked output."""
+    tensors = [value for value in state if isinstance(value, Tensor)]
+    lists = {
+        at: Growing(object()) for at, value in enumerate(state) if not isinstance(value, Tensor)
+    }
+    if any(len(state[at]) for at in lists):
+        raise UnsupportedUse("a sequence in its state must start empty")
 
     def step(inner: Operation, count: Tensor, still: Tensor, *current: Tensor) -> list[Tensor]:
-        onward, *results = body(inner, count, still, *current)
-        return [onward if going else still, *results]
+        given = iter(current)
+        values = [lists[at] if at in lists else next(given) for at in range(len(state))]
+        onward, *results = body(inner, count, still, *values)
+        kept = [value for at, value in enumerate(results) if at not in lists]
+        return [
+            onward if going else still,
+            *kept,
+            *(_appended(lists[at], results[at]) for at in lists),
+        ]
 
     trips = trips or o.constant(np.iinfo(np.int64).max)
-    return _looped(o, trips, going or o.constant(True), state, step)
+    results: list[Any] = _looped(o, trips, going or o.constant(True), tensors, step)
+    stacks = [Stacked(results.pop()) for _ in lists]
+    for at in lists:
+        results.insert(at, stacks.pop())
+    return results
+
+
+def _appended(old: Growing, items: object) -> Tensor:
+    if not (isinstance(items, Growing) and items.start is old.start and len(items.added) == 1):
+        raise UnsupportedUse("a sequence in its state must gain one item each time")
+    return items.added[0]
 
 
 @converts("Scan")
