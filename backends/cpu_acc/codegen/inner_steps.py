@@ -89,34 +89,6 @@ class Body(Steps):
         return replace(first, buffer=self.code.shifted(view.buffer, offset))
 
 
-class Turning(InnerSteps):
-    """Within a body, takes each step's parts one by one, and backwards if `is_backward`."""
-
-    def __init__(self, body: Body, is_backward: Value) -> None:
-        super().__init__(body)
-        self._is_backward = is_backward
-
-    def kernel(self) -> Kernel:
-        kernel = super().kernel()
-        self._parts = _, count = kernel.parts
-        self._loop = kernel.range(0, count)
-        turn = kernel.index(next(self._loop))
-        part = self._is_backward.select(count - 1 - turn, turn)
-        kernel.parts = part, part + 1
-        return kernel
-
-    def add(
-        self,
-        kernel: Kernel,
-        extent: Extent,
-        reads: BufferAccess | None = None,
-        writes: BufferAccess | None = None,
-    ) -> None:
-        next(self._loop, None)  # ends it
-        kernel.parts = self._parts
-        super().add(kernel, extent, reads, writes)
-
-
 @contextmanager
 def one_step(steps: Steps, repeats: float) -> Iterator[Body]:
     """For a loop, which runs on one thread. It is expected to go round `repeats` times."""

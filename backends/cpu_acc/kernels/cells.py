@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 
 from shoal.backends.cpu_acc.codegen.blocks import Block, cover, load, store
-from shoal.backends.cpu_acc.codegen.inner_steps import Body, Turning, one_step
+from shoal.backends.cpu_acc.codegen.inner_steps import Body, one_step
 from shoal.backends.cpu_acc.codegen.steps import Steps
 from shoal.backends.cpu_acc.codegen.values import Index, Value
 from shoal.backends.cpu_acc.codegen.views import TensorView
@@ -60,13 +60,6 @@ def time_steps(steps: Steps, length: int, reverse: bool) -> Iterator[tuple[Body,
     with one_step(steps, length) as body:
         for done in body.code.range(0, length):
             yield body, length - 1 - done if reverse else done
-
-
-def for_weights(body: Body, time: Index, nbytes: int) -> Steps:
-    """Weights that overflow the cache are read back and forth, so that their last part is there."""
-    if nbytes <= body.target.core.cache_bytes * 3 // 4:
-        return body
-    return Turning(body, (body.code.index(time) & 1) > 0)
 
 
 def initial_states(steps: Steps, node: Node, first: int) -> list[TensorView]:

@@ -11,7 +11,6 @@ from shoal.backends.cpu_acc.codegen.views import TensorView, constant_view
 from shoal.backends.cpu_acc.kernels.cells import (
     Cells,
     every_cell,
-    for_weights,
     gates_of,
     initial_states,
     time_steps,
@@ -52,7 +51,7 @@ class _Step:
         elif isinstance(op, DynamicLstm):
             _dynamic_product(body, x, weights, sums)
         else:
-            pointwise(for_weights(body, self._time, weights.nbytes), x, float_layer(weights), sums)
+            pointwise(body, x, float_layer(weights), sums)
         return sums.output
 
     def cells(self) -> Iterator[Cells]:

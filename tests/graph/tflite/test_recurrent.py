@@ -181,3 +181,15 @@ def test_svdf(hybrid):
         tensors = *filters, bias, state(net, 2, 12 * rank)
         options = schema.SVDFOptionsT(rank, net.choice(0, RELU), net.flag())
         net.check([net.op("SVDF", net.input([2, 5]), *tensors, options=options) for _ in range(3)])
+
+
+def test_svdf_in_integers():
+    for net in nets("int8", 8):
+        rank, bias = net.between(1, 2), net.ints(net.random.integers(-(2**26), 2**26, 3))
+        filters = weights(net, True, 3 * rank, 5), weights(net, True, 3 * rank, 4, dtype=np.int16)
+        memory = state(
+            net, 2, 12 * rank, dtype="int16", units=units(net.random.uniform(1, 3) / 2**13)
+        )
+        tensors, options = (*filters, bias, memory), schema.SVDFOptionsT(rank, RELU)
+        inputs = [net.input([2, 5]) for _ in range(3)]
+        net.check([net.op("SVDF", x, *tensors, options=options) for x in inputs])

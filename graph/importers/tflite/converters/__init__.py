@@ -14,4 +14,5 @@ from shoal.graph.importers.tflite.converters import (  # noqa: F401
     reductions,
     slicing,
     spatial,
+    svdf,
 )

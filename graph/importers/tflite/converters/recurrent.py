@@ -37,7 +37,7 @@ def _lstm(op: Operation, options: Table, x: Tensor, slots: Slots) -> Tensor:
     """After the weights come the two states, then the gains of any layer norm."""
     hidden, cell = _required(slots[WEIGHT_SLOTS : WEIGHT_SLOTS + 2])
     layer = LstmLayer(op, options, slots[:WEIGHT_SLOTS], slots[WEIGHT_SLOTS + 2 :])
-    return layer.run(x, hidden, cell, _activation(options))
+    return layer.run(x, hidden, cell, activation_of(options))
 
 
 def _basic_lstm(op: Operation, x: Tensor, *operands: Tensor) -> list[Tensor]:
@@ -64,7 +64,7 @@ def bidirectional_lstm(op: Operation, x: Tensor, *slots: Tensor | None) -> list[
     states, inputs = _required(rest[:4]), _two_inputs(op, options, x, rest[4:])
     histories = [
         LstmLayer(op, options, weights[side]).run(
-            inputs[side], states[2 * side], states[2 * side + 1], _activation(options), bool(side)
+            inputs[side], states[2 * side], states[2 * side + 1], activation_of(options), bool(side)
         )
         for side in (0, 1)
     ]
@@ -100,32 +100,13 @@ def _rnn(op: Operation, options: Table, x: Tensor, slots: Slots, reverse: bool =
     expect_floats(x, bias, hidden)
     rows = rounded_rows(op, options, x, weights)
     sums = b.apply(ops.Dense(), rows, dequantized(op, weights), bias)
-    layer = ops.Rnn((_activation(options),), reverse)
+    layer = ops.Rnn((activation_of(options),), reverse)
     if is_hybrid(x, recalls):
         asymmetric = options.asymmetric_quantize_inputs
         layer = ops.HybridRnn(layer.activations, reverse, asymmetric=asymmetric)
     history, last = b.apply_many(layer, sums, dequantized(op, recalls), bias, b.size(x, 0), hidden)
     op.context.update(hidden, last)
     return history
-
-
-@converts("SVDF")
-def svdf(
-    op: Operation, x: Tensor, features: Tensor, times: Tensor, *slots: Tensor | None
-) -> Tensor:
-    """Each filter weighs its last few values, and `rank` filters add up to one unit."""
-    b, options = op.builder, op.options("SVDFOptions")
-    bias, (state,) = slots[0], _required(slots[1:])
-    expect_floats(x, state)
-    (filters, memory), rows = times.dims, rounded_rows(op, options, x, features)
-    news = b.apply(ops.Dense(), rows, dequantized(op, features), b.full(0, x.dtype, filters))
-    kept = b.cut(b.reshape(state, -1, filters, memory), 2, 1)
-    recent = b.apply(ops.Concat(2), kept, b.apply(ops.Unsqueeze((2,)), news))
-    op.context.update(state, b.reshape(recent, -1, filters * memory))
-    terms = b.apply(ops.Mul(), recent, dequantized(op, times))
-    units = b.reshape(terms, -1, filters // options.rank, options.rank * memory)
-    sums = b.apply(ops.Add(), b.apply(ops.Sum((2,)), units), bias or op.zero(x))
-    return b.apply(_activation(options), sums)
 
 
 def _two_inputs(op: Operation, options: Table, x: Tensor, auxiliary: Slots) -> list[Tensor]:
@@ -148,7 +129,7 @@ def _time_first(op: Operation, options: Table, x: Tensor) -> Tensor:
     return x if options.time_major else op.builder.transpose(x, (1, 0, 2))
 
 
-def _activation(options: Table) -> ops.Unary:
+def activation_of(options: Table) -> ops.Unary:
     activation = options.fused_activation_function
     is_tanh = activation == "TANH"
     return ops.Tanh() if is_tanh else ops.Clip(*clamp_of(activation))
