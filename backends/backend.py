@@ -18,6 +18,12 @@ It may also have `batch(items)`, from a list of input lists to a list of output 
 `close()`. Inputs may be read-only, unaligned or not contiguous.
 """
 
+RepeatedCall = Callable[..., Sequence[Array] | None]
+"""From a built-in program's `repeated(arrays)`: a quicker call for inputs like those.
+
+It checks whatever it is given. For anything else, and on any failure, it returns None.
+"""
+
 
 @dataclass(frozen=True)
 class Unsupported:

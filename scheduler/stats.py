@@ -86,6 +86,7 @@ class StatsCollector:
         self._backends: dict[tuple[str, str], BackendStats] = {}
 
     def of(self, board: str, backend: str) -> BackendStats:
+        """Its `items` are those that it ran by itself, outside any batch."""
         if (board, backend) not in self._backends:
             self._backends[board, backend] = BackendStats(board, backend)
         return self._backends[board, backend]
@@ -108,7 +109,8 @@ class StatsCollector:
                 log.exception("an observer of the network's batches failed")
 
     def snapshot(self) -> Stats:
-        routes = {route: items for route, items in self.items.copy().items() if items > 0}
+        lone = Counter[Route]({(at,): stats.items for at, stats in self._backends.copy().items()})
+        routes = Counter(self.items.copy()) + lone
         by_device = _count(routes, lambda route: route)
         backends = (
             replace(self.of(*at), items=by_device.get(at, 0), nodes=tuple(sorted(self.nodes[at])))
@@ -124,7 +126,7 @@ class StatsCollector:
         )
 
 
-def _count(routes: dict[Route, int], keys: Callable[[Route], Iterable[Key]]) -> dict[Key, int]:
+def _count(routes: Counter[Route], keys: Callable[[Route], Iterable[Key]]) -> dict[Key, int]:
     counts: Counter[Key] = Counter()
     for route, items in routes.items():
         counts.update(dict.fromkeys(keys(route), items))

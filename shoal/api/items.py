@@ -1,6 +1,7 @@
 """What counts as an item, and the errors that a failed one raises."""
 
 from collections.abc import Generator, Iterable, Mapping, Sequence
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,7 @@ from shoal.graph.errors import (
     ItemError,
     ShoalError,
 )
-from shoal.graph.ir import Array, Tensor
+from shoal.graph.ir import Array, DType, Known, Tensor
 from shoal.scheduler.plan import Route
 
 Outputs = dict[str, Array]
@@ -28,22 +29,35 @@ class ItemChecker:
     def __init__(self, inputs: Sequence[Tensor]) -> None:
         self._inputs = inputs
         self._names = [tensor.name for tensor in inputs]
-        # Nearly every item is one array that fits as it is, or lacks only a leading 1.
-        self._shape = self._bare_shape = self._dtype = None
-        if len(inputs) == 1:
-            self._shape, self._dtype = inputs[0].shape, inputs[0].dtype
-            self._bare_shape = self._shape[1:] if self._shape[:1] == (1,) else None
+        self._count = len(inputs)
+        self._pick = itemgetter(*self._names) if len(inputs) > 1 else None
+        # The type and shape that each input had last. Nearly every item has them again.
+        self._last: list[tuple[DType, tuple[int, ...]] | None] = [None] * len(inputs)
 
     def __call__(self, item: Any) -> Sequence[Array]:
-        if type(item) is np.ndarray and item.dtype == self._dtype:
-            if item.shape == self._shape:
-                return (item,)
-            if item.shape == self._bare_shape:
-                return (item[None],)
-        return list(map(conform, self.values(item), self._inputs))
+        arrays: list[Array] = []
+        for at, value in enumerate(self.values(item)):
+            if type(value) is not np.ndarray:
+                value = conform(value, self._inputs[at])
+            elif (last := self._last[at]) is None or last[0] is not value.dtype:
+                value = self._conform(value, at)
+            elif last[1] != value.shape:
+                value = value[None] if last[1] == (1, *value.shape) else self._conform(value, at)
+            arrays.append(value)
+        return arrays
 
     def values(self, item: Any) -> Sequence[Any]:
         """The item's value for each input, unchecked."""
+        kind = type(item)
+        if kind is list and len(item) == self._count:
+            return item  # type: ignore[no-any-return]
+        if kind is np.ndarray and self._count == 1:
+            return (item,)
+        if kind is dict and len(item) == self._count > 0:
+            try:
+                return self._pick(item) if self._pick else (item[self._names[0]],)
+            except KeyError:
+                pass
         if isinstance(item, Mapping):
             if item.keys() != set(self._names):
                 raise InputError(f"the model's inputs are {self._names}, not {list(item)}")
@@ -55,6 +69,12 @@ class ItemChecker:
                 f"{len(values)}; a list holds one item's inputs, and map() takes many items"
             )
         return values
+
+    def _conform(self, value: Array, at: int) -> Array:
+        array = conform(value, self._inputs[at])
+        if self._inputs[at].known is not Known.NO_RANK:
+            self._last[at] = array.dtype, array.shape
+        return array
 
 
 def conform(value: Any, tensor: Tensor) -> Array:

@@ -8,6 +8,8 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from numpy import ndarray
+
 from shoal.api.chunks import take_copy, take_inputs
 from shoal.api.items import ItemChecker, Outputs, check_map_arguments, delivered
 from shoal.api.layout import Layout
@@ -85,9 +87,11 @@ class CompiledNetwork(Network):
     def run(self, item: Any) -> Outputs:
         if self._stream:
             return self._stream.run(item)
-        outputs, names = self._calls.call(self._check(item)), self._names
-        if isinstance(outputs, Failure):
-            raise self._calls.error(outputs)
+        calls, names, check = self._calls, self._names, self._check
+        values = (item,) if type(item) is ndarray else check.values(item)
+        outputs: Any = calls.repeat(values) or calls.call(check(item))
+        if type(outputs) is Failure:
+            raise calls.error(outputs)
         if len(names) == 1:
             return {names[0]: outputs[0]}
         return dict(zip(names, outputs))  # noqa: B905 - a keyword costs 0.1 us

@@ -1,20 +1,22 @@
 """Runs one item on a network's stages in this process, with as little around it as can be."""
 
 import os
-from collections.abc import Sequence
+import threading
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from time import perf_counter
 from typing import Any
 
 from shoal.api.items import error_for
 from shoal.api.local_deployment import Attempt, LocalBackends, LocalDeployment
-from shoal.backends.backend import Program
+from shoal.backends.backend import Program, RepeatedCall
 from shoal.backends.host.batch import BatchData, StageTask
 from shoal.backends.host.failures import Failure, FailureKind, describe
 from shoal.backends.host.hook_pool import NO_HOOKS, HookPool
 from shoal.graph.errors import InputError
 from shoal.graph.ir import Array
 from shoal.scheduler.plan import Route
+from shoal.scheduler.stats import BackendStats
 
 
 class LocalCalls:
@@ -31,6 +33,26 @@ class LocalCalls:
         self._is_closed = False
         self._stages: object = None  # for which `_program` was found
         self._program: Program | None = None
+        self._find_repeated: Callable[[Sequence[Array]], RepeatedCall | None] = _never
+        self._repeated: RepeatedCall = _never
+        self._run_lock: Any = threading.Lock()
+        self._backend_stats = BackendStats("", "")
+
+    def repeat(self, values: Sequence[Any]) -> Sequence[Array] | None:
+        """The outputs if these unchecked values are arrays like the last call's, or else None."""
+        if self._stages is not self.deployment.stages or self.stats.observers:
+            return None
+        stats, lock = self._backend_stats, self._run_lock
+        lock.acquire()  # `with` would be a tenth of the whole call
+        try:
+            start = perf_counter()
+            if outputs := self._repeated(*values):
+                stats.compute += perf_counter() - start
+                stats.batches += 1
+                stats.items += 1
+        finally:
+            lock.release()
+        return outputs
 
     def call(self, arrays: Sequence[Array], must_check: bool = False) -> Sequence[Array] | Failure:
         """A lone built-in stage is called directly, since a batch costs more than a small model."""
@@ -44,7 +66,8 @@ class LocalCalls:
                     outputs = program(*arrays)
                     stats.compute += perf_counter() - start
                     stats.batches += 1
-                    self.stats.items[self.route] += 1
+                    stats.items += 1
+                    self._repeated = self._find_repeated(arrays) or _never
                 return outputs
             except InputError as error:
                 return Failure(FailureKind.INPUT, describe(error))
@@ -88,11 +111,12 @@ class LocalCalls:
 
     def close(self) -> None:
         self._is_closed, self._stages, self._program = True, None, None
+        self._repeated = self._find_repeated = _never
         self._request_pools.clear()  # their threads end when the queued requests have failed
 
     def _find_program(self) -> None:
         self.check_open()
-        stages, self._program = self.deployment.stages, None
+        stages, self._program, self._repeated = self.deployment.stages, None, _never
         self.route = tuple((stage.board, stage.backend) for stage in stages)
         executable = self._backends.executables[stages[0]] if len(stages) == 1 else None
         if executable and executable.device.is_built_in:
@@ -101,4 +125,9 @@ class LocalCalls:
             self._run_lock = executable.device.run_lock
             # A method is quicker to call than its object.
             self._program = executable.program.__call__  # type: ignore[operator]
+            self._find_repeated = getattr(executable.program, "repeated", _never)
         self._stages = stages
+
+
+def _never(*_: object) -> None:
+    return None

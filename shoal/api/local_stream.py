@@ -2,12 +2,15 @@
 
 import threading
 from collections import deque
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import closing
 from functools import partial
+from operator import itemgetter
 from time import perf_counter
 from typing import Any
+
+from numpy import ndarray
 
 from shoal.api.chunks import read_chunk, take_copy, take_inputs
 from shoal.api.items import ItemChecker, Outputs, check_map_arguments, delivered
@@ -30,13 +33,13 @@ class LocalStream(Stream):
         self.inputs, self.outputs = layout.inputs, layout.outputs
         self._calls, self._check = calls, ItemChecker(layout.inputs)
         inputs, outputs = calls.task.inputs, calls.task.outputs
-        self._arrays: list[Any] = [layout.state.get(name) for name in inputs]  # of the next call
-        # Positions among the graph's inputs and outputs.
-        self._given = [inputs.index(tensor.name) for tensor in layout.inputs]
-        self._kept = {name: inputs.index(name) for name in layout.state}
-        self._fed = [
-            (inputs.index(to), outputs.index(name)) for name, to in layout.feedback.items()
-        ]
+        fed = list(layout.feedback.values())
+        self._names = [*fed, *(name for name in layout.state if name not in fed)]
+        self._kept = tuple(layout.state[name] for name in self._names)
+        self._held, self._count = self._kept[len(fed) :], len(layout.inputs)
+        at_hand = [*(tensor.name for tensor in layout.inputs), *self._names]
+        self._inputs_among = _picker(list(map(at_hand.index, inputs)))
+        self._fed_among = _picker(list(map(outputs.index, layout.feedback)))
         self._returned = [
             (tensor.name, outputs.index(tensor.name), tensor.name in layout.feedback)
             for tensor in layout.outputs
@@ -50,13 +53,16 @@ class LocalStream(Stream):
         with self._lock:
             self._check_open()
             self._run_requests()
-            return {name: self._arrays[at].copy() for name, at in self._kept.items()}
+            return {name: a.copy() for name, a in zip(self._names, self._kept, strict=True)}
 
     def run(self, item: Any) -> Outputs:
-        result = self._next(self._check(item))
-        if isinstance(result, Failure):
+        with self._lock:
+            if self._requests:
+                self._run_requests()
+            result: Any = self._step(item)
+        if type(result) is Failure:
             raise self._calls.error(result)
-        return result
+        return result  # type: ignore[no-any-return]
 
     def submit(self, item: Any) -> Future[Outputs]:
         self._check_open()
@@ -83,7 +89,7 @@ class LocalStream(Stream):
     def close(self) -> None:
         with self._lock:
             self._run_requests()
-            self._is_closed, self._arrays = True, []
+            self._is_closed, self._kept, self._held = True, (), ()
 
     def _check_open(self) -> None:
         if self._is_closed:
@@ -95,18 +101,20 @@ class LocalStream(Stream):
                 self._run_requests()
             return self._step(given)
 
-    def _step(self, given: Sequence[Array]) -> Outputs | Failure:
+    def _step(self, item: Any) -> Outputs | Failure:
         if self._is_closed:
             self._check_open()
-        arrays = self._arrays
-        for at, array in zip(self._given, given):  # noqa: B905 - a keyword costs 0.1 us
-            arrays[at] = array
-        # A plug-in's wrong output would spoil all that follows, so every item is checked.
-        outputs = self._calls.call(arrays, True)
-        if isinstance(outputs, Failure):
-            return outputs
-        for at, source in self._fed:
-            arrays[at] = outputs[source]
+        values = (item,) if type(item) is ndarray else self._check.values(item)
+        calls, kept, outputs = self._calls, self._kept, None
+        if len(values) == self._count:
+            outputs = calls.repeat(self._inputs_among((*values, *kept)))
+        if outputs is None:
+            # A plug-in's wrong output would spoil all that follows, so every item is checked.
+            made = calls.call(self._inputs_among((*self._check(item), *kept)), must_check=True)
+            if isinstance(made, Failure):
+                return made
+            outputs = made
+        self._kept = self._fed_among(outputs) + self._held
         result = {}
         for name, at, is_fed_back in self._returned:
             result[name] = outputs[at].copy() if is_fed_back else outputs[at]
@@ -164,3 +172,12 @@ class LocalStream(Stream):
         if hooks.postprocess:
             return pool.apply("postprocess", hooks.after, results, contexts)
         return results
+
+
+def _picker(positions: Sequence[int]) -> Callable[[Sequence[Array]], tuple[Array, ...]]:
+    if len(positions) > 1:
+        return itemgetter(*positions)
+    if positions:
+        (at,) = positions
+        return lambda arrays: (arrays[at],)
+    return lambda _: ()

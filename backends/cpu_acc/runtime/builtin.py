@@ -2,6 +2,7 @@
 
 import ctypes
 from collections.abc import Callable
+from typing import Any
 
 from shoal.backends.cpu_acc.codegen.compiler import Function
 
@@ -23,9 +24,12 @@ class _Definition(ctypes.Structure):
     )
 
 
-def builtin(function: Function) -> Callable[..., int]:
-    """The code is `run(owner, arguments, count)`. It gets the GIL, and returns an object."""
+def builtin(function: Function, *kept: object) -> Callable[..., Any]:
+    """The code is `run(owner, arguments, count)`. It gets the GIL, and returns an object.
+
+    `owner` is a tuple that starts with what is `kept`.
+    """
     definition = _Definition(b"run", function.address, _FAST_CALL)
-    owner = definition, function  # the result keeps it alive
-    result: Callable[..., int] = _new_function(ctypes.addressof(definition), owner, None)
+    owner = *kept, definition, function  # the result keeps it alive
+    result: Callable[..., Any] = _new_function(ctypes.addressof(definition), owner, None)
     return result

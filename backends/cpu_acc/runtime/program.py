@@ -6,6 +6,7 @@ from time import perf_counter
 
 import numpy as np
 
+from shoal.backends.backend import RepeatedCall
 from shoal.backends.cpu_acc.runtime.linker import LinkedSchedule
 from shoal.backends.cpu_acc.runtime.thread_pool import ThreadPool
 from shoal.backends.cpu_acc.scheduling.row_tiling import Piece
@@ -45,6 +46,7 @@ class NativeProgram:
         self._outputs = [(tuple(shape), np.dtype(dtype)) for shape, dtype in schedule.outputs]
         self._alone = linked.tables(self._task_list.phases)
         self._one = linked.tables(shared.phases) if self._shares else self._alone
+        self._repeated: RepeatedCall | None = None
 
     def __call__(self, *arrays: Array) -> list[Array]:
         outputs = []  # here, each call and comprehension would cost a small model 2%
@@ -53,6 +55,18 @@ class NativeProgram:
         if self._pool.run(self._one.address, (*arrays, *outputs), self._items):
             return outputs
         return self._direct()(*arrays)
+
+    def repeated(self, arrays: Sequence[Array]) -> RepeatedCall:
+        """For inputs like these, which it has just run."""
+        if self._repeated is None:
+            inputs, kept = (
+                [(a.shape, a.dtype) for a in arrays],
+                (self._linked, self._one, self._pool),
+            )
+            self._repeated = self._pool.repeated(
+                self._one.address, self._items, inputs, self._outputs, kept
+            )
+        return self._repeated
 
     def into(self, outputs: Sequence[Array], arrays: Sequence[Array]) -> None:
         """Writes into the caller's arrays, which must be dense and of the right sizes."""

@@ -27,15 +27,26 @@ def data(array: Value) -> Value:
     return _word(array, _DATA).load()
 
 
+def dtype(array: Value) -> Value:
+    return _word(array, _DTYPE).load()
+
+
+def rank(array: Value) -> Value:
+    return _word(array, _RANK).to(I32).load().to(I64)
+
+
+def shape(array: Value) -> Pointer:
+    return pointer_at(_word(array, _SHAPE).load(), I64)
+
+
 def is_strided(array: Value) -> Value:
     return (_word(array, _FLAGS).to(I32).load() & _C_CONTIGUOUS).equals(0)
 
 
 def nbytes(code: Code, array: Value) -> Value:
-    total = Variable(_word(_word(array, _DTYPE).load(), _ITEM_SIZE).load())
-    shape = pointer_at(_word(array, _SHAPE).load(), I64)
-    for axis in code.range(0, _word(array, _RANK).to(I32).load().to(I64)):
-        total.value *= (shape + axis).load()
+    total = Variable(_word(dtype(array), _ITEM_SIZE).load())
+    for axis in code.range(0, rank(array)):
+        total.value *= (shape(array) + axis).load()
     return total.value
 
 

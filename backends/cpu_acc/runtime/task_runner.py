@@ -13,7 +13,7 @@ from functools import cache
 from shoal.backends.cpu_acc.codegen.code import Code, Variable
 from shoal.backends.cpu_acc.codegen.memory import Pointer, pointer_at
 from shoal.backends.cpu_acc.codegen.values import I32, I64, Index, Value
-from shoal.backends.cpu_acc.runtime import python_objects
+from shoal.backends.cpu_acc.runtime import python_objects, repeated_call
 from shoal.backends.cpu_acc.targets import Target
 
 LINE = 16  # words apart, so that two threads' counters never share a cache line
@@ -64,7 +64,9 @@ ABSOLUTE, ARENA, WINDOW_READ, WINDOW_WRITTEN = -1, -2, -3, -4
 
 
 def sources(target: Target) -> list[str]:
-    return [generate(target) for generate in (move, dispatch, work, worker_loop)]
+    return [
+        generate(target) for generate in (move, dispatch, work, worker_loop, repeated_call.source)
+    ]
 
 
 @cache

@@ -4,15 +4,18 @@ import ctypes
 import threading
 import weakref
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 
+from shoal.backends.backend import RepeatedCall
 from shoal.backends.cpu_acc.codegen.kernel import BAD_INDEX, OUT_OF_RANGE
 from shoal.backends.cpu_acc.codegen.views import aligned_bytes
 from shoal.backends.cpu_acc.cores import ThreadGroup, stay_on
-from shoal.backends.cpu_acc.runtime import task_runner
+from shoal.backends.cpu_acc.runtime import repeated_call, task_runner
 from shoal.backends.cpu_acc.runtime.builtin import builtin
 from shoal.backends.cpu_acc.runtime.code_cache import CodeCache
+from shoal.backends.cpu_acc.runtime.repeated_call import Specs
 from shoal.backends.cpu_acc.scheduling.tasks import MOST_TASKS
 from shoal.graph.errors import InputError
 from shoal.graph.ir import Array
@@ -29,6 +32,11 @@ class ThreadPool:
         self._code = [cache.function_for(generate(cache.target)) for generate in generators]
         dispatch, work, worker_loop = self._code
         self._dispatch = builtin(dispatch)
+        self._repeated = partial(
+            repeated_call.repeated_call,
+            cache.function_for(repeated_call.source(cache.target)),
+            dispatch,
+        )
         self._worker_loop = ctypes.CFUNCTYPE(None, _WORD, _WORD)(worker_loop.address)
         words = task_runner.PoolField.CLAIMS + MOST_TASKS * task_runner.LINE
         self._state = aligned_bytes(8 * words).view(np.int64)
@@ -72,6 +80,12 @@ class ThreadPool:
         if failure != OUT_OF_RANGE:
             raise InputError(ctypes.string_at(failure).decode())
         return False
+
+    def repeated(
+        self, task_list: int, items: int, inputs: Specs, outputs: Specs, kept: object
+    ) -> RepeatedCall:
+        """For a task list that has been `run`. The result keeps `kept` alive."""
+        return self._repeated(self._lock, (self._address, task_list, kept, items), inputs, outputs)
 
     def _start_workers(self) -> None:
         for number in range(1, self.threads):
