@@ -24,9 +24,14 @@ PAGES = {path.name: path for path in (ROOT / "README.md", *sorted(ROOT.glob("doc
 # What a page's examples take from the corpus.
 MODELS = {
     "models.md": {
-        "mobilenet.tflite": "coral_mobilenet_v1_0.25_128_quant.tflite",
-        "lstm.tflite": "coral_keras_lstm_mnist_ptq.tflite",
-    }
+        "mobilenet.tflite": "models/coral_mobilenet_v1_0.25_128_quant.tflite",
+        "lstm.tflite": "models/coral_keras_lstm_mnist_ptq.tflite",
+    },
+    "streams.md": {
+        "wake_word.tflite": "recent/microwakeword_okay_nabu.tflite",
+        "features.npy": "recent/okay_nabu_features.npy",
+        "silero_vad.onnx": "models/silero_vad.onnx",
+    },
 }
 # Added to a command that has the word. No verdict may depend on this machine's speed.
 HURRY = {
@@ -65,7 +70,7 @@ def test_python_examples_print_what_they_say(page, folder, embedded_ray, capsys)
     for name in "net.tflite", "net_edgetpu.tflite":
         shutil.copy(demo.MODEL, name)
     for name, model in MODELS.get(page, {}).items():
-        shutil.copy(corpus("models", model), name)
+        shutil.copy(corpus(model), name)
     if page == "gpu.md":
         gpu_acc().close()
     code = "\n".join(blocks(page, "python"))
