@@ -16,7 +16,7 @@ class Interpreter:
         for name in graph.consumers.keys() - results:
             last_read[graph.consumers[name][-1]].append(name)
         self._steps = [
-            (node, not all(tensor.is_static for tensor in node.outputs), dropped)
+            (node, any(t.is_symbolic or not t.is_static for t in node.outputs), dropped)
             for node, dropped in last_read.items()
         ]
 

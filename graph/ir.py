@@ -15,10 +15,11 @@ from numpy.typing import NDArray
 from shoal.graph.errors import ModelError
 from shoal.graph.limits import NODES
 from shoal.graph.quantization import Quantization
+from shoal.graph.shapes.symbolic import is_symbolic, same
 
 Array = NDArray[Any]
 DType = np.dtype[Any]
-Dim = int | None  # None is dynamic
+Dim = int | None  # None is dynamic. Binding makes it a number, or a `Size` that stands for one.
 Shape = tuple[Dim, ...]
 Symbol = int | tuple[str, int]  # a fixed size, or the tensor and axis where a dynamic one arose
 Symbols = Sequence[Symbol | None]  # None is a size that no other is known to equal
@@ -64,6 +65,10 @@ class Tensor:
         return None not in self.shape
 
     @property
+    def is_symbolic(self) -> bool:
+        return is_symbolic(*self.shape)
+
+    @property
     def dims(self) -> tuple[int, ...]:
         """The shape of a static tensor."""
         dims = tuple(dim for dim in self.shape if dim is not None)
@@ -82,7 +87,8 @@ class Tensor:
     @property
     def least_bytes(self) -> int:
         """With each dynamic or empty axis counted as 1, which bounds the strides too."""
-        return math.prod(dim or 1 for dim in self.shape) * self.dtype.itemsize
+        sizes = (dim for dim in self.shape if dim is not None and not same(dim, 0))
+        return math.prod(sizes) * self.dtype.itemsize
 
     @property
     def constant(self) -> Array:
@@ -226,6 +232,11 @@ class Graph:
     @property
     def is_static(self) -> bool:
         return all(tensor.is_static for tensor in self.tensors.values())
+
+    @cached_property
+    def is_symbolic(self) -> bool:
+        """Whether it is bound to symbols, in its shapes or in its lists of sizes."""
+        return any(is_symbolic(*t.shape, *t.partial or ()) for t in self.tensors.values())
 
     @property
     def weight_bytes(self) -> int:

@@ -13,6 +13,7 @@ import shoal.graph.ops  # noqa: F401  (fills the registry)
 from shoal.graph.errors import MISFITS, ModelError
 from shoal.graph.ir import Array, Graph, Known, Node, Op, Spec, Tensor
 from shoal.graph.quantization import Quantization
+from shoal.graph.shapes.symbolic import Size
 from shoal.graph.validation import validate
 from shoal.graph.weights import LARGE, Blob, Store, chunks, sha256, whole_blob
 
@@ -95,6 +96,8 @@ def _outline(value: object) -> object:
     match value:
         case np.dtype():
             return value.str, value.type.__name__  # far quicker than its name
+        case Size():
+            return value.text
         case Tensor(value=None):
             return list(vars(value).values())
         case Tensor() | Op() | Quantization():

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from shoal.graph.ir import Graph, Node, Tensor
+from shoal.graph.shapes.symbolic import same_shape
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,7 @@ def fuse(graph: Graph, joins: Callable[[Sequence[Node], Node], bool]) -> list[Fu
             if (
                 len(last.outputs) == len(node.outputs) == 1
                 and passed.name not in results
-                and passed.shape == node.output.shape
+                and same_shape(passed.shape, node.output.shape)
                 and set(graph.consumers[passed.name]) == {node}
                 and joins(groups[last], node)
             ):

@@ -6,7 +6,7 @@ from copy import copy
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import NoReturn
+from typing import Any
 
 import shoal.graph
 from shoal.backends import compiler
@@ -25,12 +25,15 @@ from shoal.backends.cpu_acc.runtime.code_cache import CodeCache
 from shoal.backends.cpu_acc.runtime.half_program import HalfProgram
 from shoal.backends.cpu_acc.runtime.linker import LinkedSchedule
 from shoal.backends.cpu_acc.runtime.program import NativeProgram
+from shoal.backends.cpu_acc.runtime.symbolic_program import SymbolicProgram, overflowed
 from shoal.backends.cpu_acc.runtime.thread_pool import ThreadPool
 from shoal.backends.cpu_acc.scheduling.schedule import Schedule, make_schedule
 from shoal.backends.host.resources import return_free_memory, usable_cores
 from shoal.graph.ir import Graph, Node
 from shoal.graph.limits import ITERATIONS
 from shoal.graph.serialization import fingerprint
+from shoal.graph.shapes.guards import Guards
+from shoal.graph.shapes.symbolic import Trace, current_trace
 
 _GRAPH_CODE = Path(shoal.graph.__file__).parent
 
@@ -41,6 +44,7 @@ class CpuAcc(Backend):
     id = "CpuAcc"
     device_type = "cpu"
     code_kind: str
+    takes_symbols = True
 
     def __init__(
         self, threads: int | None = None, target: str | None = None, fp16: bool = False
@@ -95,13 +99,17 @@ class CpuAcc(Backend):
 
     def build(self, graph: Graph, winograd: bool, halves: Sequence[Node] = ()) -> Schedule:
         """Compiles into the cache, and loads nothing, so the target may be another CPU's."""
-        lowered = lower(graph, Steps(self.target, winograd), set(halves))
-        schedule, constants = make_schedule(lowered, len(graph.inputs), self.target)
+        steps = Steps(self.target, winograd)
+        with Trace(
+            current_trace().values
+        ).active():  # the schedule has all the guards that it needs
+            lowered = lower(graph, steps, set(halves))
+            schedule, constants = make_schedule(lowered, graph, steps.tables, self.target)
         self._cache.add_functions((step.source for step in lowered.steps), self.threads)
         self._cache.add_functions(task_runner.sources(self.target))  # apart: all models use them
         for constant in constants:
             self._cache.add_constant(constant)
-        self._cache.disk.put(self._key(graph, winograd, halves), schedule.pack())
+        self._cache.disk.put(self._find(self._key(graph, winograd, halves))[0], schedule.pack())
         return schedule
 
     def cache_keys(self, graph: Graph) -> list[str]:
@@ -131,28 +139,43 @@ class CpuAcc(Backend):
         code = source_hash(Path(__file__).parent, Path(compiler.__file__).parent, _GRAPH_CODE)
         self.code_kind = f"{code} {LLVM_VERSION} {self.target} {group.core.cache_bytes} {self.fp16}"
 
-    def _compile(self, graph: Graph, winograd: bool, halves: Sequence[Node] = ()) -> NativeProgram:
+    def _compile(self, graph: Graph, winograd: bool, halves: Sequence[Node] = ()) -> Any:
+        link = partial(self._link, graph, winograd, halves)
+        linked = link()
+        assert self._pool
+        direct = overflowed if halves else partial(self._compile, graph, winograd=False)
+        if sizing := linked.schedule.sizing:
+            current_trace().guards |= dict.fromkeys(sizing.guards)
+            return SymbolicProgram(graph, linked, link, self._pool, direct)
+        return NativeProgram(linked, self._pool, direct)
+
+    def _link(self, graph: Graph, winograd: bool, halves: Sequence[Node]) -> LinkedSchedule:
         try:
-            linked = self._link(graph, winograd, halves)
+            linked = self._load(graph, winograd, halves)
             self._pool = self._pool or ThreadPool(self._group, self._cache)
-            direct = _overflowed if halves else partial(self._compile, graph, winograd=False)
-            return NativeProgram(linked, self._pool, direct)
+            return linked
         finally:
             self._cache.release()
 
-    def _link(self, graph: Graph, winograd: bool, halves: Sequence[Node]) -> LinkedSchedule:
-        if (packed := self._cache.disk.get(self._key(graph, winograd, halves))) is not None:
+    def _load(self, graph: Graph, winograd: bool, halves: Sequence[Node]) -> LinkedSchedule:
+        if schedule := self._find(self._key(graph, winograd, halves))[1]:
             with suppress(KeyError):  # a part has left the cache
-                return LinkedSchedule(Schedule.unpack(packed), self._cache)
+                return LinkedSchedule(schedule, self._cache)
         schedule = self.build(graph, winograd, halves)
         return_free_memory()
         return LinkedSchedule(schedule, self._cache)
+
+    def _find(self, key: str) -> tuple[str, Schedule | None]:
+        """The entry for the current sizes, and what it holds. Each set of guards has its own."""
+        while (packed := self._cache.disk.get(key)) is not None:
+            schedule = Schedule.unpack(packed)
+            sizing = schedule.sizing
+            if not sizing or Guards(sizing.symbols, sizing.guards).hold(current_trace().values):
+                return key, schedule
+            key += "+"
+        return key, None
 
     def _key(self, graph: Graph, winograd: bool, halves: Sequence[Node]) -> str:
         positions = {node: at for at, node in enumerate(graph.nodes)}
         mask = sum(1 << positions[node] for node in halves)
         return f"{self.code_kind} {winograd} {mask:x} {ITERATIONS.value} {fingerprint(graph)}"
-
-
-def _overflowed() -> NoReturn:
-    raise OverflowError("a value is beyond the range of half precision")

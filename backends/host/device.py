@@ -17,6 +17,7 @@ from shoal.backends.host.compile_policy import CompileOnDemand
 from shoal.backends.host.failures import Failure, FailureKind, describe
 from shoal.backends.host.registry import BUILT_IN
 from shoal.backends.host.specialization import Specialized, close_program, needs_binding, run_batch
+from shoal.backends.host.symbolic import Symbolic
 from shoal.backends.identity import BackendId
 from shoal.backends.lru import LruCache
 from shoal.graph.decomposition import decompose, parts
@@ -89,6 +90,8 @@ class Device:
             program = self._compiled(lambda: self.backend.compile_part(graph, model))
         elif self.backend.dynamic_shapes or not needs_binding(graph):
             program = self._compiled(lambda: self.backend.compile(graph))
+        elif self.is_built_in and getattr(self.backend, "takes_symbols", False):
+            program = Symbolic(graph, self._compile_bound, self._has_kernel)
         elif self.is_built_in:
             program = CompileOnDemand(graph, self._compile_bound, self.id)
         else:
@@ -134,6 +137,9 @@ class Device:
         if isinstance(answer, Unsupported):
             return answer.reason
         return None if answer else "not supported"
+
+    def _has_kernel(self, node: Node) -> bool:
+        return bool(self.backend.supports(node))
 
     def _compile_bound(self, graph: Graph) -> Program:
         for node in graph.nodes:

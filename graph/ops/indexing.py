@@ -80,7 +80,8 @@ class GatherElements(Op):
 
     def infer(self, x: Tensor, indices: Tensor) -> Spec:
         sizes = enumerate(zip(x.shape, indices.shape, strict=True))
-        if any(at != self.axis and has is not None and (n or 0) > has for at, (has, n) in sizes):
+        others = (pair for at, pair in sizes if at != self.axis)
+        if any(has is not None and n is not None and n > has for has, n in others):
             raise ValueError("the indices are larger than the data along another axis")
         return Spec(indices.shape, x.dtype)
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from shoal.graph.ir import (
     Array,
+    Dim,
     DType,
     KnownSymbols,
     Node,
@@ -20,6 +21,7 @@ from shoal.graph.ir import (
 from shoal.graph.limits import RANK
 from shoal.graph.ops.rules import broadcast_symbols, like_input, new_symbols, per_output, without
 from shoal.graph.ops.shapes import broadcast, common_dim, product
+from shoal.graph.shapes.symbolic import is_symbolic, same
 
 __all__ = [
     "BroadcastTo",
@@ -93,7 +95,11 @@ class Reshape(View):
         )
 
     def _resolve(self, old: Shape, asked: Shape) -> Shape:
-        copied = {axis for axis, dim in enumerate(asked) if dim == 0 and self.zero_copies}
+        copied = {
+            axis
+            for axis, dim in enumerate(asked)
+            if self.zero_copies and (_repeats(old, axis, dim) or dim == 0)
+        }
         new = tuple(old[axis] if axis in copied else dim for axis, dim in enumerate(asked))
         if new.count(-1) > 1 or any(dim is not None and dim < -1 for dim in new):
             raise ValueError(f"{list(asked)} is no shape")
@@ -193,6 +199,11 @@ class Tile(Op):
 
     def evaluate(self, node: Node, x: Array, repeats: Array) -> Array:
         return np.tile(x, repeats.tolist())
+
+
+def _repeats(old: Shape, axis: int, dim: Dim) -> bool:
+    """Whether a symbolic size is the input's own there, so that it need not be told from 0."""
+    return is_symbolic(dim) and axis < len(old) and same(dim, old[axis])
 
 
 def _quotient(whole: Symbols, part: Symbols) -> Symbol | None:

@@ -81,6 +81,18 @@ class Resize(Numeric):
         sizes = np.take(node.output.dims, self.axes)
         return self.resolved(node.inputs[0].dims, sizes, *(t.constant for t in node.inputs[2:]))
 
+    def repeats(self, axis: int, factor: int) -> bool:
+        """Whether an axis of any size that grows by this factor has each element so many times."""
+        scale = self.scales[self.axes.index(axis)] if self.scales else factor
+        # Then float32 is exact, and the rounding is the same in every period.
+        is_exact = scale == factor and factor in (1, 2, 4, 8, 16, 32)
+        is_periodic = self.coordinates in ("asymmetric", "half_pixel", "tf_half_pixel_for_nn")
+        if self.mode != "nearest" or not (is_exact and is_periodic):
+            return False
+        return bool(
+            (self.taps(axis, 3, 3 * factor)[0].ravel() == np.arange(3).repeat(factor)).all()
+        )
+
     def real(self, x: Array, sizes: Array, scales: Array | None = None) -> Array:
         op = self.resolved(x.shape, sizes, scales)
         for axis, size in zip(self.axes, sizes.tolist(), strict=True):

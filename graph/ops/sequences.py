@@ -23,7 +23,15 @@ class Range(Op):
 
     def infer(self, start: Tensor, limit: Tensor, delta: Tensor) -> Spec:
         values = [tensor.value for tensor in (start, limit, delta) if tensor.value is not None]
-        return Spec((_count(*values) if len(values) == 3 else None,), start.dtype)
+        if len(values) == 3:
+            return Spec((_count(*values),), start.dtype)
+        if start.dtype.kind != "i" or delta.value is None or not delta.value.item():
+            return Spec((None,), start.dtype)
+        (first,), (end,) = start.entries, limit.entries
+        if first is None or end is None:
+            return Spec((None,), start.dtype)
+        count = -((first - end) // delta.value.item())
+        return Spec((0 if count < 0 else count,), start.dtype)
 
     def evaluate(self, node: Node, start: Array, limit: Array, delta: Array) -> Array:
         count = _count(start, limit, delta)

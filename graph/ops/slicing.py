@@ -8,6 +8,7 @@ from shoal.graph.ir import Array, KnownSymbols, Node, Op, Spec, Symbols, Tensor
 from shoal.graph.ops.rules import new_symbols, per_output, without
 from shoal.graph.ops.shapes import common_dim, total, with_dim
 from shoal.graph.ops.window import bordered
+from shoal.graph.shapes.symbolic import is_symbolic
 
 __all__ = ["Concat", "Pad", "Slice", "Split"]
 
@@ -65,11 +66,16 @@ class Slice(Op):
         by_axis = dict(zip(self.axes, cuts, strict=True))
         return tuple(by_axis.get(axis, slice(None)) for axis in range(rank))
 
+    def cuts(self, node: Node) -> tuple[slice, ...]:
+        """`index`, for a bound node."""
+        lists = (np.array(tensor.entries, object) for tensor in node.inputs[1:])
+        return self.index(node.inputs[0].rank, *lists)
+
     def infer(self, x: Tensor, starts: Tensor, ends: Tensor, steps: Tensor) -> Spec:
         shape = x.shape
         for axis, *cut in zip(self.axes, starts.entries, ends.entries, steps.entries, strict=True):
             size = shape[axis]
-            kept = None if size is None or None in cut else len(range(size)[slice(*cut)])
+            kept = None if size is None or None in cut else slice_extent(size, slice(*cut))[1]
             shape = with_dim(shape, axis, kept)
         return Spec(shape, x.dtype)
 
@@ -109,3 +115,23 @@ class Pad(Op):
         if self.mode == "constant":  # a crop may reach into the other side's padding
             return bordered(x, np.maximum(pads, 0).tolist(), fill.reshape(()))[kept]
         return np.pad(x[kept], np.maximum(pads, 0), self.mode)
+
+
+def slice_extent(size: int, cut: slice) -> tuple[int, int]:
+    """The first position that a slice takes from an axis, and how many it takes."""
+    if not is_symbolic(size, cut.start, cut.stop):
+        taken = range(size)[cut]
+        return taken.start, len(taken)
+    step = 1 if cut.step is None else int(cut.step)
+    low, high = (0, size) if step > 0 else (-1, size - 1)
+
+    def clamped(bound: int | None, default: int) -> int:
+        if bound is None:
+            return default
+        if bound < 0:
+            return low if bound + size < low else bound + size
+        return high if bound > high else bound
+
+    first, end = clamped(cut.start, (high, low)[step > 0]), clamped(cut.stop, (low, high)[step > 0])
+    count = -((first - end) // step)
+    return first, 0 if count < 0 else count

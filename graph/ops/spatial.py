@@ -88,6 +88,6 @@ class LocalResponseNorm(Numeric):
 
 
 def _divided(size: Dim, divisor: int) -> Dim:
-    if divisor < 1 or (size or 0) % divisor:
+    if divisor < 1 or (size is not None and size % divisor):
         raise ValueError(f"{size} does not divide by {divisor}")
-    return size and size // divisor
+    return None if size is None else size // divisor

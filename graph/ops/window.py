@@ -9,6 +9,7 @@ import numpy as np
 
 from shoal.graph.ir import Array, Shape
 from shoal.graph.limits import TENSOR_BYTES
+from shoal.graph.shapes.symbolic import is_symbolic, larger, smaller
 
 Pads = tuple[tuple[int, int], ...]  # before and after, for each spatial axis
 Padding = Pads | Literal["valid", "same", "same_lower"]  # "same" puts the odd one after
@@ -70,16 +71,20 @@ class Window:
         if self.padding == "valid":
             return 0, 0
         stride = self.strides[axis]
-        needed = max((-(-size // stride) - 1) * stride + self.spans[axis] - size, 0)
+        needed = larger((-(-size // stride) - 1) * stride + self.spans[axis] - size, 0)
         before = needed // 2 if self.padding == "same" else needed - needed // 2
         return before, needed - before
 
     def _count(self, axis: int, size: int) -> int:
+        if self.padding in ("same", "same_lower") and is_symbolic(size) and not self.ceil_mode:
+            return -(-size // self.strides[axis])
         before, after = self._pad(axis, size)
         stride, room = self.strides[axis], size + before + after - self.spans[axis]
         count = (-(-room // stride) if self.ceil_mode else room // stride) + 1
-        if self.ceil_mode and (count - 1) * stride >= size + before:
-            count -= 1  # no window starts in the padding after the input
+        if (
+            self.ceil_mode
+        ):  # a last window that would start in the padding after the input is left out
+            count = larger(smaller(count, -(-(size + before) // stride)), count - 1)
         if count < 0:
             raise ValueError(f"a window of {self.spans[axis]} does not fit a size of {size}")
         return count

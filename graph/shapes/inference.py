@@ -11,6 +11,7 @@ from shoal.graph.limits import RANK
 from shoal.graph.ops.control import Control
 from shoal.graph.shapes.inner_graphs import fitted
 from shoal.graph.shapes.sizes import known_when_bound, partial_entries
+from shoal.graph.shapes.symbolic import is_symbolic, same_shape
 from shoal.graph.weights import evict, spilled
 
 # Past these bytes a fold may not add elements, or a few bytes of constants could fill the memory.
@@ -36,7 +37,9 @@ def rebuilt(node: Node, inputs: Sequence[Tensor]) -> Node:
     specs = zip(node.outputs, infer(node.name, node.op, inputs), strict=True)
     # Tensors that stay the same stay the same objects, so that their readers need no rebuilding.
     outputs = tuple(
-        old if spec == (old.shape, old.dtype) else Tensor(old.name, *spec, old.quantization)
+        old
+        if same_shape(spec.shape, old.shape) and spec.dtype == old.dtype
+        else Tensor(old.name, *spec, old.quantization)
         for old, spec in specs
     )
     return analysed(Node(node.name, node.op, tuple(inputs), outputs, node.origins))
@@ -50,12 +53,16 @@ def analysed(node: Node) -> Node:
     """The node with all that is known of its outputs: their values, if it folds."""
     if _is_foldable(node):
         outputs = list(map(_with_value, node.outputs, _evaluated(node)))
-    elif (entries := partial_entries(node)) is not None and None not in entries:
+    elif (entries := partial_entries(node)) is not None and _are_numbers(entries):
         value = np.array(entries, node.output.dtype).reshape(node.output.dims)
         outputs = [_with_value(node.output, value)]
     else:
         outputs = [_with_knowledge(t, known_when_bound(node, t), entries) for t in node.outputs]
     return Node(node.name, node.op, node.inputs, tuple(outputs), node.origins)
+
+
+def _are_numbers(entries: Shape) -> bool:
+    return None not in entries and not is_symbolic(*entries)
 
 
 def _is_foldable(node: Node) -> bool:
@@ -81,7 +88,7 @@ def _with_value(tensor: Tensor, value: Array) -> Tensor:
 
 
 def _with_knowledge(tensor: Tensor, known: Known, partial: Shape | None) -> Tensor:
-    if (tensor.known, tensor.partial) == (known, partial):
+    if tensor.known is known and same_shape(tensor.partial or (), partial or ()):
         return tensor
     return Tensor(
         tensor.name, tensor.shape, tensor.dtype, tensor.quantization, None, known, partial

@@ -1,18 +1,20 @@
 """Follows shape arithmetic through a graph whose input shapes are not bound yet."""
 
+from collections.abc import Sequence
+from typing import TypeVar
+
 import numpy as np
 
 from shoal.graph.errors import MISFITS
-from shoal.graph.ir import Array, Known, Node, Shape, Tensor
+from shoal.graph.ir import Known, Node, Shape, Tensor
 from shoal.graph.ops.control import Control
 from shoal.graph.ops.conversion import Cast
 from shoal.graph.ops.deferred import Deferred
 from shoal.graph.ops.layout import ShapeOf
-from shoal.graph.ops.slicing import Concat
+from shoal.graph.ops.slicing import Concat, Pad
+from shoal.graph.shapes.arithmetic import computed_entries, is_short_list
 
-# Stands for an unknown size while a list of sizes is moved about. No real size is near it.
-_UNKNOWN = -(2**31) + 12345
-_LONGEST_LIST = 64
+Entry = TypeVar("Entry")
 
 
 def is_shape_arithmetic(node: Node) -> bool:
@@ -45,13 +47,22 @@ def partial_entries(node: Node) -> Shape | None:
     """What is known of the list of sizes that this node makes, if it makes one."""
     if isinstance(node.op, ShapeOf):
         return node.inputs[0].shape
-    if not moved_lists(node):
-        return None
+    if lists := moved_lists(node):
+        return moved_entries(node, lists, [entry for sizes in lists for entry in sizes.entries])
+    return computed_entries(node)
+
+
+def moved_entries(
+    node: Node, lists: Sequence[Tensor], entries: Sequence[Entry]
+) -> tuple[Entry, ...] | None:
+    """Runs the node on the positions of its lists' entries."""
+    parts = np.split(np.arange(len(entries)), np.cumsum([sizes.size for sizes in lists]))
+    arrays = [part.reshape(sizes.dims) for part, sizes in zip(parts, lists, strict=False)]
     try:
-        (moved,) = node.evaluate(*map(_with_placeholders, node.inputs))
+        (moved,) = node.evaluate(*arrays, *(t.constant for t in node.inputs[len(lists) :]))
     except MISFITS:
         return None  # the run reports it
-    return tuple(None if entry == _UNKNOWN else entry for entry in moved.ravel().tolist())
+    return tuple(entries[position] for position in moved.ravel().tolist())
 
 
 def moved_lists(node: Node) -> tuple[Tensor, ...]:
@@ -59,20 +70,12 @@ def moved_lists(node: Node) -> tuple[Tensor, ...]:
     keeps_entries = node.op.moves_data or isinstance(node.op, Cast)
     if not keeps_entries or len(node.outputs) != 1:
         return ()
-    if not all(map(_is_size_list, node.inputs + node.outputs)):
+    # A pad also moves its fill, which would be taken for a position.
+    if isinstance(node.op, Pad) or not all(map(is_size_list, node.inputs + node.outputs)):
         return ()
     lists = node.inputs if isinstance(node.op, Concat) else node.inputs[:1]
     return () if any(indices.value is None for indices in node.inputs[len(lists) :]) else lists
 
 
-def _is_size_list(tensor: Tensor) -> bool:
-    return (
-        tensor.dtype in (np.int32, np.int64) and tensor.is_static and tensor.size <= _LONGEST_LIST
-    )
-
-
-def _with_placeholders(tensor: Tensor) -> Array:
-    if tensor.value is not None:
-        return tensor.value
-    entries = [_UNKNOWN if entry is None else entry for entry in tensor.entries]
-    return np.array(entries, tensor.dtype).reshape(tensor.dims)
+def is_size_list(tensor: Tensor) -> bool:
+    return tensor.dtype in (np.int32, np.int64) and is_short_list(tensor)

@@ -1,13 +1,10 @@
 """Tells which dynamic sizes are equal, whatever they turn out to be."""
 
-from collections.abc import Iterable, Sequence
-
-import numpy as np
+from collections.abc import Iterable
 
 from shoal.graph import ops
-from shoal.graph.errors import MISFITS
 from shoal.graph.ir import Node, Symbol, Symbols, Tensor
-from shoal.graph.shapes.sizes import moved_lists
+from shoal.graph.shapes.sizes import moved_entries, moved_lists
 
 
 class SymbolTable:
@@ -24,7 +21,8 @@ class SymbolTable:
             if isinstance(node.op, ops.ShapeOf):
                 self._lists[node.output.name] = self.of(node.inputs[0])
             elif lists := moved_lists(node):
-                self._lists[node.output.name] = self._moved(node, lists)
+                entries = [entry for sizes in lists for entry in self.entries(sizes)]
+                self._lists[node.output.name] = moved_entries(node, lists, entries) or ()
             elif not all(tensor.is_static for tensor in node.outputs):
                 self._dims[node.outputs[0].name] = node.op.symbols(node, self)
 
@@ -38,14 +36,3 @@ class SymbolTable:
     def entries(self, sizes: Tensor) -> Symbols:
         """Of a list of sizes, with None for those that are not simply some axis's size."""
         return self._lists.get(sizes.name) or sizes.entries
-
-    def _moved(self, node: Node, lists: Sequence[Tensor]) -> Symbols:
-        """Runs the node on the positions of the entries."""
-        entries = [entry for sizes in lists for entry in self.entries(sizes)]
-        parts = np.split(np.arange(len(entries)), np.cumsum([sizes.size for sizes in lists]))
-        arrays = [part.reshape(sizes.dims) for part, sizes in zip(parts, lists, strict=False)]
-        try:
-            (moved,) = node.evaluate(*arrays, *(t.constant for t in node.inputs[len(lists) :]))
-        except MISFITS:
-            return ()  # the run reports it
-        return [entries[position] for position in moved.ravel().tolist()]

@@ -12,6 +12,7 @@ from shoal.backends.cpu_acc.codegen.memory import Offsets, Pointer
 from shoal.backends.cpu_acc.codegen.values import F32, I32, Index, Value, offset_of
 from shoal.backends.cpu_acc.codegen.views import TensorView
 from shoal.graph.ir import DType
+from shoal.graph.shapes.symbolic import is_symbolic, same
 
 Position = tuple[Index, ...]
 Cell = tuple[int, ...] | None  # steps from an origin along the last axes, or an unused lane
@@ -41,23 +42,25 @@ def cover(origin: Position, sizes: Sequence[int], lanes: int) -> list[Block]:
     return in_registers(origin, product(*map(range, sizes)), lanes)
 
 
-def sweep_height(rows: int, columns: int, lanes: int) -> int:
-    """How many rows `sweep` takes at once: about four registers' worth."""
-    registers = -(-columns // lanes)
-    return min(rows, max(4 // registers, 1) * max(lanes // columns, 1))
+def sweep_heights(rows: int, columns: int, lanes: int) -> tuple[int, ...]:
+    """How many rows `sweep` takes at once: about four registers' worth, if there are so many."""
+    if is_symbolic(columns):
+        return (1,)
+    most = max(4 // -(-columns // lanes), 1) * max(lanes // columns, 1)
+    return (most, 1) if is_symbolic(rows) else (min(rows, most),)
 
 
 def sweep(
     kernel: Kernel,
     outer: Position,
     rows: tuple[Index, Index],
-    height: int,
+    heights: Sequence[int],
     columns: int,
     lanes: int,
 ) -> Iterator[list[Block]]:
     """Loops over a range of rows of the last two axes, a few blocks at a time."""
-    together = max(lanes // columns, 1)
-    for row in kernel.tiles(*rows, height):
+    together = 1 if is_symbolic(columns) else max(lanes // columns, 1)
+    for row, height in kernel.shrinking_tiles(*rows, heights):
         for column, width in kernel.spans(columns, 4 * lanes):
             yield [
                 block
@@ -123,7 +126,7 @@ def _packs(view: TensorView, blocks: Sequence[Block]) -> list[list[Block]]:
 
     def is_one_run(*group: Block) -> bool:
         offsets = [at for block in group for at in block.offsets(view.strides) if at is not None]
-        return all(b == a + 1 for a, b in pairwise(offsets))
+        return all(same(b, a + 1) for a, b in pairwise(offsets))
 
     for block in blocks:
         last = groups[-1] if groups else []

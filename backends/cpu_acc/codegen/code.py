@@ -1,7 +1,8 @@
 """Variables, loops and branches. Generators read like the loops that they emit."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import pairwise
 
 from shoal.backends.cpu_acc.codegen.values import (
     BOOL,
@@ -83,6 +84,24 @@ class Code(Emitter):
     def define(self, undefined: Value, number: int) -> None:
         with self.at_entry():
             self.line(f"{undefined.name} = add {self.index(number)}, 0")
+
+    def shrinking_tiles(
+        self, start: Index, stop: Index, sizes: Sequence[int]
+    ) -> Iterator[tuple[Index, int]]:
+        """`tiles` with their sizes, for a range of at least the last of these falling sizes.
+
+        The body is generated for each size. What is left over takes the least size that covers it.
+        """
+        sizes = list(dict.fromkeys(sizes))
+        if len(sizes) == 1:
+            yield from ((first, sizes[0]) for first in self.tiles(start, stop, sizes[0]))
+            return
+        position, end = Variable(self.index(start)), self.index(stop)
+        for size, following in pairwise([*sizes, 0]):
+            with self.when(end - start >= size):
+                for first in self.range(position.value, end - following, size):
+                    yield least(first, end - size), size
+                    position.value = self.index(first + size)
 
     def leave(self, result: Index) -> None:
         self.line(f"ret {self.index(result)}\n{self._label()}:")

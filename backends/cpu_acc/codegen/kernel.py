@@ -12,9 +12,16 @@ from shoal.backends.cpu_acc.codegen.code import Code
 from shoal.backends.cpu_acc.codegen.memory import Pointer, pointer_at
 from shoal.backends.cpu_acc.codegen.row_access import BufferAccess
 from shoal.backends.cpu_acc.codegen.values import I64, U8, Index, Value, least, unravel
-from shoal.backends.cpu_acc.codegen.views import Allocation, TensorView, aligned, constant_view
+from shoal.backends.cpu_acc.codegen.views import (
+    Allocation,
+    TensorView,
+    aligned,
+    constant_view,
+    size_argument,
+)
 from shoal.backends.cpu_acc.targets import Target
 from shoal.graph.ir import DType
+from shoal.graph.shapes.symbolic import Size, common_factor, is_symbolic, split
 
 # What a kernel returns if it fails, or else a message's address. The runner reports the largest.
 BAD_INDEX, OUT_OF_RANGE = 1, 2
@@ -23,7 +30,8 @@ BAD_INDEX, OUT_OF_RANGE = 1, 2
 class Extent(NamedTuple):
     """The work of a step: rows by parts, which threads share by ranges of either.
 
-    A range of rows is never shorter than `grain`. `cycles` is a rough estimate for all of it.
+    A range of rows is never shorter than `grain`, unless the rows are symbolic. Such a range, or
+    one of symbolic parts, may even be empty. `cycles` is a rough estimate for all of the work.
     """
 
     rows: int
@@ -82,6 +90,10 @@ class Kernel(Code):
         """Ends the item with an `InputError`."""
         self.leave(self.constant(list(f"{message}\0".encode()), U8).address)
 
+    def size(self, size: Size) -> Value:
+        varying, fixed = split(size)
+        return self.pointer(size_argument(varying)).address + fixed
+
     def constant(self, values: ArrayLike, dtype: DType) -> Pointer:
         data = np.asarray(values).astype(dtype).tobytes()
         if data not in self._pooled:
@@ -107,6 +119,9 @@ class Kernel(Code):
 
         The body is generated twice if the last is shorter. `among` is a range of span numbers.
         """
+        if is_symbolic(total):
+            yield from self._symbolic_spans(total, span, among)
+            return
         whole, rest = divmod(total, span)
         first, end = among if among and total > span else (0, whole + 1)
         if whole:
@@ -123,12 +138,32 @@ class Kernel(Code):
     ) -> Iterator[tuple[Index, ...]]:
         """Loops over every position in a shape, or over those with a range of flat numbers."""
         count = math.prod(shape)
-        for number in self.range(*(among if among and count > 1 else (0, count))):
+        for number in self.range(
+            *(among if among and (is_symbolic(count) or count > 1) else (0, count))
+        ):
             yield unravel(number, shape)
 
     def step(self, nodes: tuple[str, ...], extent: Extent) -> Step:
         pool = constant_view(np.frombuffer(self._pool, U8))
         return Step(nodes, self.text(), (pool, *self._arguments), self._scratch_bytes, extent)
+
+    def _symbolic_spans(
+        self, total: int, span: int, among: tuple[Index, Index] | None
+    ) -> Iterator[tuple[Index, int]]:
+        """What is left over is cut into powers of two."""
+        whole, unit = total // span, math.gcd(common_factor(total), span)
+        first, end = among or (0, whole + 1)
+        for number in self.range(first, least(end, whole)):
+            yield number * span, span
+        if unit == span:
+            return
+        rest = self.index(total % span)
+        if among:
+            rest = ((self.index(first) <= whole) & (self.index(end) > whole)).select(rest, 0)
+        for bit in (1 << n for n in reversed(range((span - unit).bit_length()))):
+            if bit >= unit & -unit:
+                with self.when((rest & bit) > 0):
+                    yield (rest & -2 * bit) + whole * span, bit
 
     def _argument(self, position: int, constant: bool) -> Pointer:
         with self.at_entry():

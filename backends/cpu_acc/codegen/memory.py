@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import cast
 
 from shoal.backends.cpu_acc.codegen.values import (
     I32,
@@ -14,6 +17,7 @@ from shoal.backends.cpu_acc.codegen.values import (
     type_name,
 )
 from shoal.graph.ir import DType
+from shoal.graph.shapes.symbolic import Size, is_symbolic, split
 
 Offsets = tuple[int | None, ...]  # for each lane; None is a lane that is not used
 
@@ -31,6 +35,9 @@ class Pointer:
         return f"ptr {self.name}"
 
     def __add__(self, offset: Index) -> Pointer:
+        if isinstance(offset, Size):
+            varying, fixed = split(offset)
+            return self + self.code.index(varying) + fixed
         if isinstance(offset, int) and offset == 0:
             return self
         index = offset if isinstance(offset, Value) else f"i64 {offset}"
@@ -80,6 +87,10 @@ class Pointer:
 
     def gather(self, offsets: Offsets, into: Value | None = None) -> Value:
         """The elements at fixed offsets, by few wide loads. Unused lanes keep those of `into`."""
+        if is_symbolic(*offsets):
+            for start, fixed in _by_start(offsets):
+                into = (self + start).gather(fixed, into)
+            return cast(Value, into)
         lanes, first = len(offsets), offsets[0]
         if first is not None and offsets == tuple(range(first, first + lanes)):
             return (self + first).load(lanes)
@@ -100,6 +111,10 @@ class Pointer:
 
     def scatter(self, value: Value, offsets: Offsets) -> None:
         """Stores lanes at fixed offsets, each run of neighbours at once."""
+        if is_symbolic(*offsets):
+            for distance, fixed in _by_start(offsets):
+                (self + distance).scatter(value, fixed)
+            return
         runs: dict[int, list[int]] = {}  # lanes, by the offset at which the run would continue
         for offset, lane in sorted((at, n) for n, at in enumerate(offsets) if at is not None):
             runs[offset + 1] = [*runs.pop(offset, ()), lane]
@@ -147,6 +162,17 @@ class Cursor:
         code = self._start.code
         following = code.counter("ptr", (self.pointer + elements).name)
         code.line(f"store ptr {following}, ptr {self._slot}")
+
+
+def _by_start(offsets: Offsets) -> Iterator[tuple[int, Offsets]]:
+    """The lanes whose offsets differ only by numbers: their common part, and those numbers."""
+    groups: defaultdict[int, dict[int, int]] = defaultdict(dict)
+    for lane, offset in enumerate(offsets):
+        if offset is not None:
+            start, number = split(offset)
+            groups[start][lane] = number
+    for start, numbers in groups.items():
+        yield start, tuple(map(numbers.get, range(len(offsets))))
 
 
 def pointer_at(address: Value, dtype: DType, constant: bool = False) -> Pointer:

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from shoal.backends.cpu_acc.codegen.views import Allocation, TensorView
+from shoal.graph.shapes.symbolic import is_symbolic
 
 Range = tuple[int, int]
 
@@ -29,6 +30,8 @@ def row_access(
     view: TensorView, axis: int, stride: int = 1, span: int = 1, before: int = 0
 ) -> BufferAccess | None:
     """None unless the view's slices along the axis follow each other through its buffer."""
+    if is_symbolic(*view.shape, *view.strides, view.byte_offset, view.buffer.array.nbytes, before):
+        return None
     size, pitch = view.dtype.itemsize, view.strides[axis]
     reach = sum((n - 1) * step for n, step in zip(view.shape, view.strides, strict=True))
     within_slice = view.byte_offset // size + reach - (view.shape[axis] - 1) * pitch

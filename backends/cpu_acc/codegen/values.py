@@ -13,6 +13,7 @@ from numpy.typing import DTypeLike
 
 from shoal.backends.cpu_acc.targets import Target
 from shoal.graph.ir import DType
+from shoal.graph.shapes.symbolic import Size, same, smaller
 
 BOOL, I8, U8, I16, I32, U32, I64, F16, F32, F64 = (
     np.dtype(code) for code in ("?", "i1", "u1", "i2", "i4", "u4", "i8", "f2", "f4", "f8")
@@ -31,7 +32,7 @@ def type_name(dtype: DType, lanes: int = 0) -> str:
 def literal(number: float, dtype: DType, lanes: int = 0) -> str:
     if dtype.kind == "f":
         with np.errstate(over="ignore"):
-            text = "0x" + struct.pack(">d", dtype.type(number)).hex()
+            text = "0x" + struct.pack(">d", dtype.type(float(number))).hex()
     else:
         text = str(int(number))
     return f"splat ({type_name(dtype)} {text})" if lanes else text
@@ -77,12 +78,12 @@ class Value:
         return self._emit(f"{instruction} {self.type} {self.name}, {self.like(other).name}", dtype)
 
     def __add__(self, other: Value | float) -> Value:
-        if not isinstance(other, Value) and other == 0 and self.dtype.kind != "f":
+        if not isinstance(other, Value | Size) and other == 0 and self.dtype.kind != "f":
             return self
         return self._binary(self._by_kind("add", "add", "fadd"), other)
 
     def __sub__(self, other: Value | float) -> Value:
-        if not isinstance(other, Value) and other == 0:
+        if not isinstance(other, Value | Size) and other == 0:
             return self
         return self._binary(self._by_kind("sub", "sub", "fsub"), other)
 
@@ -90,7 +91,7 @@ class Value:
         return self.like(other) - self
 
     def __mul__(self, other: Value | float) -> Value:
-        if not isinstance(other, Value) and other == 1 and self.dtype.kind != "f":
+        if not isinstance(other, Value | Size) and other == 1 and self.dtype.kind != "f":
             return self
         return self._binary(self._by_kind("mul", "mul", "fmul"), other)
 
@@ -263,17 +264,18 @@ def join(vectors: Sequence[Value]) -> Value:
 def least(a: Index, b: Index) -> Index:
     if isinstance(a, Value):
         return a.at_most(b)
-    return b.at_most(a) if isinstance(b, Value) else min(a, b)
+    return b.at_most(a) if isinstance(b, Value) else smaller(a, b)
 
 
 def offset_of(position: Sequence[Index], strides: Sequence[int]) -> Index:
-    return sum(index * stride for index, stride in zip(position, strides, strict=True) if stride)
+    pairs = zip(position, strides, strict=True)
+    return sum(index * stride for index, stride in pairs if not same(stride, 0))
 
 
 def unravel(number: Index, shape: Sequence[int]) -> tuple[Index, ...]:
     position: list[Index] = []
     for size in reversed(shape):
-        position.append(number % size if size > 1 else 0)
+        position.append(number % size if isinstance(size, Size) or size > 1 else 0)
         number //= size
     return tuple(reversed(position))
 
@@ -335,7 +337,14 @@ class Emitter:
         self.line(self._call(function, "void", arguments))
 
     def number(self, number: float, dtype: DType = I64, lanes: int = 0) -> Value:
+        if isinstance(number, Size) and number.is_whole:
+            value = self.size(number).to(dtype)
+            return value.splat(lanes) if lanes else value
         return Value(self, literal(number, dtype, lanes), dtype, lanes)
+
+    def size(self, size: Size) -> Value:
+        """A size that each call gives."""
+        raise NotImplementedError
 
     def numbers(self, numbers: Sequence[float], dtype: DType) -> Value:
         elements = ", ".join(f"{type_name(dtype)} {literal(n, dtype)}" for n in numbers)

@@ -3,18 +3,21 @@
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Literal
+from operator import mul
+from typing import Literal, cast
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from shoal.backends.cpu_acc.codegen.layout import Layout
 from shoal.backends.cpu_acc.codegen.values import I8, U8
 from shoal.backends.weight_store import weight_store
 from shoal.graph.ir import Array, DType
+from shoal.graph.shapes.symbolic import is_symbolic, same, same_shape
 
 ALIGNMENT = 64
 
-Place = Literal["arena", "argument", "constant"]
+Place = Literal["arena", "argument", "constant", "size"]
 Rearrangement = Callable[[Array], Array]  # a NumPy function that makes a view, not a copy
 
 
@@ -66,35 +69,54 @@ class TensorView:
     def strides(self) -> tuple[int, ...]:
         """In elements, and 0 along an axis of one."""
         axes = zip(self.shape, self.array.strides, strict=True)
-        return tuple(stride // self.array.itemsize if size > 1 else 0 for size, stride in axes)
+        return tuple(
+            stride // self.array.itemsize if is_symbolic(size) or size > 1 else 0
+            for size, stride in axes
+        )
 
     @cached_property
     def byte_offset(self) -> int:
+        if isinstance(self.array, Layout):
+            return self.array.start
         return int(self.array.ctypes.data - self.buffer.array.ctypes.data)
 
     @property
     def has_dense_rows(self) -> bool:
         """Whether neighbours along the last axis are neighbours in memory."""
-        return self.shape[-1] == 1 or self.strides[-1] == 1
+        return same(self.shape[-1], 1) or same(self.strides[-1], 1)
 
     def map(self, rearrange: Rearrangement) -> "TensorView":
         return replace(self, array=rearrange(self.array))
 
     def __getitem__(self, index: tuple[slice, ...]) -> "TensorView":
-        return self.map(lambda array: array[*index, ...])  # type: ignore[arg-type]
+        bounds = (end for cut in index for end in (cut.start, cut.stop))
+        return self._for_sizes(bounds).map(lambda array: array[*index, ...])  # type: ignore[arg-type]
+
+    def box(self, starts: Sequence[int], sizes: Sequence[int]) -> "TensorView":
+        """A part that is known to lie inside, unless it is empty."""
+        if not is_symbolic(*starts, *sizes):
+            return self[tuple(slice(at, at + n) for at, n in zip(starts, sizes, strict=True))]
+        start = self.byte_offset + sum(map(mul, starts, self.array.strides))
+        layout = Layout(tuple(sizes), self.array.strides, self.dtype, start)
+        return replace(self, array=cast(Array, layout))
 
     def broadcast(self, shape: Sequence[int]) -> "TensorView":
-        return self.map(lambda array: np.broadcast_to(array, shape))
+        return self._for_sizes(shape).map(lambda array: np.broadcast_to(array, shape))
 
     def reshape(self, shape: Sequence[int]) -> "TensorView":
         """Raises ValueError where that would take a copy."""
-        return self.map(reshaping(shape))
+        return self._for_sizes(shape).map(reshaping(shape))
 
     def coincides(self, other: "TensorView") -> bool:
-        return self.buffer is other.buffer and all(
-            getattr(self, name) == getattr(other, name)
-            for name in ("byte_offset", "shape", "strides", "flipped")
-        )
+        mine, theirs = ((v.byte_offset, *v.shape, *v.strides, v.flipped) for v in (self, other))
+        return self.buffer is other.buffer and same_shape(mine, theirs)
+
+    def _for_sizes(self, sizes: Iterable[int]) -> "TensorView":
+        """The same view, in a form that takes these sizes even if they are symbolic."""
+        if not is_symbolic(*sizes):
+            return self
+        layout = Layout(self.shape, self.array.strides, self.dtype, self.byte_offset)
+        return replace(self, array=cast(Array, layout))
 
 
 def reshaping(shape: Sequence[int]) -> Rearrangement:
@@ -106,14 +128,22 @@ def constant_view(value: ArrayLike, dtype: DType | None = None) -> TensorView:
     return Allocation("constant", weight_store().kept(np.asarray(value, dtype))).whole
 
 
+_SIZES = Allocation("size", np.empty((), U8))
+
+
+def size_argument(size: int) -> TensorView:
+    """A kernel gets a size as it gets an address: this view starts so many bytes after zero."""
+    return TensorView(_SIZES, cast(Array, Layout((), (), U8, size)))
+
+
 def merged(views: Sequence[TensorView], axes: Iterable[int]) -> list[int]:
     """The sizes of these neighbouring axes, with as many of them merged as every view allows."""
     sizes: list[int] = []
     previous = 0
     for axis in axes:
-        if (size := views[0].shape[axis]) == 1:
+        if same(size := views[0].shape[axis], 1):
             continue
-        if sizes and all(view.strides[previous] == size * view.strides[axis] for view in views):
+        if sizes and all(same(view.strides[previous], size * view.strides[axis]) for view in views):
             sizes[-1] *= size
         else:
             sizes.append(size)

@@ -36,10 +36,11 @@ class Walk(NamedTuple):
 
 
 class Prefetch(NamedTuple):
-    """Weights to fetch for later, so many bytes at each step."""
+    """Weights to fetch for later: `step_bytes` at each step, which is at most `most_bytes`."""
 
     start: Pointer
     step_bytes: int
+    most_bytes: int
 
 
 def pack(weights: Array, tile: RegisterTile) -> Array:
@@ -120,7 +121,7 @@ class Sums:
             for count in _passes(kernel, tile, walk, len(self._sums), make_room):
                 steps = -(-count // tile.unit)
                 if prefetch and ahead:
-                    for start in range(0, steps * prefetch.step_bytes, _LINE):
+                    for start in range(0, steps * prefetch.most_bytes, _LINE):
                         (ahead.pointer + start).prefetch()
                     ahead.advance(steps * prefetch.step_bytes)
                 self._add_pass(walk, values.pointer, factors.pointer, count)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from shoal.backends.cpu_acc.codegen.row_access import BufferAccess, row_access
 from shoal.backends.cpu_acc.codegen.views import Rearrangement, TensorView
 from shoal.graph.ops.window import Window
+from shoal.graph.shapes.symbolic import is_symbolic, larger, smaller, surely_at_least
 
 
 class Axis(NamedTuple):
@@ -31,7 +32,19 @@ class Axis(NamedTuple):
 
     @property
     def is_padded(self) -> bool:
-        return self.before > 0 or self.reach(self.outputs) - self.before > self.inputs
+        """With symbolic sizes, whether it may be."""
+        end = self.reach(self.outputs) - self.before
+        return not (surely_at_least(0, self.before) and surely_at_least(self.inputs, end))
+
+    @property
+    def is_symbolic(self) -> bool:
+        return is_symbolic(*self)
+
+    @property
+    def interior(self) -> tuple[int, int]:
+        """The range of outputs whose windows meet no padding. It ends early if there are none."""
+        end = (self.inputs + self.before - self.reach(1)) // self.stride + 1
+        return larger(-(-self.before // self.stride), 0), smaller(end, self.outputs)
 
 
 Axes = tuple[Axis, Axis]  # down and across

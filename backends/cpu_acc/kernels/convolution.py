@@ -22,6 +22,7 @@ from shoal.backends.cpu_acc.kernels.mapping import copy, fill
 from shoal.backends.cpu_acc.kernels.winograd import LARGEST_VALUE, best_side, winograd
 from shoal.graph.ir import Array, Node
 from shoal.graph.ops import Conv, ConvTranspose
+from shoal.graph.shapes.symbolic import typical
 
 MOST_PHASES = 256  # of a transposed convolution, as each is generated on its own
 
@@ -77,7 +78,9 @@ def _by_planes(
 
 def convolve(steps: Steps, x: TensorView, axes: Axes, layer: Layer, epilogue: Epilogue) -> None:
     """`x [N, H, W, C]` and `weights [O, *taps, C / groups]`."""
-    if axes[0].outputs == 1 < axes[1].outputs:  # as `as_plane` has it, a long axis runs down
+    if (
+        typical(axes[0].outputs) == 1 < typical(axes[1].outputs)
+    ):  # as `as_plane` has it, a long axis runs down
         swap = methodcaller("swapaxes", 1, 2)
         x, axes, layer, epilogue = x.map(swap), axes[::-1], layer.map(swap), epilogue.map(swap)
     depth = layer.weights.shape[-1]
@@ -120,7 +123,9 @@ def _multiply(
     if layer.is_float:
         madd = multiply_add.for_floats(target, steps.floats)
     else:
-        madd = multiply_add.for_weights(target, axes[0].outputs * axes[1].outputs, weights)
+        madd = multiply_add.for_weights(
+            target, typical(axes[0].outputs) * typical(axes[1].outputs), weights
+        )
         if madd.data == I16:
             shift = x.flip
         else:
@@ -159,7 +164,7 @@ def _phases(spread: Axis) -> Iterator[tuple[Axis, slice, list[int]]]:
         position = phase + spread.before
         taps = [k for k in reversed(range(spread.taps)) if (position - k * dilation) % stride == 0]
         before = (taps[0] * dilation - position) // stride if taps else 0
-        outputs = len(range(phase, spread.outputs, stride))
+        outputs = -((phase - spread.outputs) // stride)
         spacing = dilation // math.gcd(stride, dilation)
         axis = Axis(spread.inputs, outputs, max(len(taps), 1), 1, spacing, before)
         yield axis, slice(phase, None, stride), taps

@@ -21,6 +21,7 @@ from shoal.backends.cpu_acc.kernels.reductions import largest, range_with_zero
 from shoal.backends.cpu_acc.targets import Target
 from shoal.graph.ir import Array, Graph, Node
 from shoal.graph.ops import Conv, Dense, RoundToInt8
+from shoal.graph.shapes.symbolic import is_symbolic, larger, same
 
 _LONGEST_SUM = 1 << 16  # of products that cannot overflow 32 bits
 
@@ -172,6 +173,13 @@ def _grids(steps: Steps, rounding: Node) -> _Grids:
     op, x = rounding.op, steps.read(rounding.inputs[0])
     assert isinstance(op, RoundToInt8)
     grids = _Grids(*(steps.temporary((x.shape[0], 1, 1, 1), F32) for _ in _Grids._fields))
+    if is_symbolic(x.shape[0]):
+        for line in lines(steps, x, range(1, 4), Epilogue(grids[0], list(grids[1:])), 2):
+            for view, value in zip(
+                line.epilogue.views, _Grid.spanning(line, op.asymmetric), strict=True
+            ):
+                line._replace(epilogue=Epilogue(view)).write_one(value)
+        return grids
     for image in (slice(n, n + 1) for n in range(x.shape[0])):
         for line in lines(steps, x[image,], range(4), Epilogue(grids.step[image,]), 2):
             for view, value in zip(grids, _Grid.spanning(line, op.asymmetric), strict=True):
@@ -182,7 +190,7 @@ def _grids(steps: Steps, rounding: Node) -> _Grids:
 def _padded_bytes(steps: Steps, x: TensorView, axes: Axes, grids: _Grids) -> TensorView:
     """The padding is stored too, since its value is known only as the network runs."""
     inside = [slice(axis.before, axis.before + axis.inputs) for axis in axes]
-    sizes = [max(a.reach(a.outputs), part.stop) for a, part in zip(axes, inside, strict=True)]
+    sizes = [larger(a.reach(a.outputs), part.stop) for a, part in zip(axes, inside, strict=True)]
     padded = steps.temporary((x.shape[0], *sizes, x.shape[-1]), I8)
     for border in _borders(padded, *inside):
         filling = Epilogue(border)
@@ -199,4 +207,4 @@ def _borders(padded: TensorView, lines: slice, pixels: slice) -> Iterator[Tensor
     every = slice(None)
     above, below = padded[every, : lines.start], padded[every, lines.stop :]
     left, right = padded[every, lines, : pixels.start], padded[every, lines, pixels.stop :]
-    return (border for border in (above, below, left, right) if all(border.shape))
+    return (border for border in (above, below, left, right) if not same(border.array.size, 0))

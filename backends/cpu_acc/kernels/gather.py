@@ -3,8 +3,6 @@
 import math
 from collections.abc import Sequence
 
-import numpy as np
-
 from shoal.backends.cpu_acc.codegen.blocks import Position, address, cover, store_moved
 from shoal.backends.cpu_acc.codegen.kernel import BAD_INDEX, Extent, Kernel
 from shoal.backends.cpu_acc.codegen.steps import Steps
@@ -13,6 +11,7 @@ from shoal.backends.cpu_acc.codegen.views import TensorView, constant_view, merg
 from shoal.backends.cpu_acc.kernels.mapping import copy, forward, reshaped
 from shoal.graph.ir import Array, Node
 from shoal.graph.ops import Gather, GatherElements, GatherNd
+from shoal.graph.shapes.symbolic import is_symbolic
 
 _MOST_SHUFFLED = 1024  # channels whose new order is written into the code
 
@@ -54,11 +53,18 @@ def gather_elements(steps: Steps, node: Node) -> None:
 
 def take(steps: Steps, x: TensorView, axis: int, indices: Array, destination: TensorView) -> None:
     """`numpy.take` with a constant list."""
-    size, is_last = x.shape[axis], axis == len(x.shape) - 1
+    size = x.shape[axis]
+    is_last = axis == len(x.shape) - 1 and not is_symbolic(size)
     if is_last and len(indices) <= _MOST_SHUFFLED and ((-size <= indices) & (indices < size)).all():
         return _shuffle(steps, x, (indices % size).tolist(), destination)
-    x = reshaped(steps, x, (1, math.prod(x.shape[:axis]), size, -1))
-    return _pick(steps, x, constant_view(indices.reshape(1, -1, 1)), destination)
+    return take_computed(steps, x, axis, constant_view(indices), destination)
+
+
+def take_computed(
+    steps: Steps, x: TensorView, axis: int, indices: TensorView, destination: TensorView
+) -> None:
+    x = reshaped(steps, x, (1, math.prod(x.shape[:axis]), x.shape[axis], -1))
+    _pick(steps, x, indices.reshape((1, -1, 1)), destination)
 
 
 def _pick(steps: Steps, x: TensorView, points: TensorView, output: TensorView) -> None:
@@ -97,12 +103,12 @@ def _shuffle(steps: Steps, x: TensorView, order: Sequence[int], destination: Ten
     x, destination = (view.reshape((*outer, rows, view.shape[-1])) for view in (x, destination))
     # Bytes cross between the 16-byte parts of a register only slowly.
     lanes = 16 if x.dtype.itemsize == 1 else steps.target.vector_bytes // x.dtype.itemsize
-    kernel, offsets = steps.kernel(), np.array(order) * x.strides[-1]
+    kernel, offsets = steps.kernel(), [at * x.strides[-1] for at in order]
     for position in kernel.positions(outer, kernel.parts):
         for row in kernel.range(*kernel.rows):
             source = kernel.pointer(x) + offset_of((*position, row), x.strides[:-1])
             for block in cover((*position, row, 0), [len(order)], lanes):
-                value = source.gather(tuple(int(offsets[c]) if c else None for c in block.cells))
+                value = source.gather(tuple(offsets[c[0]] if c else None for c in block.cells))
                 store_moved(kernel, x, value, destination, block)
     cycles = destination.array.size / lanes * 4
     steps.add(kernel, Extent(rows, cycles, 1, math.prod(outer)))

@@ -6,8 +6,6 @@ from functools import reduce
 from itertools import product
 from typing import NamedTuple
 
-import numpy as np
-
 from shoal.backends.cpu_acc.codegen.blocks import (
     Block,
     Position,
@@ -24,6 +22,7 @@ from shoal.backends.cpu_acc.codegen.values import BOOL, F32, F64, Value
 from shoal.backends.cpu_acc.codegen.views import TensorView, merged, reshaping
 from shoal.backends.cpu_acc.kernels.epilogue.stages import Epilogue
 from shoal.graph.ir import Array, DType
+from shoal.graph.shapes.symbolic import is_symbolic, same, same_shape, typical
 
 _CHAINS = 4  # registers that are folded side by side, to hide the latency of each step
 _LONGEST_CHAIN = 256  # additions in float32, whose rounding then stays below 1e-5 of the sum
@@ -72,7 +71,7 @@ class Lines(NamedTuple):
         """The terms of each line combined, in every lane of that line."""
         lanes, (*outer, size) = self.kernel.target.lanes, self.sizes
         additions = math.prod(outer) * -(-size // (_CHAINS if self.width else _CHAINS * lanes))
-        if how != total(F32) or additions <= _LONGEST_CHAIN:
+        if how != total(F32) or (not is_symbolic(additions) and additions <= _LONGEST_CHAIN):
             return self.folds([how], term)[0]
         wide = Variable(self.kernel.number(0, F64, lanes))
         for blocks in self.groups():
@@ -136,11 +135,10 @@ def lines(
     """The output has the input's shape, or one element for each line."""
     shape, axes = x.shape, sorted(axes)
     others = [axis for axis in range(len(shape)) if axis not in axes]
-    if epilogue.shape != shape:
+    if not same_shape(epilogue.shape, shape):
         ones = [1 if axis in axes else size for axis, size in enumerate(shape)]
-        epilogue = epilogue.map(
-            lambda array: np.broadcast_to(array.reshape(ones, copy=False), shape)
-        )
+        output, *operands = (view.reshape(ones).broadcast(shape) for view in epilogue.views)
+        epilogue = Epilogue(output, operands, epilogue.stages)
 
     def lines_last(array: Array) -> Array:
         return array.transpose(others + axes)
@@ -150,10 +148,10 @@ def lines(
     sizes = merged([x, *epilogue.views], range(len(others), len(shape)))
     x, epilogue = x.reshape((*outer, rows, *sizes)), epilogue.map(reshaping((*outer, rows, *sizes)))
     kernel, lanes = steps.kernel(), steps.target.lanes
-    runs_along = rows == 1 or (x.has_dense_rows and sizes[-1] > lanes // 2)
-    width = 0 if runs_along else min(rows, lanes)
+    runs_along = same(rows, 1) or (x.has_dense_rows and typical(sizes[-1]) > lanes // 2)
+    widths = [1] if runs_along else [lanes, 1] if is_symbolic(rows) else [min(rows, lanes)]
     for position in kernel.positions(outer, kernel.parts):
-        for row in kernel.tiles(*kernel.rows, width or 1):
-            yield Lines(kernel, x, epilogue, (*position, row), sizes, width)
+        for row, width in kernel.shrinking_tiles(*kernel.rows, widths):
+            yield Lines(kernel, x, epilogue, (*position, row), sizes, 0 if runs_along else width)
     cycles = math.prod(shape) / lanes * cycles_each
-    steps.add(kernel, Extent(rows, cycles, width or 1, math.prod(outer)))
+    steps.add(kernel, Extent(rows, cycles, widths[0], math.prod(outer)))

@@ -9,7 +9,7 @@ from shoal.backends.cpu_acc.codegen.blocks import (
     load_stored,
     store_moved,
     sweep,
-    sweep_height,
+    sweep_heights,
 )
 from shoal.backends.cpu_acc.codegen.kernel import Extent, Kernel
 from shoal.backends.cpu_acc.codegen.row_access import row_access
@@ -17,6 +17,7 @@ from shoal.backends.cpu_acc.codegen.steps import Steps
 from shoal.backends.cpu_acc.codegen.values import F16
 from shoal.backends.cpu_acc.codegen.views import TensorView, constant_view, merged, reshaping
 from shoal.backends.cpu_acc.kernels.epilogue.stages import Epilogue
+from shoal.graph.shapes.symbolic import is_symbolic, same, typical
 
 
 def apply(steps: Steps, source: TensorView, epilogue: Epilogue) -> None:
@@ -33,15 +34,16 @@ def apply(steps: Steps, source: TensorView, epilogue: Epilogue) -> None:
 
 def copy(steps: Steps, source: TensorView, destination: TensorView) -> None:
     source = source.broadcast(destination.shape)
-    if source.coincides(destination) or not source.array.size:
+    if source.coincides(destination) or same(source.array.size, 0):
         return
     shape = _matrices([source, destination])
     source, destination = source.reshape(shape), destination.reshape(shape)
     lanes = steps.target.vector_bytes // source.dtype.itemsize
-    run_axis = -1 if shape[-1] > 1 else -2
-    if source.strides[run_axis] not in (0, 1) or destination.strides[run_axis] != 1:
+    run_axis = -2 if same(shape[-1], 1) else -1
+    read, written = (typical(view.strides[run_axis]) for view in (source, destination))
+    if read not in (0, 1) or written != 1:
         lanes = steps.target.lanes
-    elif shape[-1] > 1:
+    elif not is_symbolic(shape[-1]) and shape[-1] > 1:
         lanes = min(lanes, max(steps.target.lanes, 1 << (shape[-1] - 1).bit_length()))
     for kernel, blocks in _visit(steps, source, Epilogue(destination), lanes, 1):
         for block in blocks:
@@ -63,7 +65,8 @@ def contiguous(steps: Steps, view: TensorView) -> TensorView:
 
 def forward(steps: Steps, view: TensorView) -> TensorView:
     """With dense rows, and no axis that runs backwards."""
-    return view if view.has_dense_rows and min(view.strides) >= 0 else contiguous(steps, view)
+    is_forward = all(stride >= 0 for stride in view.strides)
+    return view if view.has_dense_rows and is_forward else contiguous(steps, view)
 
 
 def reshaped(steps: Steps, view: TensorView, shape: Sequence[int]) -> TensorView:
@@ -84,9 +87,10 @@ def _visit(
     steps: Steps, source: TensorView, epilogue: Epilogue, lanes: int, cycles_each: float
 ) -> Iterator[tuple[Kernel, list[Block]]]:
     *outer, rows, columns = source.shape
-    kernel, height = steps.kernel(), sweep_height(rows, columns, lanes)
+    kernel, heights = steps.kernel(), sweep_heights(rows, columns, lanes)
     for position in kernel.positions(outer, kernel.parts):
-        for blocks in sweep(kernel, position, kernel.rows, height, columns, lanes):
+        for blocks in sweep(kernel, position, kernel.rows, heights, columns, lanes):
             yield kernel, blocks
-    extent = Extent(rows, source.array.size / lanes * (2 + cycles_each), height, math.prod(outer))
+    cycles = source.array.size / lanes * (2 + cycles_each)
+    extent = Extent(rows, cycles, heights[0], math.prod(outer))
     steps.add(kernel, extent, *epilogue.row_accesses(row_access(source, -2), -2))

@@ -1,5 +1,8 @@
 """Matrix products whose right side may be computed, and so is packed as the network runs."""
 
+import math
+from dataclasses import replace
+
 import numpy as np
 
 from shoal.backends.cpu_acc.codegen.steps import Steps
@@ -13,6 +16,7 @@ from shoal.backends.cpu_acc.kernels.layer import begin_epilogue, read_layer
 from shoal.backends.cpu_acc.kernels.mapping import apply, fill
 from shoal.backends.cpu_acc.kernels.tiling import RegisterTile
 from shoal.graph.ir import Node
+from shoal.graph.shapes.symbolic import is_symbolic, same
 
 
 def has_weights(node: Node) -> bool:
@@ -38,7 +42,12 @@ def matmul(steps: Steps, node: Node, epilogue: Epilogue) -> None:
     panels = _packed(steps, steps.read(b), zeros[1], gemm.tile)
     no_bias = np.zeros((1, gemm.tile.columns), madd.sums)
     bias = constant_view(no_bias).broadcast((panels.shape[-2], gemm.tile.columns))
-    return gemm.generate(steps, panels, bias)
+    if not is_symbolic(columns := epilogue.shape[-1]):
+        return gemm.generate(steps, panels, bias)
+    # Whole panels need no code for each width that the last might have.
+    sums = steps.temporary((*outer, rows, 1, panels.shape[-2] * gemm.tile.columns), madd.sums)
+    replace(gemm, epilogue=Epilogue(sums), chosen=gemm.tile).generate(steps, panels, bias)
+    return apply(steps, sums.map(lambda array: array[..., :columns]), epilogue)
 
 
 def _packed(steps: Steps, b: TensorView, zero_point: int, tile: RegisterTile) -> TensorView:
@@ -47,24 +56,25 @@ def _packed(steps: Steps, b: TensorView, zero_point: int, tile: RegisterTile) ->
     units_deep, panels = -(-depth // tile.unit), -(-columns // tile.columns)
     dtype = tile.madd.weights
     packed = steps.temporary((*outer, panels, units_deep, tile.columns, tile.unit), dtype)
-    if depth % tile.unit or columns % tile.columns:
+    if not same(depth % tile.unit, 0) or (not is_symbolic(columns) and columns % tile.columns):
         fill(steps, 0, packed)
+    elif not same(columns % tile.columns, 0):
+        fill(steps, 0, packed[*[slice(None)] * len(outer), slice(panels - 1, None)])
     # A whole number of steps and of panels moves at once, and so does each remainder.
-    for rows, units in _pieces(depth, tile.unit):
-        for across, width in _pieces(columns, tile.columns):
-            source = b.map(lambda array: array[..., rows, across])  # noqa: B023
-            source = source.reshape((*outer, -1, units, source.shape[-1] // width, width))
+    for rows, down in _pieces(depth, tile.unit):
+        for across, along in _pieces(columns, tile.columns):
+            source = b[*[slice(None)] * len(outer), rows, across].reshape((*outer, *down, *along))
             source = source.map(lambda array: np.moveaxis(array, (-2, -4, -1, -3), range(-4, 0)))
             starts = across.start // tile.columns, rows.start // tile.unit, 0, 0
-            place = (slice(at, at + n) for at, n in zip(starts, source.shape[-4:], strict=True))
-            centring = Epilogue(packed[(*[slice(None)] * len(outer), *place)])
+            centring = Epilogue(packed.box((*[0] * len(outer), *starts), source.shape))
             if dtype.kind != "f":
                 centring.stages.append(lambda _, value: value - zero_point)
             apply(steps, source, centring)
     return packed.reshape((*outer, panels, -1))
 
 
-def _pieces(total: int, size: int) -> list[tuple[slice, int]]:
-    whole = total - total % size
-    pieces = (slice(0, whole), size), (slice(whole, total), total - whole)
-    return [(part, length) for part, length in pieces if part.stop > part.start]
+def _pieces(total: int, size: int) -> list[tuple[slice, tuple[int, int]]]:
+    """The whole pieces, and what is left over: each with their number and their length."""
+    count, rest = divmod(total, size)
+    pieces = (slice(0, total - rest), (count, size)), (slice(total - rest, total), (1, rest))
+    return [(part, sizes) for part, sizes in pieces if not same(math.prod(sizes), 0)]

@@ -1,16 +1,18 @@
 """Operators that only rearrange elements. Most are views, and cost nothing."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import accumulate, pairwise
 
 import numpy as np
 
 from shoal.backends.cpu_acc.codegen.steps import Steps
 from shoal.backends.cpu_acc.codegen.views import TensorView
-from shoal.backends.cpu_acc.kernels.gather import take
+from shoal.backends.cpu_acc.kernels import tables
+from shoal.backends.cpu_acc.kernels.gather import take, take_computed
 from shoal.backends.cpu_acc.kernels.mapping import copy, reshaped
 from shoal.graph import ops
 from shoal.graph.ir import Node, Tensor
+from shoal.graph.shapes.symbolic import is_symbolic, same
 
 
 def view(steps: Steps, node: Node) -> None:
@@ -19,7 +21,7 @@ def view(steps: Steps, node: Node) -> None:
         case ops.Transpose():
             views = [x.map(lambda array: array.transpose(op.permutation))]
         case ops.Slice():
-            views = [x[op.index(len(x.shape), *(tensor.constant for tensor in node.inputs[1:]))]]
+            views = [x[op.cuts(node)]]
         case ops.Split():
             views = list(_parts(x, op.axis, node.outputs))
         case ops.BroadcastTo():
@@ -39,22 +41,30 @@ def concat(steps: Steps, node: Node) -> None:
 def pad(steps: Steps, node: Node) -> None:
     op, (x, pads, fill) = node.op, node.inputs
     assert isinstance(op, ops.Pad)
-    sides = pads.constant.reshape(-1, 2).astype(np.int64)
-    source = _trimmed(steps.read(x), np.maximum(-sides, 0))
-    output, sides = steps.write(node.output), np.maximum(sides, 0)
-    padded = np.flatnonzero(sides.any(1)).tolist()
+    source = _trimmed(
+        steps.read(x), [(_positive(a) - a, _positive(b) - b) for a, b in _sides(pads)]
+    )
+    output, sides = (
+        steps.write(node.output),
+        [(_positive(a), _positive(b)) for a, b in _sides(pads)],
+    )
+    padded = [axis for axis, pair in enumerate(sides) if not same(sum(pair), 0)]
     if op.mode != "constant" and padded:
         for axis in padded:
-            indices = np.pad(np.arange(source.shape[axis]), sides[axis], op.mode)
-            shape = (*source.shape[:axis], len(indices), *source.shape[axis + 1 :])
+            sizes = source.shape[axis], *sides[axis]
+            shape = (*source.shape[:axis], sum(sizes), *source.shape[axis + 1 :])
             grown = output if axis == padded[-1] else steps.temporary(shape, x.dtype)
-            take(steps, source, axis, indices, grown)
+            if is_symbolic(*sizes) and sizes[0] > 0:
+                indices = steps.table(tables.padded_positions, node, sizes, [sum(sizes)])
+                take_computed(steps, source, axis, indices, grown)
+            else:
+                take(steps, source, axis, tables.padded_positions(node, *sizes), grown)
             source = grown
         return
     copy(steps, source, _trimmed(output, sides))
     for axis in padded:
         before, middle, after = _cut(
-            output, axis, [sides[axis, 0], source.shape[axis], sides[axis, 1]]
+            output, axis, [sides[axis][0], source.shape[axis], sides[axis][1]]
         )
         for border in before, after:
             copy(steps, steps.read(fill).reshape(()), border)
@@ -62,7 +72,7 @@ def pad(steps: Steps, node: Node) -> None:
 
 
 def tile(steps: Steps, node: Node) -> None:
-    x, repeats = steps.read(node.inputs[0]), node.inputs[1].constant.tolist()
+    x, repeats = steps.read(node.inputs[0]), _numbers(node.inputs[1])
     pairs = [n for pair in zip(repeats, x.shape, strict=True) for n in pair]
     spaced = x.map(lambda array: np.expand_dims(array, tuple(range(0, len(pairs), 2))))
     copy(steps, spaced, steps.write(node.output).reshape(pairs))
@@ -92,8 +102,12 @@ def input_destinations(steps: Steps, node: Node) -> Iterator[tuple[Tensor, Tenso
         yield from zip(
             node.inputs, _parts(steps.destination(output), op.axis, node.inputs), strict=True
         )
-    elif isinstance(op, ops.Pad) and op.mode == "constant" and node.inputs[1].constant.min() >= 0:
-        yield x, _trimmed(steps.destination(output), node.inputs[1].constant.reshape(-1, 2))
+    elif (
+        isinstance(op, ops.Pad)
+        and op.mode == "constant"
+        and all(n >= 0 for n in _numbers(node.inputs[1]))
+    ):
+        yield x, _trimmed(steps.destination(output), _sides(node.inputs[1]))
     elif isinstance(op, ops.Transpose) and op.permutation[-1] == x.rank - 1:
         yield (
             x,
@@ -117,6 +131,19 @@ def _cut(whole: TensorView, axis: int, sizes: list[int]) -> Iterator[TensorView]
         yield whole[(*[slice(None)] * axis, slice(start, end))]
 
 
-def _trimmed(whole: TensorView, sides: np.ndarray) -> TensorView:
-    pairs = zip(sides.tolist(), whole.shape, strict=True)
+def _numbers(sizes: Tensor) -> list[int]:
+    return [entry for entry in sizes.entries if entry is not None]
+
+
+def _sides(pads: Tensor) -> list[tuple[int, int]]:
+    numbers = _numbers(pads)
+    return list(zip(numbers[::2], numbers[1::2], strict=True))
+
+
+def _positive(side: int) -> int:
+    return 0 if side < 0 else side
+
+
+def _trimmed(whole: TensorView, sides: Sequence[tuple[int, int]]) -> TensorView:
+    pairs = zip(sides, whole.shape, strict=True)
     return whole[tuple(slice(before, size - after) for (before, after), size in pairs)]

@@ -8,23 +8,25 @@ from shoal.backends.cpu_acc.codegen.kernel import Kernel
 from shoal.backends.cpu_acc.codegen.steps import Steps
 from shoal.backends.cpu_acc.codegen.values import F32, F64, I32, Value
 from shoal.backends.cpu_acc.codegen.views import TensorView
+from shoal.backends.cpu_acc.kernels import tables
 from shoal.backends.cpu_acc.kernels.axes import Axis, as_image, as_plane, window_axes
 from shoal.backends.cpu_acc.kernels.epilogue.elementwise import dequantized
 from shoal.backends.cpu_acc.kernels.epilogue.rescaling import clamp, quantize
-from shoal.backends.cpu_acc.kernels.epilogue.stages import Epilogue, Register
+from shoal.backends.cpu_acc.kernels.epilogue.stages import Epilogue, Operand, Register
 from shoal.backends.cpu_acc.kernels.lines import Fold, total
 from shoal.backends.cpu_acc.kernels.mapping import forward
 from shoal.backends.cpu_acc.kernels.reductions import fold, largest
 from shoal.backends.cpu_acc.kernels.sliding import Combiner, Tap, slide
-from shoal.graph.ir import Node, Tensor
+from shoal.graph.ir import DType, Node, Tensor
 from shoal.graph.ops import AveragePool, Pool
+from shoal.graph.shapes.symbolic import is_symbolic, same_shape
 
 LONGEST_WINDOW = 256
 SMALL_WINDOW = 25  # larger ones take two passes, across and then down
 
 
 def covers_all(op: Pool, x: Tensor) -> bool:
-    is_plain = op.window.spans == op.kernel == x.shape[1:-1]
+    is_plain = op.window.spans == op.kernel and same_shape(op.kernel, x.shape[1:-1])
     return (
         is_plain
         and op.window.output(op.kernel) == (1,) * len(op.kernel)
@@ -40,9 +42,20 @@ def max_pool(steps: Steps, node: Node, epilogue: Epilogue) -> None:
 def average_pool(steps: Steps, node: Node, epilogue: Epilogue) -> None:
     op, (x,), clamped = node.op, node.inputs, clamp(node)
     assert isinstance(op, AveragePool)
-    counts = op.counts(x.dims[1:-1])
+    sizes, outputs = x.dims[1:-1], node.output.dims[1:-1]
+
+    def counts(dtype: DType, divisor: int = 1) -> Operand:
+        if not is_symbolic(*sizes):
+            return epilogue.constant(op.counts(sizes) // divisor, dtype)
+        if not any(axis.is_padded for axis in window_axes(op.window, sizes, outputs)) or (
+            op.count_padding and not op.ceil_mode
+        ):
+            return epilogue.constant(math.prod(op.kernel) // divisor, dtype)
+        table = epilogue.operand(steps.table(tables.pool_counts, node, sizes, (1, *outputs, 1)))
+        return lambda register: (table(register) // divisor).to(dtype)
+
     if x.quantization and op.rounding != "float":
-        count, half = epilogue.constant(counts, F64), epilogue.constant(counts // 2, I32)
+        count, half = counts(F64), counts(I32, 2)
 
         def mean(register: Register, sums: Value) -> Value:
             rounded = (sums < 0).select(sums - half(register), sums + half(register))
@@ -50,7 +63,7 @@ def average_pool(steps: Steps, node: Node, epilogue: Epilogue) -> None:
 
         epilogue.begin_with(mean)
         return _pool(steps, node, total(x.dtype), epilogue)
-    count = epilogue.constant(counts, F32)
+    count = counts(F32)
 
     def real_mean(register: Register, sums: Value) -> Value:
         real = sums / count(register)

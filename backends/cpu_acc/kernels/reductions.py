@@ -3,21 +3,29 @@
 import math
 from collections.abc import Callable, Iterable
 from functools import partial
+from operator import itemgetter
 
 import numpy as np
 
 from shoal.backends.cpu_acc.codegen.blocks import Block, computed_as, cover, load
 from shoal.backends.cpu_acc.codegen.code import Variable
+from shoal.backends.cpu_acc.codegen.instructions import doubling_high_product, rounding_shift
 from shoal.backends.cpu_acc.codegen.kernel import Extent
 from shoal.backends.cpu_acc.codegen.steps import Steps
 from shoal.backends.cpu_acc.codegen.values import F32, I32, Value
 from shoal.backends.cpu_acc.codegen.views import TensorView
-from shoal.backends.cpu_acc.kernels.epilogue.rescaling import fixed_multiplier, requantize
-from shoal.backends.cpu_acc.kernels.epilogue.stages import Epilogue
+from shoal.backends.cpu_acc.kernels import tables
+from shoal.backends.cpu_acc.kernels.epilogue.rescaling import (
+    fixed_multiplier,
+    requantize,
+    round_ties_even,
+)
+from shoal.backends.cpu_acc.kernels.epilogue.stages import Epilogue, Register, Stage
 from shoal.backends.cpu_acc.kernels.lines import Fold, Lines, lines, total
 from shoal.graph.errors import BackendError
 from shoal.graph.ir import Array, DType, Node
 from shoal.graph.ops import ArgMax, ArgMin, CumSum, ReduceMax, ReduceMin, Total
+from shoal.graph.shapes.symbolic import is_symbolic
 
 TOO_LONG = "its sums may pass 32 bits"
 
@@ -63,16 +71,34 @@ def sum_or_mean(steps: Steps, node: Node, epilogue: Epilogue) -> None:
         raise BackendError(TOO_LONG)
     count = op.count(x.dims)
     if x.quantization:
-        if op.rounding == "float":
+        if is_symbolic(op.divisor(count)):
+            epilogue.begin_with(_mean_of_any_count(steps, node, op, epilogue))
+        elif op.rounding == "float":
             epilogue.begin_with(requantize(target, epilogue, node, op.scale(node, count), "float"))
         else:
             rescale = fixed_multiplier(target, epilogue, *op.multiplier(node, count))
             zero = node.output.quantized.zero_point
             epilogue.begin_with(lambda register, sums: rescale(register, sums) + zero)
         epilogue.begin_with(lambda _, sums: sums - x.quantized.zero_point * count)
-    elif op.divisor(count) > 1:
+    elif is_symbolic(op.divisor(count)) or op.divisor(count) > 1:
         epilogue.begin_with(lambda _, sums: sums / op.divisor(count))
     fold(steps, steps.read(x), op.axes, total(x.dtype), epilogue)
+
+
+def _mean_of_any_count(steps: Steps, node: Node, op: Total, epilogue: Epilogue) -> Stage:
+    """Rescales centred sums by numbers that are computed for each shape."""
+    table = steps.table(tables.mean_scaling, node, [op.count(node.inputs[0].dims)], [3])
+    multiplier, left, right = (epilogue.operand(table.map(itemgetter((n, ...)))) for n in range(3))
+
+    def stage(at: Register, sums: Value) -> Value:
+        if op.rounding == "float":
+            centred = round_ties_even(sums.to(F32) * multiplier(at).bits_as(F32))
+        else:
+            product = doubling_high_product(sums << left(at), multiplier(at))
+            centred = rounding_shift(product, right(at))
+        return centred + node.output.quantized.zero_point
+
+    return stage
 
 
 def extreme(steps: Steps, node: Node, epilogue: Epilogue) -> None:

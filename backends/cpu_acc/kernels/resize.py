@@ -1,49 +1,48 @@
 """Resizing along one or two neighbouring axes: down into a scratch line, and then across."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 
 import numpy as np
 
 from shoal.backends.cpu_acc.codegen.blocks import (
     Block,
     Position,
+    address,
     computed_as,
     cover,
     load,
     sweep,
-    sweep_height,
+    sweep_heights,
 )
 from shoal.backends.cpu_acc.codegen.kernel import Extent, Kernel
 from shoal.backends.cpu_acc.codegen.memory import Offsets, Pointer
 from shoal.backends.cpu_acc.codegen.steps import Steps
 from shoal.backends.cpu_acc.codegen.values import F16, F32, I32, I64, U8, Index, Value, offset_of
 from shoal.backends.cpu_acc.codegen.views import TensorView, merged, reshaping
+from shoal.backends.cpu_acc.kernels import tables
 from shoal.backends.cpu_acc.kernels.epilogue.stages import Epilogue
 from shoal.backends.cpu_acc.kernels.mapping import apply, reshaped
 from shoal.graph.ir import Array, DType, Node
 from shoal.graph.ops import Resize
+from shoal.graph.shapes.symbolic import exact_quotient, example, is_symbolic
 
-Taps = tuple[Array, Array]  # positions and weights, both [outputs, taps]
+# For an output along an axis: its inputs' positions times a stride, and their weights in a type.
+Taps = Callable[[Kernel, Index, int, DType], tuple[list[Value], list[Value]]]
 
 
 def resize(steps: Steps, node: Node, epilogue: Epilogue) -> None:
     op, source = node.op, node.inputs[0]
     assert isinstance(op, Resize)
-    op = op.resolved_for(node)
     old, new, x = source.dims, node.output.dims, steps.read(source)
-    is_stored = source.dtype.kind != "f" and op.mode != "nearest"
-    taps = [
-        op.stored_taps(source.dtype, old[axis], new[axis])
-        if is_stored
-        else op.taps(axis, old[axis], new[axis])
-        for axis in sorted(op.axes)
-    ]
+    taps = [_taps_along(steps, node, op, axis) for axis in sorted(op.axes)]
     first, end = min(op.axes), max(op.axes) + 1
     outer, channels = new[:first], math.prod(new[end:])
-    down, across = [(np.zeros((1, 1), I64), np.ones((1, 1))), *taps][-2:]
+    single: Taps = partial(_constant_taps, np.zeros((1, 1), I64), np.ones((1, 1)))
+    down, across = [single, *taps][-2:]
     x = reshaped(steps, x, (*outer, *[1, *old[first:end]][-2:], channels))
-    shape = (*outer, len(down[0]), len(across[0]), channels)
+    shape = (*outer, *[1, *new[first:end]][-2:], channels)
     try:
         direct = epilogue.map(reshaping(shape))
     except ValueError:  # the last axes of the output do not lie in one run
@@ -77,13 +76,13 @@ def _resample(
 
     for position in kernel.positions(outer, kernel.parts):
         for line in kernel.range(*kernel.rows):
-            sources, shares = _taps(kernel, down, line, 1, dtype)
+            sources, shares = down(kernel, line, 1, dtype)
             for values, start, block in _line_blocks(kernel, x, position, sources, dtype):
                 terms = map(Value.__mul__, values, shares) if in_order else [mixed(values, shares)]
                 for destination, term in zip(scratch, terms, strict=True):
                     (destination + start).scatter(term, block)
             for pixel in kernel.range(0, pixels):
-                offsets, shares = _taps(kernel, across, pixel, channels, dtype)
+                offsets, shares = across(kernel, pixel, channels, dtype)
                 reads = [
                     (s + at, w) for at, w in zip(offsets, shares, strict=True) for s in scratch
                 ]
@@ -98,15 +97,49 @@ def _resample(
     steps.add(kernel, Extent(lines, cycles, 1, math.prod(outer)), *epilogue.row_accesses(None, -3))
 
 
-def _taps(
-    kernel: Kernel, taps: Taps, output: Index, stride: int, dtype: DType
+def _taps_along(steps: Steps, node: Node, op: Resize, axis: int) -> Taps:
+    old, new = node.inputs[0].dims, node.output.dims
+    sizes = (axis, *(old[at] for at in op.axes), *(new[at] for at in op.axes))
+    channels = math.prod(new[max(op.axes) + 1 :])
+    if not is_symbolic(*sizes, channels):
+        return partial(_constant_taps, *tables.resize_taps(node, *sizes))
+    factor = exact_quotient(new[axis], old[axis])
+    if factor is not None and not is_symbolic(factor) and op.repeats(axis, factor):
+        return lambda kernel, output, stride, _: (
+            [kernel.index(output) // factor * stride],
+            [kernel.number(1)],
+        )
+    if op.mode != "nearest":  # an axis that keeps its size may need fewer taps: guards tell
+        _ = [old[at] == new[at] for at in op.axes]
+    count = tables.resize_positions(node, *map(example, sizes)).shape[1]
+    positions, weights = (
+        steps.table(function, node, sizes, (new[axis], count))
+        for function in (tables.resize_positions, tables.resize_weights)
+    )
+    return partial(_computed_taps, positions, weights)
+
+
+def _constant_taps(
+    positions: Array, weights: Array, kernel: Kernel, output: Index, stride: int, dtype: DType
 ) -> tuple[list[Value], list[Value]]:
-    count = taps[0].shape[1]
-    positions = kernel.constant(taps[0] * stride, I64) + output * count
-    weights = kernel.constant(taps[1], dtype) + output * count
-    return [(positions + n).load() for n in range(count)], [
-        (weights + n).load() for n in range(count)
-    ]
+    """Both arrays are `[outputs, taps]`."""
+    count = positions.shape[1]
+    places = kernel.constant(positions * stride, I64) + output * count
+    shares = kernel.constant(weights, dtype) + output * count
+    return [(places + n).load() for n in range(count)], [(shares + n).load() for n in range(count)]
+
+
+def _computed_taps(
+    positions: TensorView,
+    weights: TensorView,
+    kernel: Kernel,
+    output: Index,
+    stride: int,
+    dtype: DType,
+) -> tuple[list[Value], list[Value]]:
+    taps = [(output, tap) for tap in range(positions.shape[1])]
+    places = [address(kernel, positions, tap).load() * stride for tap in taps]
+    return places, [address(kernel, weights, tap).load().to(dtype) for tap in taps]
 
 
 def _line_blocks(
@@ -115,7 +148,7 @@ def _line_blocks(
     """Loops along several lines: their values, and where those lie in a dense line."""
     rows, columns = [1, *merged([x], (-2, -1))][-2:]
     x, lanes = x.reshape((*x.shape[:-2], rows, columns)), kernel.target.lanes * (1 + (dtype == F16))
-    for blocks in sweep(kernel, (), (0, rows), sweep_height(rows, columns, lanes), columns, lanes):
+    for blocks in sweep(kernel, (), (0, rows), sweep_heights(rows, columns, lanes), columns, lanes):
         for origin, cells in blocks:
             values = [
                 load(kernel, x, Block((*outer, line, *origin), cells)).to(dtype) for line in lines

@@ -3,19 +3,24 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from itertools import groupby, product
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
 from shoal.backends.cpu_acc.codegen.blocks import Block, Position, address, in_registers
 from shoal.backends.cpu_acc.codegen.kernel import Extent, Kernel
+from shoal.backends.cpu_acc.codegen.layout import Layout
 from shoal.backends.cpu_acc.codegen.memory import Offsets, Pointer
 from shoal.backends.cpu_acc.codegen.steps import Steps
 from shoal.backends.cpu_acc.codegen.values import F16, Index, Value, least
 from shoal.backends.cpu_acc.codegen.views import TensorView, constant_view
 from shoal.backends.cpu_acc.kernels.axes import Axes, Axis
 from shoal.backends.cpu_acc.kernels.epilogue.stages import Epilogue
+from shoal.backends.cpu_acc.kernels.mapping import copy
+from shoal.graph.ir import Array
+from shoal.graph.shapes.symbolic import is_symbolic, same, typical
 
 _MOST_TERMS = 200  # in one tile, to bound the code
 _MOST_POINTERS = 16  # that a tile can keep in Arm's general registers
@@ -60,22 +65,58 @@ class _Line(NamedTuple):
     edges: dict[int, Pointer]
 
     def read(self, channel: Index, offsets: Offsets, padding: Value | None) -> Value:
-        if offsets[0] in self.edges:
-            return (self.edges[offsets[0]] + channel).load(len(offsets))
+        if (first := offsets[0]) is not None and first in self.edges:
+            within = tuple(None if at is None else at - first for at in offsets)
+            return (self.edges[first] + channel).gather(within, padding)
         return (self.start + channel).gather(offsets, padding)
 
 
 def slide(steps: Steps, x: TensorView, axes: Axes, combiner: Combiner, epilogue: Epilogue) -> None:
     """`x [N, H, W, C]`, which is `forward`, into the epilogue's `[N, H', W', C]`."""
+    x = with_fixed_pitch(steps, x, axes)
     kernel, (down, across) = steps.kernel(), axes
-    tile, channels = _choose_tile(kernel, axes, x.shape[-1], combiner), x.shape[-1]
-    needed = sorted(
-        {n * down.stride + k * down.dilation for n in range(tile.lines) for k in range(down.taps)}
-    )
+    loops = _symbolic_loops if down.is_symbolic or across.is_symbolic else _fixed_loops
+    tile = loops(kernel, x, axes, combiner, epilogue)
+    terms = math.prod(epilogue.shape) / kernel.target.lanes * (down.taps * across.taps + 8)
+    extent = Extent(down.outputs, 0.7 * terms, tile.lines, x.shape[0])
+    steps.add(kernel, extent, *epilogue.row_accesses(down.row_access(x), -3))
+
+
+def with_fixed_pitch(steps: Steps, x: TensorView, axes: Axes) -> TensorView:
+    """A view in which neighbouring pixels are a number apart.
+
+    With symbolic axes that number tells a window's columns from each other, so it is not zero.
+    """
+    if not (is_symbolic(x.strides[-2], x.shape[-1]) or any(axis.is_symbolic for axis in axes)):
+        return x
+    x = x.broadcast((*x.shape[:-1], channels := int(x.shape[-1])))
+    if same(x.shape[-2], 1):  # a second column is never read
+        strides = (*x.array.strides[:2], channels * x.dtype.itemsize, x.dtype.itemsize)
+        layout = Layout((*x.shape[:2], 2, channels), strides, x.dtype, x.byte_offset)
+        return replace(x, array=cast(Array, layout))
+    if not is_symbolic(x.strides[-2]) and x.strides[-2]:
+        return x
+    dense = replace(steps.temporary(x.shape, x.dtype), flipped=x.flipped)
+    copy(steps, x, dense)
+    return dense
+
+
+def _lines_read(down: Axis, lines: int) -> list[int]:
+    places = product(range(lines), range(down.taps))
+    return sorted({line * down.stride + tap * down.dilation for line, tap in places})
+
+
+def _fixed_loops(
+    kernel: Kernel, x: TensorView, axes: Axes, combiner: Combiner, epilogue: Epilogue
+) -> _Tile:
+    """Each tile's code knows which of its columns are padding."""
+    (down, across), channels = axes, x.shape[-1]
+    tile = _choose_tile(kernel, axes, channels, combiner)
+    needed = _lines_read(down, tile.lines)
 
     edges = _switched_columns(kernel, across, tile, len(needed), channels)
     if edges:
-        padding = _padding(kernel, x, combiner.pad_value)
+        padding = padding_line(kernel, x, x.shape[-2], combiner.pad_value)
 
     for (image,) in kernel.positions(x.shape[:1], kernel.parts):
         for line in kernel.tiles(*kernel.rows, tile.lines):
@@ -91,10 +132,68 @@ def slide(steps: Steps, x: TensorView, axes: Axes, combiner: Combiner, epilogue:
                     origin = (image, line, pixel, channel)
                     totals = _window(kernel, x, axes, combiner, tile, origin, padded, lines)
                     epilogue.finish(kernel, list(totals), totals.values())
+    return tile
 
-    terms = math.prod(epilogue.shape) / kernel.target.lanes * (down.taps * across.taps + 8)
-    extent = Extent(down.outputs, 0.7 * terms, tile.lines, x.shape[0])
-    steps.add(kernel, extent, *epilogue.row_accesses(down.row_access(x), -3))
+
+def _symbolic_loops(
+    kernel: Kernel, x: TensorView, axes: Axes, combiner: Combiner, epilogue: Epilogue
+) -> _Tile:
+    """Tiles cover the columns that meet no padding, if they fit. The rest goes pixel by pixel."""
+    (down, across), channels = axes, x.shape[-1]
+    (left, right), (start, stop) = across.interior, kernel.rows
+    usual = (
+        Axis(0, typical(down.outputs), *down[2:5]),
+        Axis(0, max(typical(right - left), 1), *across[2:5]),
+    )
+    tile = _choose_tile(kernel, usual, channels, combiner)
+    padding = padding_line(kernel, x, across.reach(tile.pixels), combiner.pad_value)
+
+    def compute(tile: _Tile, at: Position, checks_columns: bool) -> None:
+        pointers = window_lines(kernel, x, axes, at, _lines_read(down, tile.lines), padding)
+        lines = {step: _Line(pointer, {}) for step, pointer in pointers.items()}
+        for tap, (own, edges) in product(range(across.taps * checks_columns), lines.values()):
+            offset = tap * across.dilation * x.strides[-2]
+            edges[offset] = (own + offset).unless(is_padding(kernel, across, at[2], tap), padding)
+        for channel in kernel.tiles(0, channels, tile.channels):
+            totals = _window(kernel, x, usual, combiner, tile, (*at, channel), set(), lines)
+            epilogue.finish(kernel, list(totals), totals.values())
+
+    fits = (stop - start >= tile.lines) & (kernel.index(right - left) >= tile.pixels)
+    covered = fits.select(kernel.index(right - left), 0)
+    for (image,) in kernel.positions(x.shape[:1], kernel.parts):
+        for first in kernel.range(start, stop, tile.lines):
+            with kernel.when(fits):
+                for pixel in kernel.tiles(left, right, tile.pixels):
+                    compute(tile, (image, least(first, stop - tile.lines), pixel), False)
+            for line in kernel.range(first, least(first + tile.lines, stop)):
+                for number in map(kernel.index, kernel.range(0, across.outputs - covered)):
+                    pixel = (number < left).select(number, number + covered)
+                    compute(_Tile(1, 1, tile.channels), (image, line, pixel), across.is_padded)
+    return tile
+
+
+def window_lines(
+    kernel: Kernel,
+    x: TensorView,
+    axes: Axes,
+    at: Position,
+    offsets: Iterable[int],
+    padding: Pointer,
+) -> dict[int, Pointer]:
+    """`line_pointers`, to the first column of a pixel's window. The padding may then be short."""
+    (down, across), (image, line, pixel), pointers = axes, at, {}
+    for step in offsets:
+        source = kernel.index(line * down.stride + (step - down.before))
+        pointers[step] = address(kernel, x, (image, source, 0, 0)) + (
+            (pixel * across.stride - across.before) * x.strides[-2]
+        )
+        if down.is_padded:
+            pointers[step] = pointers[step].unless(_is_outside(source, down), padding)
+    return pointers
+
+
+def is_padding(kernel: Kernel, axis: Axis, output: Index, tap: int) -> Value:
+    return _is_outside(kernel.index(output) * axis.stride + axis.input(0, tap), axis)
 
 
 def line_pointers(
@@ -107,7 +206,7 @@ def line_pointers(
 ) -> dict[int, Pointer]:
     """The lines of input at these offsets into the window of an image's line of output."""
     (image, line), pointers = at, {}
-    padding = _padding(kernel, x, pad_value) if down.is_padded else None
+    padding = padding_line(kernel, x, x.shape[-2], pad_value) if down.is_padded else None
     for step in offsets:
         source = kernel.index(line * down.stride + (step - down.before))
         pointers[step] = address(kernel, x, (image, source, 0, 0))
@@ -116,8 +215,8 @@ def line_pointers(
     return pointers
 
 
-def _padding(kernel: Kernel, x: TensorView, pad_value: float) -> Pointer:
-    size = (x.shape[-2] - 1) * x.strides[-2] + x.shape[-1]
+def padding_line(kernel: Kernel, x: TensorView, pixels: int, pad_value: float) -> Pointer:
+    size = (pixels - 1) * x.strides[-2] + x.shape[-1]
     return kernel.pointer(constant_view(np.full(size, pad_value + x.flip), x.stored))
 
 

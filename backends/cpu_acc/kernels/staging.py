@@ -2,12 +2,13 @@
 
 from typing import NamedTuple
 
-from shoal.backends.cpu_acc.codegen.blocks import Position, load_stored, sweep, sweep_height
+from shoal.backends.cpu_acc.codegen.blocks import Position, load_stored, sweep, sweep_heights
 from shoal.backends.cpu_acc.codegen.kernel import Kernel
 from shoal.backends.cpu_acc.codegen.memory import Pointer
 from shoal.backends.cpu_acc.codegen.values import Index, offset_of
 from shoal.backends.cpu_acc.codegen.views import TensorView, merged
 from shoal.backends.cpu_acc.kernels.axes import Axes
+from shoal.graph.shapes.symbolic import larger, same, smaller, typical
 
 
 class Staging(NamedTuple):
@@ -39,10 +40,10 @@ class Staging(NamedTuple):
 
     def _line(self, line: Position, destination: Pointer) -> None:
         across, channels = self.axes[1], self.x.shape[-1]
-        left, first = min(max(across.before, 0), self.width), max(-across.before, 0)
-        pixels = max(min(across.inputs - first, self.width - left), 0)
+        left, first = smaller(larger(across.before, 0), self.width), larger(-across.before, 0)
+        pixels = larger(smaller(across.inputs - first, self.width - left), 0)
         self._pad(destination, left * channels)
-        if pixels:
+        if not same(pixels, 0):
             inside = self.x.map(lambda array: array[..., first : first + pixels, :])
             self._convert(inside, line, destination + left * channels)
         right = self.width - left - pixels
@@ -52,10 +53,10 @@ class Staging(NamedTuple):
         kernel, dtype = self.kernel, destination.dtype
         rows, columns = [1, *merged([x], (-2, -1))][-2:]
         x, lanes = x.reshape((*x.shape[:-2], rows, columns)), kernel.target.lanes
-        if x.has_dense_rows and columns > lanes:
+        if x.has_dense_rows and typical(columns) > lanes:
             lanes = kernel.target.vector_bytes // dtype.itemsize
         for blocks in sweep(
-            kernel, line, (0, rows), sweep_height(rows, columns, lanes), columns, lanes
+            kernel, line, (0, rows), sweep_heights(rows, columns, lanes), columns, lanes
         ):
             for block in blocks:
                 value = load_stored(kernel, x, block).to(dtype)

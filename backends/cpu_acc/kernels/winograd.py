@@ -8,27 +8,36 @@ windows do not hold it. The kernel reports such an input, and the item is run ag
 """
 
 import math
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
-from functools import cache, reduce
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import cache, partial, reduce
 from typing import NamedTuple
 
 import numpy as np
 from numpy.polynomial.polynomial import polyfromroots, polyval
 
-from shoal.backends.cpu_acc.codegen.blocks import cover, in_registers, load_stored, store
+from shoal.backends.cpu_acc.codegen.blocks import Position, cover, in_registers, load_stored, store
 from shoal.backends.cpu_acc.codegen.code import Variable
-from shoal.backends.cpu_acc.codegen.kernel import OUT_OF_RANGE, Extent
+from shoal.backends.cpu_acc.codegen.kernel import OUT_OF_RANGE, Extent, Kernel
+from shoal.backends.cpu_acc.codegen.memory import Pointer
 from shoal.backends.cpu_acc.codegen.row_access import row_access
 from shoal.backends.cpu_acc.codegen.steps import Steps
-from shoal.backends.cpu_acc.codegen.values import F16, F32, Value
+from shoal.backends.cpu_acc.codegen.values import F16, F32, Index, Value
 from shoal.backends.cpu_acc.codegen.views import TensorView
 from shoal.backends.cpu_acc.kernels.axes import Axes, Axis
 from shoal.backends.cpu_acc.kernels.epilogue.stages import Epilogue
 from shoal.backends.cpu_acc.kernels.layer import Layer
 from shoal.backends.cpu_acc.kernels.mapping import forward
-from shoal.backends.cpu_acc.kernels.sliding import line_pointers, tiles_across
+from shoal.backends.cpu_acc.kernels.sliding import (
+    is_padding,
+    line_pointers,
+    padding_line,
+    tiles_across,
+    window_lines,
+    with_fixed_pitch,
+)
 from shoal.graph.ir import Array, DType
+from shoal.graph.shapes.symbolic import is_symbolic, typical
 
 # Where the polynomials are evaluated, by the side of a square of output. Points near 1 round less.
 _POINTS = {2: (0, 1, -1), 4: (0, 0.75, -0.75, 1.5, -1.5)}
@@ -36,6 +45,8 @@ _COLD_BYTES_A_CYCLE = 3  # at which weights arrive from memory
 # Of weights, which the transform makes a few times larger, and in float32 of data too.
 LARGEST_VALUE = {F32: 2.0**32, F16: 2.0**10}
 
+# Where a square's line, column and channel lie, or None for padding.
+_Place = Callable[[int, int, Index], Pointer | None]
 Multiply = Callable[[TensorView, Layer, Epilogue], None]
 
 
@@ -52,7 +63,10 @@ def best_side(lanes: int, axes: Axes, channels: int, columns: int, dtype: DType)
     wide_in, wide_out = -(-channels // lanes), -(-columns // lanes)
 
     def cycles(side: int) -> float:
-        squares, points = math.prod(-(-axis.outputs // side) for axis in axes), (side + 2) ** 2
+        squares, points = (
+            math.prod(-(-typical(axis.outputs) // side) for axis in axes),
+            (side + 2) ** 2,
+        )
         computing = squares * points * channels * (wide_out if side > 1 else columns / lanes) / 1.7
         loading = points * channels * columns * dtype.itemsize / _COLD_BYTES_A_CYCLE
         transforming = squares * points * (wide_in + wide_out) * (side + 1) * (side > 1)
@@ -79,7 +93,13 @@ def winograd(
     )
     squares = x.shape[0], down.outputs, across.outputs
     data, results = (_by_square(steps, squares, points, v.shape[-1]) for v in (x, epilogue))
-    _transform_data(steps, forward(steps, x), (down, across), transforms.data, data)
+    _transform_data(
+        steps,
+        with_fixed_pitch(steps, forward(steps, x), axes),
+        (down, across),
+        transforms.data,
+        data,
+    )
 
     def by_point(array: Array) -> Array:
         return array.reshape(-1, points, 1, array.shape[-1], copy=False).swapaxes(0, 1)
@@ -121,22 +141,19 @@ def _transform_data(
     kernel, (down, across), lanes = steps.kernel(), axes, steps.float_lanes
     channels, taps = x.shape[-1], range(down.taps)
     width, zeros = min(channels, lanes), kernel.number(0, steps.floats, lanes)
+    squares = _symbolic_squares if across.is_symbolic else _fixed_squares
     # Every input of a square counts towards a corner of its transform. The point that follows the
     # first, down and across, shows a square of equal inputs.
     last, energy = down.taps**2 - 1, Variable(zeros)
     watched = 0, down.taps - 1, down.taps + 1, last - (down.taps - 1), last
     for (image,) in kernel.positions(x.shape[:1], kernel.parts):
         for row in kernel.range(*kernel.rows):
-            lines = line_pointers(kernel, x, down, (image, row), taps, 0)
-            for column, example in tiles_across(kernel, across, 1):
+            for column, place in squares(kernel, x, axes, image, row):
                 for channel in kernel.tiles(0, channels, width):
-                    start = (column * across.stride - across.before) * x.strides[-2] + channel
                     square = [
                         [
-                            (lines[line] + start + tap * x.strides[-2])
-                            .load(width, lanes)
-                            .to(steps.floats)
-                            if 0 <= across.input(example, tap) < across.inputs
+                            pointer.load(width, lanes).to(steps.floats)
+                            if (pointer := place(line, tap, channel))
                             else zeros
                             for tap in taps
                         ]
@@ -158,15 +175,66 @@ def _transform_data(
     steps.add(kernel, extent, down.row_access(x), row_access(data, 1))
 
 
+def _fixed_squares(
+    kernel: Kernel, x: TensorView, axes: Axes, image: Index, row: Index
+) -> Iterator[tuple[Index, _Place]]:
+    """Loops along a row of squares. Their code knows which columns are padding."""
+    down, across = axes
+    lines = line_pointers(kernel, x, down, (image, row), range(down.taps), 0)
+
+    def place(column: Index, example: int, line: int, tap: int, channel: Index) -> Pointer | None:
+        start = (column * across.stride - across.before) * x.strides[-2] + channel
+        is_inside = 0 <= across.input(example, tap) < across.inputs
+        return lines[line] + start + tap * x.strides[-2] if is_inside else None
+
+    for column, example in tiles_across(kernel, across, 1):
+        yield column, partial(place, column, example)
+
+
+def _symbolic_squares(
+    kernel: Kernel, x: TensorView, axes: Axes, image: Index, row: Index
+) -> Iterator[tuple[Index, _Place]]:
+    """There is code for the squares that meet no padding across, and for those that may."""
+    (down, across), (left, right) = axes, axes[1].interior
+    zeros = padding_line(kernel, x, across.taps, 0)
+
+    def place(column: Index, checks: bool, line: int, tap: int, channel: Index) -> Pointer:
+        pointer = lines[line] + channel + tap * x.strides[-2]
+        if checks:
+            return pointer.unless(is_padding(kernel, across, column, tap), zeros)
+        return pointer
+
+    for column in map(kernel.index, kernel.range(0, across.outputs)):
+        lines = window_lines(kernel, x, axes, (image, row, column), range(down.taps), zeros)
+        is_inside = (column >= left) & (column < right)
+        for checks in False, True:
+            with kernel.when(is_inside ^ checks):
+                yield column, partial(place, column, checks)
+
+
 def _transform_results(
     steps: Steps, results: TensorView, matrix: Array, epilogue: Epilogue
 ) -> None:
     kernel, lanes, (side, span) = steps.kernel(), steps.float_lanes, matrix.shape
     images, lines, pixels, channels = epilogue.shape
     width = min(channels, lanes)
+    covered = results.shape[2] * side if is_symbolic(pixels) else pixels
+
+    def finish(origin: Position, values: Sequence[Value]) -> None:
+        blocks = [
+            in_registers(origin, [(at, c) for c in range(width)], lanes)[0]
+            for at in range(len(values))
+        ]
+        if not is_symbolic(pixels):
+            return epilogue.finish(kernel, blocks, values)
+        for at, (block, value) in enumerate(zip(blocks, values, strict=True)):
+            with _if_inside(kernel, origin[2] + at, pixels, at, side):
+                epilogue.finish(kernel, [block], [value])
+        return None
+
     for (image,) in kernel.positions([images], kernel.parts):
         for row in kernel.range(*kernel.rows):
-            for pixel, count in kernel.spans(pixels, side):
+            for pixel, count in kernel.spans(covered, side):
                 for channel in kernel.tiles(0, channels, width):
                     origins = [(image, row, pixel // side, at, channel) for at in range(span**2)]
                     loaded = [
@@ -175,19 +243,18 @@ def _transform_results(
                     values = _both_ways(matrix, [loaded[at::span] for at in range(span)])
                     for step in range(side):
                         line = kernel.index(row * side + step)
-                        with (
-                            kernel.when(line < lines)
-                            if step >= (lines % side or side)
-                            else nullcontext()
-                        ):
-                            origin = image, line, pixel, channel
-                            blocks = [
-                                in_registers(origin, [(at, c) for c in range(width)], lanes)[0]
-                                for at in range(count)
-                            ]
-                            epilogue.finish(kernel, blocks, values[step::side][:count])
+                        with _if_inside(kernel, line, lines, step, side):
+                            finish((image, line, pixel, channel), values[step::side][:count])
     cycles = results.array.size / width * (side + 1)
     steps.add(kernel, Extent(results.shape[1], cycles, 1, images), row_access(results, 1))
+
+
+def _if_inside(
+    kernel: Kernel, position: Index, size: int, step: int, side: int
+) -> AbstractContextManager[None]:
+    """For an output that is `step` places into its square."""
+    is_sure = step < (1 if is_symbolic(size % side) else size % side or side)
+    return nullcontext() if is_sure else kernel.when(kernel.index(position) < size)
 
 
 def _both_ways(matrix: Array, square: Sequence[Sequence[Value]]) -> list[Value]:

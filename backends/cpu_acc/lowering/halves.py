@@ -49,7 +49,8 @@ def _operands(node: Node) -> tuple[Tensor, ...]:
 
 def _is_on_floats(node: Node) -> bool:
     is_known = isinstance(node.op, _KINDS) or type(node.op) in ON_FLOATS
-    data = node.inputs[0], *node.outputs, *(t for t in _operands(node) if t.value is None)
+    computed = (t for t in _operands(node) if t.value is None and t.partial is None)
+    data = node.inputs[0], *node.outputs, *computed
     return is_known and all(tensor.dtype == F32 and tensor.size for tensor in data)
 
 

@@ -1,4 +1,4 @@
-"""From a graph of fixed shapes to the steps that compute it."""
+"""From a graph of fixed or symbolic shapes to the steps that compute it."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import replace
@@ -10,6 +10,7 @@ import numpy as np
 from shoal.backends.compiler.fusion import Fused, fuse
 from shoal.backends.cpu_acc.codegen.instructions import saturate
 from shoal.backends.cpu_acc.codegen.kernel import Step
+from shoal.backends.cpu_acc.codegen.layout import empty
 from shoal.backends.cpu_acc.codegen.steps import Steps
 from shoal.backends.cpu_acc.codegen.values import F16, F32
 from shoal.backends.cpu_acc.codegen.views import Allocation, TensorView, constant_view
@@ -21,6 +22,7 @@ from shoal.backends.cpu_acc.kernels.movement import input_destinations
 from shoal.backends.cpu_acc.lowering.halves import halved_tensors
 from shoal.backends.cpu_acc.lowering.support import RULES, Computes, Moves, Nests
 from shoal.graph.ir import Graph, Node, Tensor
+from shoal.graph.shapes.symbolic import example, same
 from shoal.graph.weights import evict
 
 _LONGEST_EPILOGUE = 6  # each node is generated once for every register of a tile
@@ -28,7 +30,7 @@ _LONGEST_EPILOGUE = 6  # each node is generated once for every register of a til
 
 class Lowered(NamedTuple):
     steps: list[Step]
-    arguments: list[Allocation]  # the graph's inputs, and then its outputs
+    arguments: list[Allocation]  # the graph's inputs, then its tables, and then its outputs
     flushes: bool  # whether subnormal results may become zero
     may_overflow: bool  # with Winograd or halves, a step may fail with OUT_OF_RANGE
 
@@ -37,12 +39,13 @@ def lower(graph: Graph, steps: Steps, halves: Collection[Node] = ()) -> Lowered:
     """`halves` are the nodes that work in half precision."""
     steps.halved = halved_tensors(graph, halves)
     inputs, outputs = (
-        [Allocation("argument", np.empty(tensor.dims, tensor.dtype)) for tensor in tensors]
+        [Allocation("argument", empty(tensor.dims, tensor.dtype)) for tensor in tensors]
         for tensors in (graph.inputs, graph.outputs)
     )
     _lower_graph(steps, graph, [b.whole for b in inputs], [b.whole for b in outputs], halves)
     flushes = not any(map(_has_subnormal_number, graph.walk()))
-    return Lowered(steps.in_order, inputs + outputs, flushes, steps.may_overflow or bool(halves))
+    arguments = [*inputs, *(table.buffer for table in steps.tables), *outputs]
+    return Lowered(steps.in_order, arguments, flushes, steps.may_overflow or bool(halves))
 
 
 def _lower_graph(
@@ -99,12 +102,23 @@ def _is_empty(node: Node) -> bool:
     return any(not tensor.size for tensor in node.inputs + node.outputs)
 
 
+def _has_no_work(node: Node) -> bool:
+    if node.op.moves_data:  # its loops take sizes that turn out to be zero
+        return all(same(tensor.size, 0) for tensor in node.outputs)
+    if isinstance(RULES.get(type(node.op)), Moves):
+        return not any(tensor.size for tensor in node.outputs)
+    return _is_empty(node)
+
+
 def _lower_group(steps: Steps, group: Fused) -> None:
     head, rule = group.head, RULES.get(type(group.head.op))
     if isinstance(rule, Nests):
         rule.lower(steps, head, _lower_graph)
-    elif not any(t.size for t in head.outputs) or (_is_empty(head) and not isinstance(rule, Moves)):
-        # Nothing, or a sum or the like of nothing: no value of an input can matter.
+    elif _has_no_work(head) and not any(tensor.size for tensor in head.outputs):
+        nothing = (constant_view(0, t.dtype).broadcast(t.dims) for t in head.outputs)
+        steps.views |= zip((tensor.name for tensor in head.outputs), nothing, strict=True)
+    elif _has_no_work(head):
+        # A sum or the like of nothing: no value of an input can matter.
         results = head.evaluate(*(_any_value(tensor) for tensor in head.inputs))
         steps.views |= {
             t.name: constant_view(r) for t, r in zip(head.outputs, results, strict=True)
@@ -118,11 +132,13 @@ def _lower_group(steps: Steps, group: Fused) -> None:
         retyped = x.map(lambda array: array.view(head.output.dtype))
         steps.views[head.output.name] = replace(retyped, flipped=not x.flipped)
     else:
-        first = max(head.inputs, key=lambda tensor: tensor.size)
+        first = max(head.inputs, key=lambda tensor: example(tensor.size))
         apply(steps, steps.read(first), _epilogue(steps, group.nodes, first, is_stored=True))
 
 
 def _any_value(tensor: Tensor) -> np.ndarray:
+    if tensor.partial:
+        return np.array(tensor.partial, tensor.dtype).reshape(tensor.dims)
     return np.zeros(tensor.dims, tensor.dtype) if tensor.value is None else tensor.value
 
 

@@ -186,11 +186,13 @@ def _extreme(node: Node, _: Op) -> str | None:
 
 def _softmax(node: Node, op: ops.Softmax) -> str | None:
     (x,), length = node.inputs, node.inputs[0].shape[op.axis]
+    if _is_real(x, node.output):
+        return None
     # Past this length, the sum of the exponentials overflows 32 bits.
     is_short = (length or 4096) < 4096
     is_8_bit = are_quantized_bytes(x, node.output) and op.rounding != "float" and is_short
     is_16_bit = _are_words(x, node.output) and op.rounding != "float" and (length or 2**16) < 2**16
-    return _unless(_is_real(x, node.output) or is_8_bit or is_16_bit, node)
+    return _unless(is_8_bit or is_16_bit, node)
 
 
 def _layer_norm(node: Node, op: Op) -> str | None:

@@ -11,6 +11,7 @@ import numpy as np
 from shoal.backends.cpu_acc.runtime.program import NativeProgram
 from shoal.graph import ops
 from shoal.graph.ir import Array, Graph, Node
+from shoal.graph.shapes.symbolic import Trace, current_trace
 
 TOLERANCE = 0.03  # the length of an output's error, over the length of that output
 FIRST_CHECKS = 4
@@ -37,6 +38,7 @@ class HalfProgram:
         # Small probabilities are compared with a certainty, not with themselves.
         producers = (graph.producers.get(tensor.name) for tensor in graph.outputs)
         self._least_lengths = [float(bool(n and type(n.op) in _PROBABILITIES)) for n in producers]
+        self._inputs, self._symbols = len(graph.inputs), current_trace().values
         self._checks = self._unchecked = 0
         self._lock = threading.Lock()
 
@@ -70,7 +72,7 @@ class HalfProgram:
 
     def _checked(self, arrays: Sequence[Array]) -> list[Array]:
         expected = self._exact(*arrays)
-        if not _is_telling(arrays):
+        if not _is_telling(arrays[: self._inputs]):
             return expected
         outputs = self._near(self._program, arrays, expected, TOLERANCE)
         self._checks, self._unchecked = self._checks + 1, 0
@@ -90,7 +92,8 @@ class HalfProgram:
             if not runs:
                 break
             run = runs.popleft()
-            trial = self._in_halves(passed + run)
+            with Trace(self._symbols).active():
+                trial = self._in_halves(passed + run)
             if self._near(trial, arrays, expected, TOLERANCE / 2) is None:
                 runs += _both_parts(run)
             else:

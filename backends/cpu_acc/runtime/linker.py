@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from copy import copy
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -10,10 +11,11 @@ import numpy as np
 from shoal.backends.cpu_acc.runtime import task_runner
 from shoal.backends.cpu_acc.runtime.code_cache import CodeCache
 from shoal.backends.cpu_acc.scheduling.row_tiling import Move, Piece, Task
-from shoal.backends.cpu_acc.scheduling.schedule import KernelCall, Schedule
+from shoal.backends.cpu_acc.scheduling.schedule import Schedule
 from shoal.graph.ir import Array
 
 _BASES = {
+    "size": task_runner.ABSOLUTE,
     "arena": task_runner.ARENA,
     "read": task_runner.WINDOW_READ,
     "written": task_runner.WINDOW_WRITTEN,
@@ -21,26 +23,38 @@ _BASES = {
 
 
 class Tables(NamedTuple):
+    """The arrays must outlive every use of the address."""
+
     address: int
-    arrays: list[Array]  # which must outlive every use of the address
+    pieces: Sequence[Piece | Move]  # one for each row of `calls`
+    first_tasks: Array
+    first_calls: Array
+    calls: Array
+    array_bytes: Array
+    fields: Array
 
 
 class LinkedSchedule:
     def __init__(self, schedule: Schedule, cache: CodeCache) -> None:
-        self.schedule = schedule
-        calls = [call for chain, *_ in schedule.chains for call in chain]
-        keys = {call.function for call in calls}
+        keys = {call.function for call in schedule.calls}
         self._move = cache.function_for(task_runner.move(cache.target))
         self._functions = {key: cache.function(key) for key in keys}
         self._constants = [cache.constant(key) for key in schedule.constants]
         self._starts = [constant.ctypes.data for constant in self._constants]
-        self._arguments = {id(call): self._pairs(call) for call in calls}
-        self._addresses = {key: pairs.ctypes.data for key, pairs in self._arguments.items()}
+        self.schedule = schedule
+        if not schedule.sizing:
+            self._place_arguments()
+
+    def with_numbers(self, schedule: Schedule) -> "LinkedSchedule":
+        """For a schedule of symbolic sizes, the same one at some shape."""
+        other = copy(self)
+        other.schedule = schedule
+        other._place_arguments()
+        return other
 
     def kernels(self) -> list[tuple[int, Sequence[str]]]:
         """Each function's address, with the nodes of a call to it."""
-        calls = (call for chain, *_ in self.schedule.chains for call in chain)
-        return [(self._functions[call.function].address, call.nodes) for call in calls]
+        return [(self._functions[c.function].address, c.nodes) for c in self.schedule.calls]
 
     def tables(self, phases: Sequence[Sequence[Task]]) -> Tables:
         arrays: list[Array] = []
@@ -51,23 +65,22 @@ class LinkedSchedule:
 
         schedule, tasks = self.schedule, [task for phase in phases for task in phase]
         outputs = (math.prod(shape) * np.dtype(name).itemsize for shape, name in schedule.outputs)
+        pieces = [piece for task in tasks for piece in task]
         sizes = [*schedule.input_bytes, *outputs]
         words = {
             task_runner.TaskListField.PHASES: len(phases),
             task_runner.TaskListField.FIRST_TASKS: keep([*accumulate(map(len, phases), initial=0)]),
             task_runner.TaskListField.FIRST_CALLS: keep([*accumulate(map(len, tasks), initial=0)]),
-            task_runner.TaskListField.CALLS: keep(
-                [self._words(piece) for task in tasks for piece in task]
-            ),
+            task_runner.TaskListField.CALLS: keep(list(map(self._words, pieces))),
             task_runner.TaskListField.ARRAYS: len(sizes),
             task_runner.TaskListField.ARENA_BYTES: schedule.arena_bytes,
             task_runner.TaskListField.FRAME_WORDS: max(
-                map(len, self._arguments.values()), default=0
+                (len(call.arguments) for call in schedule.calls), default=0
             ),
             task_runner.TaskListField.FLUSHES: schedule.flushes,
             task_runner.TaskListField.SIZES: keep(sizes),
         }
-        return Tables(keep([words[word] for word in task_runner.TaskListField]), arrays)
+        return Tables(keep([words[word] for word in task_runner.TaskListField]), pieces, *arrays)
 
     def _words(self, piece: Piece | Move) -> tuple[int, ...]:
         if isinstance(piece, Move):
@@ -76,11 +89,17 @@ class LinkedSchedule:
         arguments = len(call.arguments), self._addresses[id(call)]
         return self._functions[call.function].address, *rows, *parts, *arguments, *intermediates
 
-    def _pairs(self, call: KernelCall) -> Array:
+    def _place_arguments(self) -> None:
+        """`pairs` has the base and the offset of every argument of every call."""
+        calls = self.schedule.calls
         pairs = [
             (task_runner.ABSOLUTE, self._starts[number] + offset)
             if place == "constant"
             else (_BASES.get(place, number), offset)
+            for call in calls
             for place, number, offset in call.arguments
         ]
-        return np.array(pairs, np.int64)
+        self.pairs = np.array(pairs, np.int64).reshape(-1, 2)
+        sizes = (len(call.arguments) * self.pairs.strides[0] for call in calls)
+        starts = accumulate(sizes, initial=self.pairs.ctypes.data)
+        self._addresses = dict(zip(map(id, calls), starts, strict=False))
