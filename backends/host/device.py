@@ -4,8 +4,9 @@ import os
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple, TypeGuard
 
@@ -15,7 +16,7 @@ from shoal.backends.backend import Backend, DeviceLost, ModelFile, Program, Unsu
 from shoal.backends.files import scratch_folder
 from shoal.backends.host.compile_policy import CompileOnDemand
 from shoal.backends.host.failures import Failure, FailureKind, describe
-from shoal.backends.host.registry import BUILT_IN
+from shoal.backends.host.registry import BUILT_IN, shipped_class, start
 from shoal.backends.host.specialization import Specialized, close_program, needs_binding, run_batch
 from shoal.backends.host.symbolic import Symbolic
 from shoal.backends.identity import BackendId
@@ -93,7 +94,9 @@ class Device:
         elif self.is_built_in and getattr(self.backend, "takes_symbols", False):
             program = Symbolic(graph, self._compile_bound, self._has_kernel)
         elif self.is_built_in:
-            program = CompileOnDemand(graph, self._compile_bound, self.id)
+            program = CompileOnDemand(
+                graph, self._compile_bound, partial(_on_cpu, graph, self.watch), self.id
+            )
         else:
             program = Specialized(graph, self._compile_bound)
         return Executable(self, graph, program)
@@ -254,6 +257,15 @@ class Executable:
 
 class _CompileError(BackendError):
     """Tells a failure to compile for a new shape from a failure to run."""
+
+
+def _on_cpu(graph: Graph, watch: Watch) -> Program:
+    """On one core of this board, for the shapes that another device has not compiled."""
+    with suppress(BackendError):
+        device = Device(start(shipped_class("CpuAcc"), {"threads": 1}), watch)
+        if not any(device.refusals(graph)):
+            return device.compile(graph).program
+    return shipped_class("CpuRef")().compile(graph)
 
 
 def _is_item_fault(result: object) -> TypeGuard[Failure]:

@@ -20,6 +20,10 @@ def needs_binding(graph: Graph) -> bool:
     return not graph.is_static or any(tensor.known is Known.VALUE for tensor in graph.inputs)
 
 
+def has_empty_tensor(graph: Graph) -> bool:
+    return any(0 in tensor.shape for tensor in graph.tensors.values())
+
+
 def run_batch(program: Program, items: Sequence[Sequence[Array]]) -> list[Sequence[Array]]:
     if batch := getattr(program, "batch", None):
         return list(batch(items))

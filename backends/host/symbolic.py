@@ -11,7 +11,7 @@ import numpy as np
 
 from shoal.backends.backend import Program
 from shoal.backends.cpu_ref import CpuRef
-from shoal.backends.host.specialization import KEPT_SHAPES, Bound, run_batch
+from shoal.backends.host.specialization import KEPT_SHAPES, Bound, has_empty_tensor, run_batch
 from shoal.backends.lru import LruCache
 from shoal.graph.errors import MISFITS, BackendError, InputError
 from shoal.graph.ir import Array, Graph, Known, Node
@@ -41,9 +41,18 @@ class Symbolic:
         self._exact = LruCache[Bound](KEPT_SHAPES)
         self._last: tuple[Hashable, Bound | _Sized] | None = None
         self._lock = threading.Lock()
+        # Most jobs have one shape. For a small model, looking it up would be a fifth of the time.
+        self._repeat: tuple[list[tuple[int, ...]], Program] | None = None
+        self._takes_sizes = any(tensor.known is Known.VALUE for tensor in graph.inputs)
 
     def __call__(self, *arrays: Array) -> Sequence[Array]:
-        return self._program(binding_key(self._graph, arrays), arrays)(*arrays)
+        shapes = [array.shape for array in arrays]
+        if (repeat := self._repeat) and repeat[0] == shapes:
+            return repeat[1](*arrays)
+        program = self._program(binding_key(self._graph, arrays), arrays)
+        if not self._takes_sizes:
+            self._repeat = shapes, program.innermost(len(arrays))
+        return program(*arrays)
 
     def batch(self, items: Items) -> list[Sequence[Array]]:
         results: list[Sequence[Array]] = []
@@ -53,7 +62,7 @@ class Symbolic:
         return results
 
     def close(self) -> None:
-        self._last, self._variants = None, []
+        self._last, self._repeat, self._variants = None, None, []
         self._exact.clear()
 
     def _program(self, key: Hashable, arrays: Sequence[Array]) -> "Bound | _Sized":
@@ -71,7 +80,7 @@ class Symbolic:
         try:
             return self._compile_bound(graph)
         except BackendError:
-            if not _has_empty_tensor(graph):
+            if not has_empty_tensor(graph):
                 raise
             return CpuRef().compile(graph)  # some kernels take none, and there is little to compute
 
@@ -100,7 +109,7 @@ class Symbolic:
                 binding = SymbolicBinding(self._graph, arrays, trace, self._takes)
                 program = self._compile_bound(binding.graph) if binding.graph.nodes else None
         except Exception as error:  # as from a rule or a kernel that takes only numbers
-            if not _has_empty_tensor(bind(self._graph, arrays)):  # it raises if inputs do not fit
+            if not has_empty_tensor(bind(self._graph, arrays)):  # it raises if inputs do not fit
                 log.warning("inputs of shape %s are compiled for that alone: %s", shapes, error)
             return None
         if self._variants:
@@ -108,10 +117,6 @@ class Symbolic:
             level = logging.WARNING if len(self._variants) == _FEW_VARIANTS else logging.INFO
             log.log(level, "inputs of shape %s are compiled again, as %s fails", shapes, reason)
         return _Variant(binding, Guards(len(trace.values), trace.guards), program)
-
-
-def _has_empty_tensor(graph: Graph) -> bool:
-    return any(0 in tensor.shape for tensor in graph.tensors.values())
 
 
 class _Variant(NamedTuple):
@@ -146,6 +151,9 @@ class _Sized(NamedTuple):
 
     def __call__(self, *arrays: Array) -> Sequence[Array]:
         return self.batch([arrays])[0]
+
+    def innermost(self, _: int) -> Program:
+        return self
 
     def batch(self, items: Items) -> list[Sequence[Array]]:
         binding, _, program = self.variant

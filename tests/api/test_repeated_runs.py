@@ -5,7 +5,7 @@ import pytest
 
 import shoal
 from shoal import ops
-from shoal.backends.host.compile_policy import CompileOnDemand
+from shoal.backends.host.symbolic import Symbolic
 from shoal.graph.builder import Builder
 
 from support.cluster import as_model
@@ -44,5 +44,5 @@ def test_a_repeated_shape_is_not_looked_up_again(monkeypatch):
     with negating((None, 4)) as net:
         for x in one, two, two, one:
             assert np.array_equal(net.run(x)["y"], -x)
-        monkeypatch.delattr(CompileOnDemand, "_first_for")
+        monkeypatch.delattr(Symbolic, "_program")
         assert np.array_equal(net.run([one])["y"], -one)

@@ -305,3 +305,8 @@ def expected_of(graph, arrays):
         bind(graph, arrays)
         return Interpreter(graph)(*arrays)
     return None
+
+
+def assert_like_reference(graph, arrays, results, share=1e-4):
+    for result, expected in zip(results, Interpreter(graph)(*arrays), strict=True):
+        np.testing.assert_allclose(result, expected, atol=share * abs(expected).max(), strict=True)

@@ -4,16 +4,13 @@ A stray access kills the process, so this is a script: `guarded.py TARGET FIRST 
 `fp16` for halves, or `dynamic` for graphs of symbolic sizes.
 """
 
-import logging
-from contextlib import suppress
-from shoal.backends.host.device import Device
-from shoal.backends.host.specialization import has_empty_tensor
-from shoal.graph.shapes.binding import bind
 import ctypes
 import faulthandler
+import logging
 import mmap
 import re
 import sys
+from contextlib import suppress
 from dataclasses import replace
 from itertools import cycle, product
 
@@ -28,14 +25,16 @@ from shoal.backends.cpu_acc.lowering.lower import lower
 from shoal.backends.cpu_acc.lowering.support import refusal
 from shoal.backends.cpu_acc.runtime.code_cache import CodeCache
 from shoal.backends.cpu_acc.targets import TARGETS
-from shoal.backends.host.symbolic import Symbolic
+from shoal.backends.host.device import Device
+from shoal.backends.host.specialization import has_empty_tensor
 from shoal.graph.errors import InputError
+from shoal.graph.shapes.binding import bind
 from shoal.graph.shapes.symbolic import Trace, is_symbolic
 from shoal.testing import check_backend
 
 from support.control_cases import control_cases
-from support.odd_cases import odd_cases, odd_int16_cases
 from support.dynamic_graphs import expected_of, random_case
+from support.odd_cases import odd_cases, odd_int16_cases
 
 KERNEL = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * 6)
 

@@ -63,6 +63,11 @@ def test_loops_and_int16_touch_nothing_outside_their_buffers(target, kind, count
     run_guarded(target, count * NAMES.index(target), kind, count=count)
 
 
+@pytest.mark.parametrize("target", sorted(set(GUARDED)))
+def test_random_graphs_at_random_sizes_touch_nothing_outside_their_buffers(target):
+    run_guarded(target, 24 * sorted(set(GUARDED)).index(target), "dynamic", count=24)
+
+
 def run_guarded(target, first, *options, count=65):
     script = [
         sys.executable,

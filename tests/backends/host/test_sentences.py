@@ -1,4 +1,4 @@
-"""Both MiniLM files, padded, against the same sentences at their exact lengths."""
+"""Both MiniLM files at symbolic sizes, against the same sentences at their exact lengths."""
 
 import numpy as np
 import pytest
@@ -6,7 +6,7 @@ import pytest
 import shoal
 from shoal.backends import CpuRef
 from shoal.backends.cpu_acc import CpuAcc
-from shoal.backends.host.compile_policy import CompileOnDemand
+from shoal.backends.host.device import Device
 from shoal.graph.shapes.binding import bind
 
 from support.needs import require
@@ -39,12 +39,12 @@ def test_float(monkeypatch):
             net.run([sentence(10, 10)[0], *sentence(11, 11)[1:]])
         with pytest.raises(shoal.InputError, match="out of range"):
             net.run([np.full((1, 10), 10**6), *sentence(10, 10)[1:]])
-    assert [graph.inputs[0].dims for graph in compiled] == [(1, 16)]
+    assert len(compiled) == 1
 
 
 def test_quantised():
     """On one backend, since a quantiser's input that rounds the other way spreads far."""
     graph, backend = minilm("model_quantized").graph, CpuAcc(threads=1)
     arrays = sentence(13, 10)
-    padded = CompileOnDemand(graph, backend.compile, backend.id)(*arrays)
-    np.testing.assert_allclose(padded, backend.compile(bind(graph, arrays))(*arrays), atol=1e-4)
+    symbolic = Device(backend).compile(graph).program(*arrays)
+    np.testing.assert_allclose(symbolic, backend.compile(bind(graph, arrays))(*arrays), atol=1e-4)
