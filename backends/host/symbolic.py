@@ -153,7 +153,7 @@ class _Sized(NamedTuple):
         return self.batch([arrays])[0]
 
     def innermost(self, _: int) -> Program:
-        return self
+        return self.__call__
 
     def batch(self, items: Items) -> list[Sequence[Array]]:
         binding, _, program = self.variant

@@ -1,5 +1,6 @@
 """How often CpuAcc compiles for inputs of changing size, and what it then computes."""
 
+import gc
 import logging
 import tracemalloc
 
@@ -140,6 +141,7 @@ def test_memory_does_not_grow_with_the_number_of_shapes():
             for height in heights:
                 for width in range(2, 20):
                     program(*image(1, height, width))
+            gc.collect()  # which also empties the lists of free objects
             used.append(tracemalloc.get_traced_memory()[0])
     finally:
         tracemalloc.stop()
