@@ -309,4 +309,6 @@ def expected_of(graph, arrays):
 
 def assert_like_reference(graph, arrays, results, share=1e-4):
     for result, expected in zip(results, Interpreter(graph)(*arrays), strict=True):
-        np.testing.assert_allclose(result, expected, atol=share * abs(expected).max(initial=0), strict=True)
+        np.testing.assert_allclose(
+            result, expected, atol=share * abs(expected).max(initial=0), strict=True
+        )

@@ -145,6 +145,7 @@ class Kernel(Code):
 
     def step(self, nodes: tuple[str, ...], extent: Extent) -> Step:
         pool = constant_view(np.frombuffer(self._pool, U8))
+        extent = extent._replace(grain=int(extent.grain))  # it is part of the code
         return Step(nodes, self.text(), (pool, *self._arguments), self._scratch_bytes, extent)
 
     def _symbolic_spans(

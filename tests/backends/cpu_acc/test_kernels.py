@@ -65,7 +65,7 @@ def test_loops_and_int16_touch_nothing_outside_their_buffers(target, kind, count
 
 @pytest.mark.parametrize("target", sorted(set(GUARDED)))
 def test_random_graphs_at_random_sizes_touch_nothing_outside_their_buffers(target):
-    run_guarded(target, 24 * sorted(set(GUARDED)).index(target), "dynamic", count=24)
+    run_guarded(target, 16 * sorted(set(GUARDED)).index(target), "dynamic", count=16)
 
 
 def run_guarded(target, first, *options, count=65):

@@ -13,6 +13,7 @@ from shoal.backends.cpu_acc.kernels.attention.many_queries import ManyQueries, r
 from shoal.backends.cpu_acc.kernels.mapping import contiguous, forward
 from shoal.graph.ir import Node, Tensor
 from shoal.graph.ops.attention import Attention, group_size
+from shoal.graph.shapes.symbolic import is_symbolic
 
 WIDEST_HEAD = 1024  # the code for a row of queries, keys or values is unrolled
 
@@ -47,7 +48,8 @@ def attention(steps: Steps, node: Node) -> None:
             else:
                 ManyQueries(head).attend(*kernel.rows)
     cycles = math.prod(outer) * queries * keys * ((depth + width + 16) / lanes / 2)
-    grain = min(queries, register_tile(steps.target, steps.floats).columns)
+    panel = register_tile(steps.target, steps.floats).columns
+    grain = panel if is_symbolic(queries) else min(queries, panel)
     steps.add(kernel, Extent(queries, cycles, grain, math.prod(outer)))
 
 
