@@ -30,6 +30,7 @@ class Stage:
     received: int = field(default=0, compare=False)  # bytes from those, for each item
     weights: int = field(default=0, compare=False)  # bytes
     seconds: float = field(default=0.0, compare=False)  # predicted, for each item
+    working: int = field(default=0, compare=False)  # bytes, with its batches in flight
     is_checked: bool = field(default=False, compare=False)  # against a built-in backend
 
 

@@ -1,7 +1,9 @@
 """What a backend on a board tells the scheduler about itself."""
 
+import math
 import os
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from shoal.backends.host.code_transfer import code_kind
 from shoal.backends.host.device import Device
@@ -9,6 +11,18 @@ from shoal.backends.host.failures import describe
 from shoal.backends.host.resources import machine_memory
 
 POWER_CLASSES = {"accelerator": 1, "cpu": 2, "gpu": 3}
+
+
+class Room(NamedTuple):
+    """The bytes that an actor has for one network."""
+
+    device: float  # for weights, under the backend's own limit
+    board: float  # for weights, under the board's
+    free: float = math.inf  # for weights and working memory, on the board
+
+    def spare(self, on_device: int, on_board: int, working: int) -> float:
+        """For more weights, beside these. It is negative if they do not fit."""
+        return min(self.device - on_device, self.board - on_board, self.free - on_board - working)
 
 
 @dataclass(frozen=True)
@@ -32,6 +46,11 @@ class Advert:
     takes_models: bool = False
     reads_files: bool = False
     code_kind: str | None = None  # boards with the same one can use each other's compiled code
+    room_left: Room | None = None  # by other networks and programs, once the actor has been asked
+
+    @property
+    def room(self) -> Room:
+        return self.room_left or Room(self.memory or math.inf, self.board_memory or math.inf)
 
 
 def advertise(device: Device, board: str, speed: float | None) -> Advert:
@@ -63,5 +82,5 @@ def advertise(device: Device, board: str, speed: float | None) -> Advert:
 
 
 def board_memory() -> int:
-    """The bytes of weights that this board can hold. Backends keep a packed copy beside each."""
-    return int(os.environ.get("SHOAL_MEMORY_LIMIT") or machine_memory() // 2)
+    """The most bytes of weights that this board takes, for all networks together."""
+    return int(os.environ.get("SHOAL_MEMORY_LIMIT") or machine_memory())

@@ -21,6 +21,8 @@ class Peer(Backend):
     def expect_own(self, model: ModelFile) -> None:
         if model.format != self.format:
             raise BackendError(self._only)
+        if not model.data and not model.artifact:
+            raise BackendError("it takes a model as one file, which cannot be over 2 GB")
 
     @property
     def _only(self) -> str:

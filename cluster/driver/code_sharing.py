@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any
 
-from shoal.cluster.driver.event_loop import EventLoop
+from shoal.cluster.driver.event_loop import EventLoop, wake
 from shoal.cluster.driver.model_loader import ModelLoader
 from shoal.cluster.protocol.state import Seat
 from shoal.scheduler.plan import Stage
@@ -119,8 +119,8 @@ class CodeSharing:
     def _begin(self, request: _Request, phase: Phase, answer: Future[Any]) -> None:
         request.phase, request.answer = phase, answer
         request.deadline = self._loop.now() + WAIT_SECONDS[phase]
-        self._loop.when(answer, _wake)
-        self._loop.later(WAIT_SECONDS[phase], _wake)
+        self._loop.when(answer, wake)
+        self._loop.later(WAIT_SECONDS[phase], wake)
 
     def _is_current(self, seat: Seat) -> bool:
         return self._seats.get(seat.name) is seat
@@ -128,7 +128,3 @@ class CodeSharing:
 
 def _kind(seat: Seat) -> str | None:
     return seat.advert.code_kind if seat.advert else None
-
-
-def _wake(*_: object) -> None:
-    """Makes the loop take a turn. A timer that held a method would keep a closed network alive."""

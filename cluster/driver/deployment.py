@@ -10,12 +10,15 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
+from shoal.backends.host.advert import Room
 from shoal.backends.host.device import Refusals
 from shoal.backends.host.failures import Failure, FailureKind, describe
 from shoal.backends.host.registry import BUILT_IN, SHIPPED
 from shoal.cluster.driver.actor_pool import ActorPool
 from shoal.cluster.driver.code_sharing import CodeSharing
 from shoal.cluster.driver.model_loader import ModelLoader, release
+from shoal.cluster.driver.room_watcher import RoomWatcher
+from shoal.cluster.driver.weight_transfer import Calls, answer_to
 from shoal.cluster.protocol.state import Crash, Seat, SeatState
 from shoal.cluster.ray_runtime.errors import cause_of, failed_actor, is_crash, is_object_lost
 from shoal.graph.errors import BackendError, ClusterError, PlacementError, ShoalError
@@ -23,6 +26,7 @@ from shoal.scheduler.dispatch.dispatcher import Dispatcher
 from shoal.scheduler.dispatch.state import NetworkState
 from shoal.scheduler.plan import Preference, Stage
 from shoal.scheduler.planning.cost_model import BATCH_SECONDS, CostModel
+from shoal.scheduler.planning.memory import NoRoom
 from shoal.scheduler.planning.offers import Constraints
 from shoal.scheduler.planning.reconciler import Load, Reconciler
 from shoal.scheduler.stats import StatsCollector, Trip
@@ -81,6 +85,7 @@ class Deployment:
         self.window = 1  # items that a `map` should have in flight
         self.seats: dict[str, Seat] = {}  # the ready ones that it may use, by name
         self._options, self._actors, self._dispatcher = options, actors, dispatcher
+        self._rooms = RoomWatcher(loader, actors.loop, self.seats, self.reconciler)
         self._sharing = CodeSharing(loader, actors.loop, self.seats, self._load)
         self._fallbacks: dict[tuple[str, tuple[int, ...]], Deployment] = {}
         self._asking: set[str] = set()
@@ -101,6 +106,9 @@ class Deployment:
             fallback.view_changed()
 
     def step(self, now: float) -> None:
+        if self._rooms.is_busy:
+            with self._closing_on_error():
+                self._is_dirty |= self._rooms.step(now)
         if not self.closed_by and (self._is_dirty or self.reconciler.is_due(now)):
             with self._closing_on_error():
                 self._reconcile(now)
@@ -211,18 +219,23 @@ class Deployment:
         in_use = {stage for batch in batches for stage in batch.lane.planned.stages}
         for instruction in self.reconciler.step(now, in_use, expects_actors):
             if isinstance(instruction, Load):
-                self._sharing.load(instruction.stage)
+                self._provide(self.seats[instruction.stage.actor], instruction.stage)
             else:
                 self.loader.unload(self.seats[instruction.stage.actor], instruction.stage)
+        self._rooms.watch(now)
         self._publish(expects_actors or self._request_backends())
 
     def _publish(self, expects_actors: bool) -> None:
         error, reconciler = self._placement_error(), self.reconciler
         # The controller client times the wait for a lost head.
         reason = str(error) if error and self._actors.view.version >= 0 else None
+        has_no_room = isinstance(reconciler.error, NoRoom)
+        if reason and has_no_room and not self.network.no_lane_reason and self.ready.done():
+            log.warning("a network waits for memory: %s", reason)
         self._dispatcher.set_lanes(self.network, reconciler.lanes, reason)
         self._resize_window()
-        self.has_no_plan = error is not None and not expects_actors
+        is_unsure = has_no_room and not self._rooms.has_asked_again
+        self.has_no_plan = error is not None and not expects_actors and not is_unsure
         if self.ready.done():
             return
         waits_for_gpus = self._options.wait_for_gpus
@@ -264,7 +277,8 @@ class Deployment:
             # One more process would not help a board that is out of memory.
             spared = awaited | {seat.board for seat in view.seats if seat.waits_for_memory}
             uncovered = boards - spared - self.reconciler.covered_boards()
-            self._with_last_resort |= bool(uncovered or (self.reconciler.is_stuck and not spared))
+            is_stuck = self.reconciler.is_stuck and not self.reconciler.lacks_board_memory
+            self._with_last_resort |= bool(uncovered or (is_stuck and not spared))
         wanted = options.shipped(self._with_last_resort)
         if wanted != self._wanted:
             self._wanted = wanted
@@ -294,24 +308,55 @@ class Deployment:
     def _ask_for_offer(self, seat: Seat) -> None:
         """An actor that has failed on the whole graph is not shown it again: it may crash."""
         whole = Stage(seat.name, tuple(range(len(self.loader.graph.nodes))))
-        asked = self._actors.loop.now()
 
-        def join(refusals: Refusals) -> None:
+        def join(refusals: Refusals, room: Room | None = None) -> None:
             if self.seats.get(seat.name) is seat and seat.advert:
                 self._asking.discard(seat.name)
-                self.reconciler.joined(seat.name, seat.advert, refusals)
+                self.reconciler.joined(seat.name, replace(seat.advert, room_left=room), refusals)
 
-        def offered(answer: Future[Any]) -> None:
-            if self._succeeded(seat, whole, answer, asked):
-                join(answer.result())
-            elif self.reconciler.has_refused(whole):
+        def join_if_refused() -> None:
+            if self.reconciler.has_refused(whole):
                 join([None] * len(whole.nodes))
 
+        def ask() -> Calls[None]:
+            room = self.loader.room(seat)
+            refusals = yield from self.loader.ask(seat)
+            join(refusals, (yield from answer_to(room)))
+
         if self.reconciler.has_refused(whole):
-            join([None] * len(whole.nodes))
+            join_if_refused()
         else:
             self._asking.add(seat.name)
-            self._when(self.loader.offer(seat).future(), offered)
+            self._make_calls(seat, whole, ask(), join_if_refused)
+
+    def _provide(self, seat: Seat, stage: Stage) -> None:
+        def provide() -> Calls[None]:
+            if room := (yield from self.loader.provide(seat, stage)):
+                self.reconciler.found_room(seat.name, room, refused=stage)
+            else:
+                self._sharing.load(stage)
+
+        self._make_calls(seat, stage, provide())
+
+    def _make_calls(
+        self,
+        seat: Seat,
+        stage: Stage,
+        calls: Calls[None],
+        failed: Callable[[], None] = lambda: None,
+    ) -> None:
+        """They end at the first that fails, or when the actor is no longer this network's."""
+        asked = self._actors.loop.now()
+
+        def answered(answer: Future[Any]) -> None:
+            if self._succeeded(seat, stage, answer, asked):
+                self._make_calls(seat, stage, calls, failed)
+            else:
+                calls.close()
+                failed()
+
+        if answer := next(calls, None):
+            self._when(answer, answered)
 
     def _load(self, seat: Seat, stage: Stage) -> Future[Any]:
         asked = self._actors.loop.now()
@@ -332,6 +377,8 @@ class Deployment:
         """After a failure the call is retried, unless the stage seems to be the cause."""
         error = answer.exception()
         if error is None:
+            if self.closed_by:  # its release may have overtaken this call
+                self.loader.unload(seat)
             return self.seats.get(seat.name) is seat
         if is_transient := bool(failed_actor(error)) or is_object_lost(error):
             self._actors.suspend(seat)
@@ -344,6 +391,7 @@ class Deployment:
             self._actors.explain(seat, self._closing_on_error()(partial(self._load_crashed, stage)))
         elif not is_transient:
             self.reconciler.refuse(stage, cause_of(error))
+            self.loader.unload(seat, stage)
         return False
 
     def _load_crashed(self, stage: Stage, crash: Crash) -> None:

@@ -83,3 +83,7 @@ class EventLoop:
             except Empty:
                 return
             function(*arguments)
+
+
+def wake(*_: object) -> None:
+    """Makes the loop take a turn. A timer that held a method would keep a closed network alive."""

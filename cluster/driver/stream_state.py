@@ -13,8 +13,9 @@ from shoal.backends.host.failures import Failure, FailureKind
 from shoal.cluster.driver.model_loader import release
 from shoal.cluster.protocol.state import Seat
 from shoal.graph.ir import Array
-from shoal.scheduler.dispatch.state import BATCH_BYTES, StreamOrder, WorkItem
+from shoal.scheduler.dispatch.state import StreamOrder, WorkItem
 from shoal.scheduler.plan import Lane
+from shoal.scheduler.planning.cost_model import BATCH_BYTES
 from shoal.scheduler.planning.stage_io import StageIO
 
 SMALL_STATE = 64 << 10  # bytes: well within what Ray sends inside a call

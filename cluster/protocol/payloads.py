@@ -4,63 +4,35 @@ import pickle
 import sys
 import sysconfig
 import threading
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
 
-import numpy as np
 from ray import cloudpickle
 
 from shoal.backends.host.failures import describe
 from shoal.backends.host.hooks import Hooks
 from shoal.cluster.ray_runtime import object_store, relay_client
 from shoal.graph.errors import InputError
-from shoal.graph.ir import Graph, Tensor
-from shoal.graph.serialization import dumps, loads
-from shoal.scheduler.planning.partition import subgraph
 
-SMALL_CONSTANT = 4096  # bytes; an outline keeps these, since sizes and axes are among them
 _registering = threading.Lock()
 
 
 class SerializedGraph(NamedTuple):
-    """In an outline, the large constants are left out, and read as zeros."""
+    """Its large constants travel apart."""
 
     data: bytes
-    omitted: frozenset[str] = frozenset()
-
-    @classmethod
-    def whole(cls, graph: Graph) -> "SerializedGraph":
-        return cls(dumps(graph))
-
-    @classmethod
-    def outline(cls, graph: Graph) -> "SerializedGraph":
-        large = {
-            name: replace(tensor, value=None)
-            for name, tensor in graph.tensors.items()
-            if tensor.value is not None and tensor.value.nbytes > SMALL_CONSTANT
-        }
-        return cls(dumps(_with(graph, large, (*graph.inputs, *large.values()))), frozenset(large))
-
-    def graph(self, nodes: Sequence[int] | None = None) -> Graph:
-        graph = loads(self.data)
-        if self.omitted:
-            zeros = {
-                t.name: replace(t, value=np.broadcast_to(np.zeros((), t.dtype), t.dims))
-                for t in graph.inputs
-                if t.name in self.omitted
-            }
-            graph = _with(graph, zeros, tuple(t for t in graph.inputs if t.name not in zeros))
-        return graph if nodes is None else subgraph(graph, nodes)
+    digests: tuple[str, ...]  # of their blobs
 
 
-def _with(graph: Graph, tensors: dict[str, Tensor], inputs: tuple[Tensor, ...]) -> Graph:
-    nodes = (
-        replace(n, inputs=tuple(tensors.get(t.name, t) for t in n.inputs)) for n in graph.nodes
-    )
-    return Graph(inputs, graph.outputs, tuple(nodes))
+class Claim(NamedTuple):
+    """What one stage needs, in bytes."""
+
+    weights: int
+    working: int
+    blobs: Mapping[str, int]  # the large ones among its weights, by digest
+    is_allocated: bool = False  # its weights are out of the available memory already
 
 
 def pickled(value: object, what: str) -> bytes:

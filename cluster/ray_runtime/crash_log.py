@@ -29,5 +29,11 @@ def fatal_signal(pid: int) -> str | None:
     return None
 
 
+def node_file(name: str) -> Path:
+    """One that the workers of this node share, and that goes with the node."""
+    node = worker.global_worker.node
+    return Path(node.get_logs_dir_path(), f"{name}-{node.node_id}")
+
+
 def _log_of(pid: int) -> Path:
-    return Path(worker.global_worker.node.get_logs_dir_path(), f"crash-{pid}.log")
+    return node_file(f"crash-{pid}")

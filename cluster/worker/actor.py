@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -10,7 +10,7 @@ import ray
 
 from shoal.backends.backend import Backend, DeviceLost, ModelFile, Unavailable
 from shoal.backends.host import code_transfer
-from shoal.backends.host.advert import Advert, advertise
+from shoal.backends.host.advert import Advert, Room, advertise
 from shoal.backends.host.batch import BatchData, StageTask, stacked
 from shoal.backends.host.batch_runner import BatchRunner
 from shoal.backends.host.calibration import calibrated_speed, rehearse
@@ -21,17 +21,20 @@ from shoal.backends.host.hook_pool import NO_HOOKS
 from shoal.backends.host.plugins import Plugin
 from shoal.backends.host.registry import PEERS, shipped_class, start
 from shoal.backends.host.resources import available_memory, oom_kills, usable_cores
-from shoal.cluster.protocol.payloads import SerializedGraph
+from shoal.cluster.protocol.payloads import Claim, SerializedGraph
 from shoal.cluster.protocol.state import ActorSpec, Crash
 from shoal.cluster.ray_runtime import object_store
-from shoal.cluster.ray_runtime.crash_log import fatal_signal, record_crashes
+from shoal.cluster.ray_runtime.crash_log import fatal_signal, node_file, record_crashes
 from shoal.cluster.ray_runtime.errors import StageLost
 from shoal.cluster.ray_runtime.memory import be_killed_first
+from shoal.cluster.worker.claims import Claims
 from shoal.cluster.worker.loaded_hooks import LoadedHooks
 from shoal.cluster.worker.priorities import DriverPriorities
+from shoal.cluster.worker.received_weights import ReceivedWeights
 from shoal.cluster.worker.watchdog import Heartbeat, Watchdog
 from shoal.graph.errors import BackendError, ShoalError
 from shoal.graph.ir import Array, Graph, Tensor
+from shoal.graph.serialization import loads
 
 LONGEST_TRIAL = 0.2  # seconds for one item, or one batch of a GPU
 GPU_BATCH = 8
@@ -59,6 +62,7 @@ class BackendActor:
         self._states: dict[str, dict[str, Array]] = {}  # of streams
         self._hooks: dict[str, LoadedHooks] = {}
         self._hooks_lock = threading.Lock()
+        self._weights = ReceivedWeights()
         self._priorities = DriverPriorities()
         self._watchdog = Watchdog()
 
@@ -91,6 +95,7 @@ class BackendActor:
             device.watch = self._watchdog.watch
         advert = advertise(device, board, calibrated_speed(device, threads))
         self._runner, self._threads = BatchRunner(advert), threads
+        self._claims = Claims(node_file("claims"), advert)
         is_chosen = "device" in spec.settings.of(backend.id)
         count = 1 if is_chosen else max(int(backend.device_count), 1)
         return StartResult(ids, advert, only_named or backend.id in PEERS, device_count=count)
@@ -105,16 +110,29 @@ class BackendActor:
         """For tools that need the device itself, such as the profiler."""
         return function(self._device, *arguments)
 
-    def offer(self, serialized: SerializedGraph) -> Refusals:
-        return self._device.refusals(serialized.graph())
+    def room(self, network: str, blobs: Mapping[str, int]) -> Room:
+        return self._claims.room(network, blobs)
 
-    def lacks_code(self, serialized: SerializedGraph, nodes: Sequence[int] | None) -> bool:
-        return code_transfer.lacks_code(self._device, serialized.graph(nodes))
+    def claim(self, network: str, program: str, claim: Claim) -> Room | None:
+        """Sets memory aside until the program is released, or returns the room that there is."""
+        return self._claims.add(network, program, claim)
 
-    def read_code(
-        self, serialized: SerializedGraph, nodes: Sequence[int] | None
-    ) -> code_transfer.Code:
-        return code_transfer.read_code(self._device, serialized.graph(nodes))
+    def expect_weights(self, key: str, sizes: Mapping[str, int]) -> list[str]:
+        return self._weights.expect(key, sizes)
+
+    def write_weights(self, key: str, digest: str, offset: int, chunk: bytes) -> None:
+        self._weights.write(key, digest, offset, chunk)
+
+    def offer(self, serialized: SerializedGraph, has_weights: bool = False) -> Refusals:
+        """Without them, its large constants read as zeros."""
+        graph = self._graph(serialized) if has_weights else loads(serialized.data, None)
+        return self._device.refusals(graph)
+
+    def lacks_code(self, serialized: SerializedGraph) -> bool:
+        return code_transfer.lacks_code(self._device, self._graph(serialized))
+
+    def read_code(self, serialized: SerializedGraph) -> code_transfer.Code:
+        return code_transfer.read_code(self._device, self._graph(serialized))
 
     def write_code(self, code: code_transfer.Code) -> None:
         code_transfer.write_code(self._device, code)
@@ -123,13 +141,12 @@ class BackendActor:
         self,
         program: str,
         serialized: SerializedGraph,
-        nodes: Sequence[int] | None,
         predicted: float,
         model: ModelFile | None,
         is_checked: bool,
     ) -> float | None:
-        """Compiles those nodes. Returns the seconds for each item, if they are quick to measure."""
-        graph = serialized.graph(nodes)
+        """Compiles a stage. Returns the seconds for each item, if they are quick to measure."""
+        graph = self._graph(serialized)
         compile_it = partial(self._device.compile, graph, model)
         executable = self._add(program, compile_it, graph if is_checked else None)
         return _measure(executable, self._runner.advert, predicted) if executable else None
@@ -142,7 +159,7 @@ class BackendActor:
         checked: SerializedGraph | None,
     ) -> None:
         compile_it = partial(self._device.compile_model, model, artifact)
-        self._add(program, compile_it, checked.graph() if checked else None)
+        self._add(program, compile_it, self._graph(checked) if checked else None)
 
     def release(self, prefix: str) -> None:
         """Frees the programs, hooks and states with this prefix: one, a network's, a driver's."""
@@ -154,6 +171,8 @@ class BackendActor:
         for key in [key for key in list(self._programs) if key.startswith(prefix)]:
             if executable := self._programs.pop(key, None):
                 executable.close()
+        self._weights.release(prefix)
+        self._claims.release(prefix)
 
     def run(self, call: tuple[StageTask, BatchData], *earlier: BatchData) -> Any:
         """One stage of one batch. Returns the batch's data, and after it any buffered outputs.
@@ -211,6 +230,12 @@ class BackendActor:
             task, pool = hooks.bound(task, shipped), hooks.pool
         self._runner.run(batch, task, executable, pool)
 
+    def _graph(self, serialized: SerializedGraph) -> Graph:
+        blobs = self._weights.find(serialized.digests)
+        if len(blobs) < len(serialized.digests):
+            raise StageLost(self._id, "it no longer has the weights")
+        return loads(serialized.data, blobs)
+
     def _add(
         self, key: str, compile_it: Callable[[], Executable], checked: Graph | None
     ) -> Executable | None:
@@ -221,6 +246,7 @@ class BackendActor:
                 add_reference(executable, checked)
             if key in self._programs:
                 self._programs[key] = executable
+                self._claims.loaded(key)
             else:
                 executable.close()
         return self._programs.get(key)

@@ -19,7 +19,6 @@ from shoal.scheduler.dispatch.policy import (
     ranked_queues,
 )
 from shoal.scheduler.dispatch.state import (
-    BATCH_BYTES,
     ActorState,
     Batch,
     ItemQueue,
@@ -29,6 +28,7 @@ from shoal.scheduler.dispatch.state import (
     WorkItem,
 )
 from shoal.scheduler.plan import Lane, Stage
+from shoal.scheduler.planning.cost_model import BATCH_BYTES
 
 MAX_ITEM_FAILURES = 2
 TICK = 0.05  # how often late batches are looked for

@@ -15,7 +15,6 @@ from shoal.scheduler.plan import Lane
 from shoal.scheduler.planning.cost_model import BATCH_SECONDS, MovingAverage, batch_size
 
 PRIORITIES = {"low": 0, "medium": 1, "high": 2}
-BATCH_BYTES = 16 << 20
 PROBES = 2  # single items that a new lane runs before its measured pace is used
 ROUND_TRIP_FACTOR = (
     2.0  # a batch outlasts a round trip by this factor, so that the next is there in time

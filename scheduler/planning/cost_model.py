@@ -10,11 +10,13 @@ from typing import NamedTuple
 from shoal.graph.ir import Graph
 from shoal.graph.work import nbytes, work
 from shoal.scheduler.plan import Lane, Stage
+from shoal.scheduler.planning.memory import MemoryModel
 from shoal.scheduler.planning.offers import Candidate
 from shoal.scheduler.planning.partition import Partitioner
 
 BATCH_SECONDS = 0.08  # long enough that an actor call is a small share of it
 LARGEST_BATCH = 1024
+BATCH_BYTES = 16 << 20
 # A backend that has run nothing yet is taken to be this much faster than the best, so it is tried.
 OPTIMISM = 4.0
 DEFAULT_SPEED = 1e10
@@ -87,6 +89,7 @@ class _Piece(NamedTuple):
     nodes: tuple[int, ...]
     work: int
     weights: int
+    live: int
     reads: dict[int, int]  # bytes, by the earlier piece that makes them
 
 
@@ -97,9 +100,11 @@ class CostModel:
         self.graph = graph
         self.links = {} if links is None else links  # by board
         self.work = [work(node) for node in graph.nodes]
-        self.weights = [Graph((), (), (node,)).weight_bytes for node in graph.nodes]
+        item = sum(tensor.least_bytes for tensor in graph.inputs + graph.outputs)
+        self.memory = MemoryModel(graph, max(min(LARGEST_BATCH * item, BATCH_BYTES), item))
         self.crossing = _crossing_bytes(graph)
         self._total_work = sum(self.work)
+        self._whole = self._piece(0, tuple(range(len(graph.nodes))), {})
         self.partitioner = Partitioner(graph)
         self._pieces: dict[Assignment, list[_Piece]] = {}
         self._measured: dict[str, dict[tuple[int, ...], MovingAverage]] = {}  # by actor, then nodes
@@ -178,12 +183,11 @@ class CostModel:
         stages: list[Stage] = []
         finishes: list[float] = []
         loads: dict[str, float] = {}
-        for (owner, nodes, _, weights, reads), taken in zip(pieces, seconds, strict=True):
+        for (owner, nodes, _, weights, live, reads), taken in zip(pieces, seconds, strict=True):
             actor, advert, _ = candidate = group[owner]
             place = advert.backend, advert.board, advert.device_type
-            stages.append(
-                Stage(actor, nodes, *place, (*reads,), sum(reads.values()), weights, taken)
-            )
+            needs = weights, taken, self.memory.working(live, advert)
+            stages.append(Stage(actor, nodes, *place, (*reads,), sum(reads.values()), *needs))
             finishes.append(max((finishes[feed] for feed in reads), default=0.0) + taken)
             loads[candidate.resource] = (
                 loads.get(candidate.resource, 0) + taken / advert.concurrency
@@ -211,12 +215,7 @@ class CostModel:
 
     def _cut(self, owners: Assignment) -> list[_Piece]:
         if len(set(owners)) <= 1:
-            whole = tuple(range(len(owners)))
-            return [
-                _Piece(
-                    owners[0][0] if owners else 0, whole, self._total_work, sum(self.weights), {}
-                )
-            ]
+            return [self._whole._replace(owner=owners[0][0] if owners else 0)]
         made_in: dict[str, int] = {}
         pieces: list[_Piece] = []
         for owner, positions in self.partitioner.parts(owners):
@@ -227,9 +226,14 @@ class CostModel:
             }.values():
                 reads[made_in[tensor.name]] += nbytes(tensor)
             made_in.update((tensor.name, len(pieces)) for node in nodes for tensor in node.outputs)
-            load = sum(self.work[at] for at in positions), sum(self.weights[at] for at in positions)
-            pieces.append(_Piece(owner, positions, *load, reads))
+            pieces.append(self._piece(owner, positions, reads))
         return pieces
+
+    def _piece(self, owner: int, nodes: tuple[int, ...], reads: dict[int, int]) -> _Piece:
+        load = sum(self.work[at] for at in nodes)
+        return _Piece(
+            owner, nodes, load, self.memory.weights(nodes), self.memory.live(nodes), reads
+        )
 
 
 def _crossing_bytes(graph: Graph) -> list[int]:

@@ -41,6 +41,7 @@ class Planner:
         self._order = order
         self._preference = preference
         self._speeds: dict[str, float] = {}  # as they were at the last search
+        self._places: dict[str, int] = {}  # of each board in its lane, in the last plan
 
     def plan(self, candidates: Sequence[Candidate], running: Plan | None = None) -> Plan:
         """The best plan. `running` is one that these same candidates are following now."""
@@ -54,6 +55,8 @@ class Planner:
             if not lanes or self._score(found, ranked) > self._to_beat(lanes, ranked):
                 lanes = found
         lanes = sorted(without_contention(lanes, ranked, self._costs), key=lambda lane: -lane.rate)
+        orders = (dict.fromkeys(stage.board for stage in lane.stages) for lane in lanes)
+        self._places = {board: at for order in orders for at, board in enumerate(order)}
         fallbacks = tuple(dict.fromkeys(self._fallbacks(lanes, ranked)))
         return Plan(tuple(lanes), self._preference, fallbacks, self._unused(lanes, ranked))
 
@@ -135,8 +138,17 @@ class Planner:
         if not self._order and len(group) > 1:
             options.append(search.cheapest({candidate.resource: 1.0 for candidate in group}))
         if not any(options):
-            options.append(search.spread(everyone))
+            options.append(search.spread(self._pipeline_order(group)))
         return list({option.lane: option for option in options if option}.values())
+
+    def _pipeline_order(self, group: Group) -> list[int]:
+        """Boards keep their places and new ones fill the gaps, so that few weights must move."""
+        boards = {candidate.advert.board for candidate in group}
+        places = {board: at for board, at in self._places.items() if board in boards}
+        gaps = sorted(set(range(len(boards))) - set(places.values()))
+        places |= dict(zip(sorted(boards - places.keys()), gaps, strict=False))
+        keys = [(self._rank(c)[0], c.advert.last_resort, places[c.advert.board]) for c in group]
+        return sorted(range(len(group)), key=keys.__getitem__)
 
     def _improve(self, search: LaneSearch, group: Group, options: list[PricedLane]) -> None:
         """Column generation: adds lanes that make use of what the best mix so far leaves idle."""
@@ -213,7 +225,7 @@ class Planner:
             "others come before it" if self._order else f"it would not improve {self._preference}"
         )
         return {
-            f"{advert.board}/{advert.backend}": not_chosen
+            f"{advert.board}/{advert.backend}": self._costs.memory.shortage(advert) or not_chosen
             if None in offer.refusals
             else next(filter(None, offer.refusals), not_chosen)
             for actor, advert, offer in ranked
@@ -222,10 +234,8 @@ class Planner:
 
     def _why_not(self, ranked: Group) -> PlacementError:
         error = placement_error(self._costs.graph, [candidate.offer for candidate in ranked])
-        megabytes = sum(self._costs.weights) / 1e6
-        return error or PlacementError(
-            f"the model's {megabytes:,.1f} MB of weights do not fit the memory of the boards"
-        )
+        able = [c.advert for c in ranked if not c.offer.refusals or None in c.offer.refusals]
+        return error or self._costs.memory.no_room(able)
 
 
 def _rated(options: Sequence[PricedLane]) -> list[Lane]:

@@ -7,13 +7,14 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from shoal.backends.host.advert import Advert
+from shoal.backends.host.advert import Advert, Room
 from shoal.backends.host.device import Refusals
 from shoal.backends.host.failures import Failure, FailureKind
 from shoal.graph.errors import PlacementError
 from shoal.graph.ops.custom import unknown_operators
 from shoal.scheduler.plan import Fallback, Lane, Plan, Preference, Stage
 from shoal.scheduler.planning.cost_model import CostModel
+from shoal.scheduler.planning.memory import NoRoom
 from shoal.scheduler.planning.offers import Candidate, Constraints, Offer, resolve_whole_offers
 from shoal.scheduler.planning.planner import Planner
 
@@ -112,6 +113,35 @@ class Reconciler:
         self._stages.pop(stage, None)
         self._refused[stage.actor][stage.nodes] = reason
         self._is_stale = True
+
+    def found_room(self, actor: str, room: Room, refused: Stage | None = None) -> None:
+        """The actor's room has changed. `refused` is a stage that it therefore did not load."""
+        if refused:
+            self._stages.pop(refused, None)
+        if candidate := self._candidates.get(actor):
+            self._candidates[actor] = candidate._replace(
+                advert=replace(candidate.advert, room_left=room)
+            )
+            self._is_stale = True
+
+    def short_of_room(self) -> dict[str, Room]:
+        """The actors that cannot hold the whole network, on boards that have no part of it."""
+        used = {stage.board for lane in self.plan.lanes for stage in lane.stages}
+        return {
+            actor: advert.room
+            for actor, advert, _ in self._candidates.values()
+            if advert.board not in used and self.costs.memory.shortage(advert)
+        }
+
+    @property
+    def lacks_board_memory(self) -> bool:
+        """Whether there is no plan for that cause, so that no other backend there would help."""
+        rooms = (
+            advert.room for _, advert, offer in self._candidates.values() if not any(offer.refusals)
+        )
+        return isinstance(self.error, NoRoom) and any(
+            r.device >= min(r.board, r.free) for r in rooms
+        )
 
     def has_refused(self, stage: Stage) -> bool:
         return stage.nodes in self._refused.get(stage.actor, ())

@@ -1,13 +1,14 @@
 """Searches for lanes through a small group of devices."""
 
 import math
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import product
 
 from shoal.scheduler.plan import Lane
 from shoal.scheduler.planning.cost_model import Assignment, CostModel, PricedLane
+from shoal.scheduler.planning.memory import Usage
 from shoal.scheduler.planning.offers import Candidate, first_takers
 
 BALANCING_STEPS = 12
@@ -109,39 +110,36 @@ class LaneSearch:
 
     def fit(self, lanes: Iterable[Lane]) -> bool:
         """Whether there is room for these lanes together. They share their equal stages."""
-        held: Counter[str] = Counter()
+        usage = Usage()
         for stage in {stage for lane in lanes for stage in lane.stages}:
-            held.update({stage.actor: stage.weights, stage.board: stage.weights})
-        return all(self._room(actor, held) >= 0 for actor in self._adverts)
-
-    def _room(self, actor: str, held: Counter[str]) -> float:
-        """`held` is in bytes, by actor and by board."""
-        advert = self._adverts[actor]
-        on_device, on_board = advert.memory or math.inf, advert.board_memory or math.inf
-        return min(on_device - held[actor], on_board - held[advert.board])
+            usage.add(stage.actor, stage.board, stage.weights, stage.working)
+        return all(usage.fits(a, advert) for a, advert in self._adverts.items() if a in usage)
 
     def _filled(self, order: Sequence[int], limit: float) -> Assignment | None:
         """Fills one device after another, each to its memory or to `limit` seconds."""
-        held: Counter[str] = Counter()
+        memory, usage = self._costs.memory, Usage()
         busy = dict.fromkeys((candidate.resource for candidate in self._group), 0.0)
+        held: dict[int, set[str]] = defaultdict(set)  # the names of each one's constants
         owners: list[tuple[int, ...]] = []
         full: set[int] = set()
-        for node, (work, size) in enumerate(
-            zip(self._costs.work, self._costs.weights, strict=True)
-        ):
+        for node, work in enumerate(self._costs.work):
+            constants, live = memory.constants[node], memory.live([node])
             for at in order:
                 actor, advert, offer = candidate = self._group[at]
                 if at in full or offer.refusals[node]:
                     continue
                 seconds = busy[candidate.resource] + work / self._costs.speed(candidate)
-                if seconds <= limit and size <= self._room(actor, held):
+                weights = sum(size for name, size in constants.items() if name not in held[at])
+                needs = weights, memory.working(live, advert)
+                if seconds <= limit and usage.fits(actor, advert, *needs):
                     break
-                if actor in held:
+                if actor in usage:
                     full.add(at)
             else:
                 return None
             busy[candidate.resource] = seconds
-            held.update({actor: size, advert.board: size})
+            held[at].update(constants)
+            usage.add(actor, advert.board, *needs)
             owners.append((at,))
         return tuple(owners)
 

@@ -31,11 +31,12 @@ def as_model(source: ModelSource, stateful: bool | None = None) -> Model:
 
 
 def model_file(model: Model) -> ModelFile:
+    is_too_large = model.format == "onnx" and model.file.nbytes >= 2 << 30  # for protobuf
     described = (
         model.name,
         model.format,
         model.sha256,
-        model.data,
+        b"" if is_too_large else model.data,
         model.graph.inputs,
         model.graph.outputs,
     )

@@ -1,12 +1,15 @@
 """What a cluster's backends can do: of any model, and of one in particular."""
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
+from concurrent.futures import Future
+from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import cache
 from itertools import takewhile
 from time import monotonic
-from typing import Any
+from typing import Any, cast
 
 from shoal.backends.host.advert import Advert
 from shoal.backends.host.device import Refusals
@@ -14,10 +17,10 @@ from shoal.backends.host.registry import SHIPPED
 from shoal.cluster.driver.controller_client import ControllerClient
 from shoal.cluster.driver.deployment import PlacementOptions
 from shoal.cluster.driver.model_loader import GraphUploader
+from shoal.cluster.driver.weight_transfer import Calls
 from shoal.cluster.protocol.state import ClusterView, Seat, SeatState
-from shoal.cluster.ray_runtime import object_store
+from shoal.cluster.ray_runtime.errors import cause_of
 from shoal.graph.builder import Builder
-from shoal.graph.errors import ClusterError
 from shoal.graph.ir import Graph, Tensor
 from shoal.graph.model import Model
 from shoal.scheduler.planning.decomposition import for_backends, fused_part
@@ -46,23 +49,23 @@ class Support:
         return self.supported
 
 
-def capabilities(seats: Sequence[Seat]) -> list[Capability]:
+def capabilities(seats: Sequence[Seat], controller: ControllerClient) -> list[Capability]:
     """Backends are shown the conformance suite's nodes: a table could drift from the code."""
-    uploader = GraphUploader(_conformance_graph())
+    graph = _conformance_graph()
     return [
-        Capability(advert, {} if advert.whole_only else _operators(uploader.graph, refusals))
-        for advert, refusals in _answers(uploader, seats)
+        Capability(advert, {} if advert.whole_only else _operators(graph, refusals))
+        for advert, refusals in _answers(graph, seats, controller)
     ]
 
 
 def supported_operations(
-    model: Model, seats: Sequence[Seat], constraints: Constraints
+    model: Model, seats: Sequence[Seat], constraints: Constraints, controller: ControllerClient
 ) -> list[Support]:
     """An operator that was folded away at import needs no backend, and so suits them all."""
     graph = model.graph
     offers = [
         constraints.applied(graph, Offer.of(advert, refusals))
-        for advert, refusals in _answers(GraphUploader(graph), seats)
+        for advert, refusals in _answers(graph, seats, controller)
     ]
     absent = {seat.backend: seat.reason for seat in seats if seat.state is not SeatState.READY}
     nodes_of = defaultdict(list)
@@ -89,8 +92,8 @@ def for_plugins(
     model: Model, options: PlacementOptions, controller: ControllerClient, due: float
 ) -> Model:
     """The model, with those fused nodes in parts of which a plug-in takes only some."""
-    uploader = GraphUploader(fused_part(model.graph))
-    if not uploader.graph.nodes:
+    graph = fused_part(model.graph)
+    if not graph.nodes:
         return model
     preferred = list(takewhile(lambda name: name not in SHIPPED, options.backends or ()))
 
@@ -104,26 +107,29 @@ def for_plugins(
         lambda view: all(s.state is not SeatState.STARTING for s in plugins(view)),
         due - monotonic(),
     )
-    asked = [uploader.offer(seat) for seat in plugins(view) if seat.state is SeatState.READY]
-    for answer in asked:
-        controller.wait_for(answer.future(), due - monotonic())
-    return for_backends(model, [_refusals(answer, uploader.graph) for answer in asked])
+    answers = _answers(graph, plugins(view), controller, due)
+    return for_backends(model, [refusals for _, refusals in answers])
 
 
-def _answers(uploader: GraphUploader, seats: Sequence[Seat]) -> list[tuple[Advert, Refusals]]:
-    asked = [
-        (s.advert, uploader.offer(s)) for s in seats if s.advert and s.state is SeatState.READY
-    ]
-    return [(advert, _refusals(answer, uploader.graph)) for advert, answer in asked]
+def _answers(
+    graph: Graph, seats: Sequence[Seat], controller: ControllerClient, due: float = math.inf
+) -> list[tuple[Advert, Refusals]]:
+    def finish(calls: Calls[Refusals], answer: Future[Any]) -> Refusals:
+        """A backend that crashes on the question takes nothing, and the others still count."""
+        with closing(calls):
+            while True:
+                controller.wait_for(answer, due - monotonic())
+                if error := answer.exception():
+                    return [f"it gave no answer: {cause_of(error)}"] * len(graph.nodes)
+                try:
+                    answer = next(calls)
+                except StopIteration as end:
+                    return cast(Refusals, end.value)
 
-
-def _refusals(answer: Any, graph: Graph) -> Refusals:
-    """A backend that crashes on the question takes nothing, and the others still count."""
-    try:
-        refusals: Refusals = object_store.get(answer)
-    except ClusterError as error:
-        return [f"it gave no answer: {error}"] * len(graph.nodes)
-    return refusals
+    uploader = GraphUploader(graph, f"{controller.lease}/")
+    asked = [(s.advert, uploader.ask(s)) for s in seats if s.advert and s.state is SeatState.READY]
+    begun = [(advert, calls, next(calls)) for advert, calls in asked]
+    return [(advert, finish(calls, answer)) for advert, calls, answer in begun]
 
 
 @cache

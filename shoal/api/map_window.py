@@ -11,8 +11,9 @@ from shoal.backends.host.failures import Failure
 from shoal.cluster.driver.deployment import Deployment
 from shoal.cluster.ray_runtime.fork import check_not_forked
 from shoal.scheduler.dispatch.checks import MAX_UNCONFIRMED_BYTES
-from shoal.scheduler.dispatch.state import BATCH_BYTES, WorkItem
+from shoal.scheduler.dispatch.state import WorkItem
 from shoal.scheduler.plan import Route
+from shoal.scheduler.planning.cost_model import BATCH_BYTES
 from shoal.scheduler.stats import Trip
 
 LANE_BYTES = 4 * BATCH_BYTES  # of inputs that may be in flight, for each lane

@@ -6,6 +6,7 @@ import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from functools import partial
 from time import monotonic
 from typing import Any, Self, get_args
 
@@ -173,7 +174,7 @@ class Runtime:
         model = for_plugins(model, options, self._controller, due)
         dispatch, loader = (
             self._dispatch,
-            ModelLoader(model.graph, prefix, model_file(model), files),
+            ModelLoader(model.graph, prefix, partial(model_file, model), files),
         )
         deployment = Deployment(
             loader, options, dispatch.actors, dispatch.dispatcher, StatsCollector()
@@ -215,13 +216,14 @@ class Runtime:
         def ask() -> list[Support]:
             seats = self._settled(options.shipped(with_last_resort=True)).seats
             planned = for_plugins(model, options, self._controller, math.inf)
-            return supported_operations(planned, list(filter(options.allows, seats)), constraints)
+            allowed = list(filter(options.allows, seats))
+            return supported_operations(planned, allowed, constraints, self._controller)
 
         return self._controller.uninterrupted(ask)
 
     def capabilities(self) -> list[Capability]:
         """What each backend on each board advertises, and the operators that it takes."""
-        return self._controller.uninterrupted(lambda: capabilities(self.backends))
+        return self._controller.uninterrupted(lambda: capabilities(self.backends, self._controller))
 
     def allocate(self, shape: Sequence[Dim] | Tensor, dtype: DTypeLike = "float32") -> Buffer:
         """A buffer of zeros, of that shape and type, or like that input or output of a model."""

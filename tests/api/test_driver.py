@@ -10,7 +10,8 @@ import pytest
 
 import shoal
 from shoal.api.model_cache import CacheEntry
-from shoal.cluster.protocol.payloads import SerializedGraph
+from shoal.graph.serialization import detached, loads
+from shoal.graph.weights import Store
 
 from support.cluster import assert_same, chain, numbered, plugin
 
@@ -162,8 +163,8 @@ def test_an_unknown_token_is_an_error(shared):
 
 def test_an_outline_has_the_shapes_of_the_weights_but_not_their_bytes():
     graph = chain(width=256).graph
-    outline = SerializedGraph.outline(graph)
-    assert len(outline.data) < len(SerializedGraph.whole(graph).data) / 50
-    shown = outline.graph()
+    outline = detached(graph, Store()).data
+    assert len(outline) < graph.weight_bytes / 50
+    shown = loads(outline, None)
     assert [tensor.name for tensor in shown.inputs] == ["x"]
     assert all(node.inputs[1].value.shape == (256, 256) for node in shown.nodes)

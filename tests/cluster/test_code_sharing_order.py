@@ -42,6 +42,7 @@ class Boards(FakeCluster):
             self.patch.setenv("SHOAL_CACHE_DIR", str(self.folder / name))
             self._publish(boards=(*self.view.boards, Board(name, self.node)))
             self.start(name, "CpuAcc")
+        self.patch.setenv("SHOAL_CACHE_DIR", str(self.folder / "driver"))
 
     def open(self, model=MODEL):
         return self.prepare(model, ["CpuAcc"])
@@ -119,7 +120,7 @@ def test_the_next_board_compiles_when_the_first_hangs(boards):
 
 def test_a_board_with_the_code_waits_for_no_other(boards):
     def hung(board, method):
-        return board == "a" and method != "offer"
+        return board == "a" and method not in ("offer", "room")
 
     warm(boards, "b")
     boards.add("a", "c")

@@ -41,5 +41,5 @@ def test_a_branch_has_the_weights_and_the_work_of_its_graphs():
     builder, branch = Builder(), dense(1024)
     inputs = builder.input("c", (), bool), builder.input("x", (1, 1024), np.float32)
     graph = builder.finish({"y": builder.apply(ops.If(branch, dense(1024)), *inputs)})
-    assert CostModel(graph).weights == [graph.weight_bytes] == [2 * 4 * 1025 * 1024]
+    assert CostModel(graph).memory.weights([0]) == graph.weight_bytes == 2 * 4 * 1025 * 1024
     assert 1 < work(graph.nodes[0]) / work(branch.nodes[0]) < 1.02

@@ -16,9 +16,9 @@ from shoal.scheduler.dispatch.dispatcher import (
     FailItem,
     Send,
 )
-from shoal.scheduler.dispatch.state import BATCH_BYTES, ItemQueue, NetworkState, WorkItem
+from shoal.scheduler.dispatch.state import ItemQueue, NetworkState, WorkItem
 from shoal.scheduler.plan import Lane, Stage
-from shoal.scheduler.planning.cost_model import LARGEST_BATCH
+from shoal.scheduler.planning.cost_model import BATCH_BYTES, LARGEST_BATCH
 
 ACTORS, PLUGINS = "abcd", "cd"
 DEPTH = 3

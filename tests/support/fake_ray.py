@@ -7,6 +7,9 @@ import math
 from concurrent.futures import Future
 from contextlib import ExitStack, nullcontext
 from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from types import SimpleNamespace
 from unittest import mock
 from uuid import uuid4
@@ -70,7 +73,10 @@ class Handle:
         self._actor_id = SimpleNamespace(hex=lambda: self._id)
         self.real = actor.BackendActor()
         self.real._id = self._id
-        with mock.patch.object(actor, "calibrated_speed", lambda *_: None):
+        with (
+            mock.patch.object(actor, "calibrated_speed", lambda *_: None),
+            mock.patch.object(actor, "node_file", lambda name: cluster.files / f"{name}-{board}"),
+        ):
             started = self.real.start(ActorSpec("", source, BackendSettings(1)), board, True)
         self.real._device.watch = nullcontext  # there is no supervisor to hear of a compile
         self.advert = started.advert
@@ -121,6 +127,7 @@ class FakeCluster(ExitStack):
             self.enter_context(mock.patch.object(module, "ray", fake))
         self.enter_context(mock.patch.object(actor, "record_crashes"))  # it needs Ray's log folder
         self.enter_context(mock.patch.object(actor, "be_killed_first"))
+        self.files = Path(self.enter_context(TemporaryDirectory()))
         self.calls, self.handles, self.on_send = [], {}, lambda data: None
         self.view = ClusterView(0, tuple(Board(name, self.node) for name in boards))
         self.loop = ManualLoop()
@@ -146,7 +153,9 @@ class FakeCluster(ExitStack):
 
     def prepare(self, model, backends):
         dispatch = self.dispatch
-        loader = model_loader.ModelLoader(model.graph, f"{uuid4().hex}/", model_file(model), {})
+        loader = model_loader.ModelLoader(
+            model.graph, f"{uuid4().hex}/", partial(model_file, model), {}
+        )
         options, stats = PlacementOptions(backends), StatsCollector()
         deployment = Deployment(loader, options, dispatch.actors, dispatch.dispatcher, stats)
         self.loop.post(dispatch.add, deployment)
