@@ -25,6 +25,12 @@ def examples() -> Iterator[Case]:
     }
     for name, drawing in drawings.items():
         yield from each(f"attention/{name}", FLOAT, drawing)
+    yield from each("update_cache/ragged", FLOAT, _update_cache)
+
+
+def _update_cache(b: CaseBuilder) -> Tensor:
+    past, new = b.data((3, 2, 5, 20)), b.data((3, 2, 2, 20))
+    return b.apply(ops.UpdateCache(), past, new, b.integers((3,), 0, 6), b.sizes(7))
 
 
 def _masked(op: ops.Attention, queries: int, mask: Dims) -> Drawing:

@@ -4,6 +4,7 @@ from fnmatch import fnmatchcase
 
 from shoal.backends.conformance import (
     attention,
+    blockwise,
     chains,
     control,
     detection,
@@ -20,7 +21,7 @@ from shoal.backends.conformance import (
 from shoal.backends.conformance.case import Case
 
 FAMILIES = (
-    *(products, attention, elementwise, spatial, reductions, movement, chains),
+    *(products, blockwise, attention, elementwise, spatial, reductions, movement, chains),
     *(detection, search, signal, recurrent, control, words),
 )
 

@@ -10,6 +10,8 @@ from shoal.graph.ops.arithmetic import *
 from shoal.graph.ops.attention import *
 from shoal.graph.ops.audio import *
 from shoal.graph.ops.bits import *
+from shoal.graph.ops.blockwise import *
+from shoal.graph.ops.cache import *
 from shoal.graph.ops.complex_numbers import *
 from shoal.graph.ops.composite import *
 from shoal.graph.ops.control import *

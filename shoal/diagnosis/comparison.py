@@ -16,7 +16,7 @@ from shoal.bench.options import check_amount
 from shoal.bench.workload import Workload
 from shoal.graph.errors import MISFITS
 from shoal.graph.ir import Array, Graph, Node, Tensor
-from shoal.graph.ops import DynamicQuantize, Quantize, RoundToInt8
+from shoal.graph.ops import BlockDense, DynamicQuantize, Quantize, RoundToInt8
 
 VERSION = 1
 REFERENCE = "CpuRef"
@@ -105,6 +105,8 @@ def _placed(placement: Sequence[tuple[str, BackendId]], name: str) -> dict[str, 
 
 
 def _rounds_floats(node: Node, graph: Graph) -> bool:
+    if isinstance(node.op, BlockDense):
+        return node.op.rounds_input
     if not isinstance(node.op, Quantize | DynamicQuantize | RoundToInt8):
         return False
     return node.inputs[0].dtype.kind == "f" and node.inputs[0].name in graph.producers

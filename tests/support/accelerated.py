@@ -10,8 +10,8 @@ _ON_NEITHER = """
     top_k unique widening_softmax
 """
 _NOT_ON_GPUS = """
-    detection_post_process dft dynamic_lstm extended_lstm gru hybrid_rnn if int16 integer_lstm
-    l2_norm loop lstm rnn round_to_int8 scatter_elements scatter_nd while
+    block_dense detection_post_process dft dynamic_lstm extended_lstm gru hybrid_rnn if int16
+    integer_lstm l2_norm loop lstm rnn round_to_int8 scatter_elements scatter_nd update_cache while
 """
 _DECLINED = {
     "CpuAcc": f"{_ON_NEITHER} prod reduce_max/pixels/int8",

@@ -40,7 +40,7 @@ def border_cases():
 def arm_cases(target):
     """Each target has its own products. All else is the same on all, so they share the cases."""
     products = cases(*(f"{kind}/*int8*" for kind in ("conv", "depthwise", "dense", "matmul")))
-    products = [*products, *dynamic_range_cases(), *border_cases()]
+    products = [*products, *dynamic_range_cases(), *border_cases(), *cases("block_dense/*")]
     share = ["neon", "neon-dot", "neon-i8mm"].index(target.name)
     if target.core.in_order:
         return [

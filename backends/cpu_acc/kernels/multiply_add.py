@@ -78,18 +78,18 @@ def _widening(sums: Value, data: Value, weights: Value) -> Value:
     return sums + sums.code.call("llvm.aarch64.neon.smull.v4i32", sums, weights.to(I16), data)
 
 
-def _byte_products(data: Value, weights: Value, first: int) -> Value:
+def byte_products(data: Value, weights: Value, first: int) -> Value:
     # Given two plain halves, LLVM numbers all of the block's instructions, for each multiply.
     halves = weights.part(first, 8), data.bits_as(I64).part(first // 8, 1).bits_as(I8)
     return data.code.call("llvm.aarch64.neon.smull.v8i16", data.code.number(0, I16, 8), *halves)
 
 
 def _low_products(_: Value, data: Value, weights: Value) -> Value:
-    return _byte_products(data, weights, 0)
+    return byte_products(data, weights, 0)
 
 
 def _high_products(low: Value, data: Value, weights: Value) -> Value:
-    return low + _byte_products(data, weights, 8)
+    return low + byte_products(data, weights, 8)
 
 
 def _add_pairs(sums: Value, _: Value, products: Value) -> Value:

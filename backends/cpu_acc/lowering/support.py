@@ -27,7 +27,9 @@ from shoal.backends.cpu_acc.kernels import (
     top_k,
     words,
 )
+from shoal.backends.cpu_acc.kernels.attention.cache import update_cache
 from shoal.backends.cpu_acc.kernels.attention.kernel import WIDEST_HEAD, attention
+from shoal.backends.cpu_acc.kernels.blockwise.kernel import BLOCKS, block_dense
 from shoal.backends.cpu_acc.kernels.epilogue import elementwise
 from shoal.backends.cpu_acc.kernels.epilogue.formulas import ON_FLOATS
 from shoal.backends.cpu_acc.kernels.epilogue.stages import Epilogue
@@ -149,6 +151,12 @@ def _attention(node: Node, _: Op) -> str | None:
     if not all(width is None or 0 < width <= WIDEST_HEAD for width in widths):
         return f"its heads are empty, or wider than {WIDEST_HEAD}"
     return _unless(all(x.dtype in (F32, BOOL) for x in node.inputs), node)
+
+
+def _block_dense(node: Node, op: ops.BlockDense) -> str | None:
+    if op.block not in BLOCKS:
+        return f"no kernel takes blocks of {op.block}"
+    return _unless(node.output.dtype == F32, node)
 
 
 def _pool(node: Node, op: ops.Pool) -> str | None:
@@ -278,6 +286,8 @@ RULES: dict[type[Op], Computes | Moves | Nests] = {
     ops.Dense: Computes(words.or_in_bytes(convolution.dense), _layer),
     ops.MatMul: Computes(words.or_in_bytes(matmul.matmul), _matmul),
     ops.Attention: Moves(attention, _attention),
+    ops.UpdateCache: Moves(update_cache, lambda n, _: _unless(n.output.dtype == F32, n)),
+    ops.BlockDense: Computes(block_dense, _block_dense),
     ops.MaxPool: Computes(pooling.max_pool, _pool),
     ops.AveragePool: Computes(pooling.average_pool, _pool),
     ops.Sum: Computes(reductions.sum_or_mean, _total),

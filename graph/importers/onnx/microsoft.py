@@ -56,8 +56,15 @@ _MICROSOFT = {
         string="activation",
     ),
     "FusedMatMul": _signature(2, int="transA transB transBatchA transBatchB", float="alpha"),
+    "GatherBlockQuantized": _signature(4, int="bits block_size gather_axis quantize_axis"),
     "Gelu": _signature(1),
     "GridSample": _signature(2, int="align_corners", string="mode padding_mode"),
+    "GroupQueryAttention": _signature(
+        16,
+        int="num_heads kv_num_heads causal local_window_size do_rotary rotary_interleaved "
+        "smooth_softmax qk_output",
+        float="scale softcap qk_norm_epsilon",
+    ),
     "MatMulIntegerToFloat": _signature(7),
     "MatMulNBits": _signature(6, int="K N accuracy_level bits block_size weight_prepacked"),
     "MultiHeadAttention": _signature(10, int="num_heads unidirectional", float=_SCORES),
@@ -79,6 +86,9 @@ _MICROSOFT = {
     "QLinearWhere": _signature(9),
     "QuantizeLinear": _signature(3, int="axis"),
     "QuickGelu": _signature(1, float="alpha"),
+    "RotaryEmbedding": _signature(
+        4, int="interleaved is_packed_batching num_heads rotary_embedding_dim", float="scale"
+    ),
     "SkipLayerNormalization": _signature(5, float="epsilon"),
     "SkipSimplifiedLayerNormalization": _signature(4, float="epsilon"),
 }

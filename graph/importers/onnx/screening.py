@@ -19,7 +19,8 @@ NEWEST_OPSET = 29  # that the converters were written for
 
 _ANY = range(-(2**63), 2**63)
 _NUMBERS = """axis batch_axis batch_dims dtype end ignore_index k output_datatype output_dtype
-    output_type sampling_ratio seed start time_axis to transA transB value_int"""
+    output_type sampling_ratio seed start time_axis to transA transB value_int gather_axis
+    quantize_axis smooth_softmax"""
 _COUNTS = """K N bits block_size blocksize chunk_size dilation group group_size hidden_size
     kv_num_heads num_groups num_heads num_outputs num_scan_inputs offset_group opset output_height
     output_width p q_num_heads radix rotary_embedding_dim size v_num_heads"""
@@ -29,7 +30,9 @@ _INTEGERS: dict[str, Container[int]] = {
     **dict.fromkeys(_NUMBERS.split(), _ANY),
     **dict.fromkeys(_COUNTS.split(), range(2**63)),
     **dict.fromkeys(("precision", "softmax_precision", "stash_type"), _FLOAT_TYPES),
-    **dict.fromkeys(("left_window_size", "right_window_size"), range(-1, 2**63)),
+    **dict.fromkeys(
+        ("left_window_size", "right_window_size", "local_window_size"), range(-1, 2**63)
+    ),
     "accuracy_level": range(5),
     "mask_index_type": range(3),
     "qk_matmul_output_mode": range(4),

@@ -141,6 +141,8 @@ class _Conversion:
         self._tensors.update(zip(self._stored.inputs, inputs, strict=True))
 
     def _read(self, stored: StoredTensor) -> Tensor:
+        if stored.blocks:
+            return stored.blocks.add_to(self.builder)
         if stored not in self._tensors:
             constant = self.builder.constant(_initial_value(stored), None, stored.quantization)
             is_inlined = len(self.path) > 1  # its names may clash with the caller's

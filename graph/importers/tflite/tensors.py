@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from shoal.graph.blockwise import Blocks
 from shoal.graph.errors import ModelError
 from shoal.graph.importers.tflite.flatbuffer import Table, integers, pick
 from shoal.graph.importers.tflite.sparsity import densify
@@ -31,7 +32,8 @@ class StoredTensor:
     """`shape` is the one stored; `signature` has None where it may change.
 
     `unreadable` says why no operator can take the tensor. Weights that are quantised in blocks
-    are read as floats, with `is_blockwise` set.
+    count as floats, with `is_blockwise` set. They have `blocks` in place of a value if they can
+    stay packed.
     """
 
     name: str
@@ -43,6 +45,7 @@ class StoredTensor:
     is_variable: bool = False
     is_blockwise: bool = False
     unreadable: str = ""
+    blocks: Blocks | None = None
 
     @property
     def quantization(self) -> Quantization | None:
@@ -89,14 +92,19 @@ class TensorReader:
             raise ModelError(f"blocks of {list(block)[:8]} do not fit its shape")
         if stored.quantized_dimension not in (0, len(shape) - 1) and not details.block_shape.size:
             return replace(tensor, unreadable="blocks must lie along the last axis")
-        scales = self._for_each_element(details.scales, block, shape)
+        scales = self._for_each_block(details.scales, block, shape)
         zero_points: Array | None = np.zeros((), np.float32)
         if self._has_zero_points(details):
-            zero_points = self._for_each_element(details.zero_points, block, shape)
+            zero_points = self._for_each_block(details.zero_points, block, shape)
         if tensor.value is None or scales is None or zero_points is None:
             return replace(tensor, unreadable="block-wise quantisation must be constant")
         TENSOR_BYTES.check(4 * tensor.value.size)
-        value = np.subtract(tensor.value, zero_points, dtype=np.float32) * scales
+        blocks = Blocks(tensor.value, scales, zero_points, block[-1])
+        if block[:-1] == (1,) and blocks.can_pack:
+            return replace(tensor, dtype=scales.dtype, value=None, is_blockwise=True, blocks=blocks)
+        places = np.ix_(*(np.arange(size) // step for size, step in zip(shape, block, strict=True)))
+        zero_points = np.broadcast_to(zero_points, scales.shape)[places]
+        value = np.subtract(tensor.value, zero_points, dtype=np.float32) * scales[places]
         value.flags.writeable = False
         return replace(tensor, dtype=value.dtype, value=value, is_blockwise=True)
 
@@ -106,21 +114,17 @@ class TensorReader:
             return integers(self._tables[0].shape) == integers(self._tables[details.scales].shape)
         return bool(details.zero_points > 0)
 
-    def _for_each_element(
+    def _for_each_block(
         self, index: int, block: tuple[int, ...], shape: tuple[int, ...]
     ) -> Array | None:
-        """Spreads a tensor that has a value for each block. None if it is no constant."""
+        """A tensor that has a value for each block. None if it is no constant."""
         source = self._plain(pick(self._tables, index, "tensor"), "")
         if source.value is None or source.unreadable:
             return None
         counts = [-(-size // step) for size, step in zip(shape, block, strict=True)]
         if source.value.size != math.prod(counts):
             raise ModelError(f"it has {math.prod(counts)} blocks, not {source.value.size}")
-        TENSOR_BYTES.check(4 * math.prod(shape))
-        values = source.value.astype(np.float32).reshape(counts)
-        for axis, (size, step) in enumerate(zip(shape, block, strict=True)):
-            values = values.take(np.arange(size) // step, axis)
-        return values
+        return source.value.astype(np.float32).reshape(counts)
 
 
 def _shapes(table: Table) -> tuple[tuple[int, ...], Shape]:

@@ -107,7 +107,9 @@ def test_softmax_over_the_queries_is_not_attention():
     assert "Attention" not in kinds(check(body, inputs()))
 
 
-@pytest.mark.parametrize("case", cases("attention/*"), ids=lambda case: case.name)
+@pytest.mark.parametrize(
+    "case", cases("attention/*", "block_dense/*", "update_cache/*"), ids=lambda case: case.name
+)
 def test_parts_give_the_same(case):
     graph, (item,) = case.graph, case.items(1)
     parts = decompose(graph, graph.nodes)

@@ -25,10 +25,7 @@ def attention(steps: Steps, node: Node) -> None:
     *outer, queries, width = node.output.dims
     keys, depth = k.shape[-2:]
     masks = [_mask(steps, x, (*outer, queries, keys)) for x in node.inputs[3:]]
-    output = steps.destination(node.output)
-    if not output.has_dense_rows:
-        output = steps.temporary(output.shape, output.dtype)
-    steps.views[node.output.name] = output
+    output = dense_output(steps, node.output)
     kernel = steps.kernel()
 
     def matrix(view: TensorView, position: Position) -> Matrix:
@@ -51,6 +48,14 @@ def attention(steps: Steps, node: Node) -> None:
     panel = register_tile(steps.target, steps.floats).columns
     grain = panel if is_symbolic(queries) else min(queries, panel)
     steps.add(kernel, Extent(queries, cycles, grain, math.prod(outer)))
+
+
+def dense_output(steps: Steps, tensor: Tensor) -> TensorView:
+    """`steps.write`, for a kernel that stores whole rows."""
+    view = steps.destination(tensor)
+    view = view if view.has_dense_rows else steps.temporary(view.shape, view.dtype)
+    steps.views[tensor.name] = view
+    return view
 
 
 def _cases(kernel: Kernel, queries: int, few: int) -> Iterator[bool]:

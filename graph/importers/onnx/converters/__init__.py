@@ -2,8 +2,10 @@
 
 from shoal.graph.importers.onnx.converters import (  # noqa: F401
     attention,
+    blockwise,
     control,
     convolution,
+    decoders,
     deformable,
     elementwise,
     generators,

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from shoal.graph import ops
-from shoal.graph.errors import UnsupportedUse
 from shoal.graph.importers.onnx.converters.convolution import conv, pool
 from shoal.graph.importers.onnx.converters.linear import gemm, mat_mul
 from shoal.graph.importers.onnx.converters.normalization import over_trailing_axes
@@ -159,38 +158,3 @@ def dynamic_quantize_mat_mul(
 ) -> Tensor:
     stored, scale, zero = o.apply_many(ops.DynamicQuantize(), a)
     return mat_mul_integer_to_float(o, stored, b, scale, b_scale, zero, b_zero, bias)
-
-
-@converts("MatMulNBits", domain=MICROSOFT)
-def mat_mul_n_bits(
-    o: Operation,
-    x: Tensor,
-    packed: Tensor,
-    scales: Tensor,
-    zeros: Tensor | None = None,
-    groups: Tensor | None = None,
-    bias: Tensor | None = None,
-    *,
-    k: int,
-    n: int,
-    block_size: int,
-    bits: int = 4,
-    accuracy_level: int = 0,
-    weight_prepacked: int = 0,
-) -> Tensor:
-    """Weights `[n, k]` of a few bits, with a scale for each block of a row. They become floats."""
-    if groups or weight_prepacked or bits not in (2, 4, 8):
-        raise UnsupportedUse("only plain blocks in order, of 2, 4 or 8 bits, are supported")
-
-    def unpacked(rows: Tensor, length: int) -> Tensor:
-        if rows.dtype == np.uint8:  # low bits first
-            shifts = o.constant(range(0, 8, bits), np.uint8)
-            fields = o.apply(ops.ShiftRight(), o.reshape(rows, n, -1, 1), shifts)
-            rows = o.compute(ops.BitAnd(), fields, 2**bits - 1)
-        return o.cut(o.reshape(rows, n, -1), 1, 0, length)
-
-    blocks = -(-k // block_size)
-    zeros = unpacked(zeros, blocks) if zeros else o.full(2 ** (bits - 1), np.uint8, n, blocks)
-    scales = o.reshape(scales, n, blocks)
-    weights = dequantize(o, unpacked(packed, k), scales, zeros, block_size=block_size)
-    return o.apply(ops.Dense(), x, weights, bias or o.full(0, x.dtype, n))

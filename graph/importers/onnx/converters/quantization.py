@@ -1,13 +1,14 @@
 """Between integers and floats.
 
 ONNX's integers carry no quantisation, so each operator puts it on and takes it off again. Forms
-that a `Quantization` cannot hold (blocks, 4 bits, scales that are data) become plain arithmetic.
+that neither a `Quantization` nor `Blocks` can hold become plain arithmetic.
 """
 
 import ml_dtypes
 import numpy as np
 
 from shoal.graph import ops
+from shoal.graph.blockwise import Blocks
 from shoal.graph.importers.onnx.converters.elementwise import converted
 from shoal.graph.importers.onnx.operation import MICROSOFT, Operation, axis_of, converts
 from shoal.graph.importers.onnx.tensors import element_type
@@ -15,7 +16,8 @@ from shoal.graph.ir import DType, Tensor
 from shoal.graph.ops.dynamic import DequantizeWeights
 from shoal.graph.quantization import Quantization
 
-_ACTIVATIONS = (np.int8, np.uint8, np.int16)
+_BYTES = (np.int8, np.uint8)
+_ACTIVATIONS = (*_BYTES, np.int16)
 
 
 @converts("QuantizeLinear")
@@ -59,7 +61,9 @@ def dequantize(
     output_dtype: int = 0,
 ) -> Tensor:
     quantization = None if block_size else _parameters(x, scale, zero, axis)
-    if quantization and x.value is not None and x.dtype in (*_ACTIVATIONS, np.int32):
+    if matrix := _in_blocks(o, x, scale, zero, axis, block_size):
+        real = matrix
+    elif quantization and x.value is not None and x.dtype in (*_ACTIVATIONS, np.int32):
         real = o.apply(DequantizeWeights(rounding="float"), o.relabel(x, quantization))
     elif quantization and quantization.axis is None and x.dtype in _ACTIVATIONS:
         real = o.apply(ops.Dequantize(rounding="float"), o.relabel(x, quantization))
@@ -77,6 +81,26 @@ def dequantize(
 @converts("DynamicQuantizeLinear")
 def dynamic_quantize(o: Operation, x: Tensor) -> list[Tensor]:
     return o.apply_many(ops.DynamicQuantize(), x)
+
+
+def _in_blocks(
+    o: Operation, x: Tensor, scale: Tensor, zero: Tensor | None, axis: int, block_size: int
+) -> Tensor | None:
+    """A constant matrix in blocks, or of under 8 bits, stays packed."""
+    given = [t.value for t in (x, scale, zero or o.constant(0)) if t.value is not None]
+    is_narrow = x.dtype.name in ("int4", "uint4", "int2", "uint2")
+    if len(given) < 3 or x.rank != 2 or not (is_narrow or (block_size and x.dtype in _BYTES)):
+        return None
+    # Blocks lie along `axis`. Without them, it is the axis of the rows.
+    is_turned = scale.size > 1 and axis_of(axis, 2) == (0 if block_size else 1)
+    integers, scales, zeros = (a.T if is_turned and a.ndim == 2 else a for a in given)
+    if not block_size:
+        scales, zeros = scales.reshape(-1, 1), zeros.reshape(-1, 1)
+    integers = integers.astype(np.int8) if is_narrow else integers
+    blocks = Blocks(integers, scales, zeros, block_size or integers.shape[1])
+    if not blocks.can_pack or scale.size == 1:
+        return None
+    return o.transpose(blocks.add_to(o), (1, 0) if is_turned else (0, 1))
 
 
 def _parameters(x: Tensor, scale: Tensor, zero: Tensor | None, axis: int) -> Quantization | None:

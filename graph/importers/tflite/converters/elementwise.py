@@ -6,6 +6,7 @@ from functools import partial, reduce
 import numpy as np
 
 from shoal.graph import ops
+from shoal.graph.blockwise import Blocks
 from shoal.graph.errors import UnsupportedUse
 from shoal.graph.importers.tflite.flatbuffer import Table
 from shoal.graph.importers.tflite.operation import (
@@ -208,7 +209,14 @@ def quantize(op: Operation, x: Tensor) -> Tensor:
 
 @converts("DEQUANTIZE")
 def dequantize(op: Operation, x: Tensor) -> Tensor:
-    return op.apply(ops.Dequantize(op.output.dtype), _real(op, x))
+    if x.dtype == op.output.dtype == np.float32:  # weights in blocks count as floats already
+        return x
+    x = _real(op, x)
+    if x.value is not None and x.quantization and op.output.dtype == np.float32:
+        blocks = Blocks.of_rows(x.value, x.quantization)
+        if blocks and blocks.can_pack:
+            return blocks.add_to(op.builder)
+    return op.apply(ops.Dequantize(op.output.dtype), x)
 
 
 def _real(op: Operation, x: Tensor) -> Tensor:
