@@ -164,7 +164,11 @@ def _scaled(r: Rewriter, found: _Scores, factor: float) -> _Scores | None:
 
 @rule(ops.Attention)
 def absorb_operands(r: Rewriter, node: Node, op: ops.Attention) -> Replacement:
-    """Takes over the scaling of queries and keys, and the repetition of heads."""
+    """Takes over the scaling of queries and keys, and the repetition of heads.
+
+    Exporters compute the sizes of their reshapes in many ways. So a dynamic batch or length that
+    is in the same place before and after one is taken to be the same.
+    """
     q, k, v, *masks = node.inputs
     (q, first), (k, second) = _unscaled(r, q), _unscaled(r, k)
     k = _untwisted(r, k)
@@ -188,10 +192,13 @@ def _unscaled(r: Rewriter, x: Tensor) -> tuple[Tensor, float]:
 def _untwisted(r: Rewriter, k: Tensor) -> Tensor:
     """PyTorch transposes keys between two reshapes, which the transpose back does not cancel."""
     back = _swap_behind(r, k)
-    outer = back and _regrouping(r, back.inputs[0])
+    outer = back and r.made_by(back.inputs[0], ops.Reshape)
     turn = outer and _swap_behind(r, outer.inputs[0])
-    inner = turn and _regrouping(r, turn.inputs[0])
-    return inner.inputs[0] if inner and _is_alike(r, inner.inputs[0], k) else k
+    inner = turn and r.made_by(turn.inputs[0], ops.Reshape)
+    if not inner or inner.output.shape[-1] != k.shape[-1]:
+        return k
+    (source, _), length = inner.inputs, inner.output.shape[-2]
+    return source if source.shape == k.shape and length == k.shape[-2] else k
 
 
 def _unrepeated(r: Rewriter, x: Tensor, q: Tensor) -> Tensor:
@@ -205,16 +212,16 @@ def _unrepeated(r: Rewriter, x: Tensor, q: Tensor) -> Tensor:
         if isinstance(fewer, int) and 0 < fewer < heads and heads % fewer == 0:
             is_repeated = indices.entries == tuple(at * fewer // heads for at in range(heads))
             return source if is_repeated else x
-    merge = _regrouping(r, x)
+    merge = r.made_by(x, ops.Reshape)
     spread = merge and r.made_by(merge.inputs[0], ops.BroadcastTo, ops.Tile, ops.Concat)
     if not spread or (isinstance(spread.op, ops.Concat) and len(set(spread.inputs)) > 1):
         return x
-    old, new = map(r.symbols.of, (spread.inputs[0], spread.output))
-    if old != (*new[:-3], 1, *new[-2:]) or new[:-4] != r.symbols.of(x)[:-3] or len(new) <= x.rank:
+    source = spread.inputs[0]
+    fewer = source.shape[axis] if source.rank == x.rank + 1 else None
+    if not isinstance(fewer, int) or spread.output.shape[axis] != fewer:
         return x
-    if not isinstance(old[-4], int):
-        return x
-    return r.apply(ops.Squeeze((axis + 1,)), spread.inputs[0])
+    is_repeated = source.shape == (*x.shape[:axis], fewer, 1, *x.shape[-2:])
+    return r.apply(ops.Squeeze((axis + 1,)), source) if is_repeated else x
 
 
 def _step(r: Rewriter, x: Tensor, *kinds: type[Op]) -> Match | None:
