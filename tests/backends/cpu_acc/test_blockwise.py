@@ -1,5 +1,8 @@
 """The kernels for packed weights against CpuRef."""
 
+from dataclasses import replace
+from unittest.mock import Mock
+
 import numpy as np
 import pytest
 
@@ -8,9 +11,12 @@ from shoal.backends import CpuRef
 from shoal.backends.conformance.check import assert_same
 from shoal.backends.cpu_acc import CpuAcc
 from shoal.backends.cpu_acc.cpu_features import host_targets
+from shoal.backends.host.device import Device
 from shoal.graph.builder import Builder
+from shoal.graph.rewriter import Rewriter
 from shoal.testing import cases, check_backend
 
+from support.dynamic_graphs import assert_like_reference
 from support.guarded import Guarded
 from support.transformer_cases import block_cases
 
@@ -21,6 +27,25 @@ NAMES = [target.name for target in host_targets()]
 def test_random_forms_touch_nothing_outside_their_buffers(target):
     report = check_backend(Guarded(target, False), block_cases(10, 10 * NAMES.index(target)))
     assert report and not report.declined, report
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_one_compile_serves_any_batch_and_length(seed):
+    (case,) = block_cases(1, seed)
+    inputs = [
+        replace(x, shape=(None, None, x.shape[2])) if x.rank == 3 else x for x in case.graph.inputs
+    ]
+    graph = Rewriter(case.graph, ()).rebuild(inputs)
+    backend = Guarded(NAMES[seed % len(NAMES)], False) if seed else CpuAcc(threads=3)
+    backend.compile = Mock(wraps=backend.compile)
+    device = Device(backend)
+    device.is_built_in = True
+    program, random = device.compile(graph).program, np.random.default_rng(seed)
+    for sizes in (2, 3), (1, 1), (1, 2), (1, 9), (3, 1), (2, 130):
+        shapes = ((*sizes, x.shape[2]) if x.rank == 3 else x.shape for x in inputs)
+        arrays = [random.normal(size=shape).astype(np.float32) for shape in shapes]
+        assert_like_reference(graph, arrays, program(*arrays))
+    assert backend.compile.call_count == 1
 
 
 @pytest.mark.parametrize("case", cases("block_dense/*row*"), ids=lambda case: case.name)

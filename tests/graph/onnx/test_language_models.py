@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import shoal
+from shoal.backends.cpu_acc import CpuAcc
 
 from support.onnx_models import assert_near, call, floats, graph_of, integers, kinds, parse, session
 
@@ -69,6 +70,31 @@ def test_other_forms_of_group_query_attention(operands, settings):
     total = 7 if "pk" in operands else 4
     given = {"places": np.int64([[9, 3, 4, 20]]), "bias": floats(1, 6, 4, total)}
     check(line, decoder_inputs(4, 3, [total]) | given, "y z w", total=np.int32(total), **TABLES)
+
+
+def test_one_compile_serves_a_prompt_and_the_tokens_after_it(monkeypatch):
+    compiled, compile_it = [], CpuAcc.compile
+    monkeypatch.setattr(CpuAcc, "compile", lambda *a: compiled.append(a) or compile_it(*a))
+    operands = "qkv, , , pk, pv, last, total, cos, sin"
+    settings = {"num_heads": 6, "kv_num_heads": 2, "do_rotary": 1}
+    line = microsoft("GroupQueryAttention", operands, "y, z, w", **settings)
+    body = f"n = Shape <start = 1, end = 2> (mask) total = Cast <to = 6> (n) {line}"
+
+    def inputs_of(tokens, past):
+        given = decoder_inputs(tokens, past, [tokens + past])
+        return {name: given[name] for name in ("qkv", "pk", "pv", "last")} | {
+            "mask": np.ones((1, tokens + past), np.int64)
+        }
+
+    model = parse(body, inputs_of(5, 0), "y z w", **TABLES)
+    for tensor, axis in zip(model.graph.input, (1, 2, 2, None, 1), strict=True):
+        if axis:
+            tensor.type.tensor_type.shape.dim[axis].dim_param = f"{tensor.name[0]}_length"
+    with shoal.compile(model.SerializeToString(), ["CpuAcc"], threads=1) as net:
+        for sizes in (5, 0), (1, 5), (1, 6), (20, 7), (1, 27), (1, 0):
+            inputs = inputs_of(*sizes)
+            assert_near(net.run(inputs).values(), session(model).run(None, inputs), 1e-5)
+    assert len(compiled) == 1
 
 
 def test_a_place_outside_the_cache_is_refused():

@@ -60,7 +60,7 @@ def dense_output(steps: Steps, tensor: Tensor) -> TensorView:
 
 def _cases(kernel: Kernel, queries: int, few: int) -> Iterator[bool]:
     """Whether the queries are few. If only a call will tell, both have their code."""
-    if isinstance(queries, int):
+    if not is_symbolic(queries):
         yield queries <= few
         return
     with kernel.when(kernel.index(queries) <= few):

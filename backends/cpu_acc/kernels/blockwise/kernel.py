@@ -16,8 +16,10 @@ from shoal.backends.cpu_acc.kernels.blockwise.weights import VECTORS, PackedWeig
 from shoal.backends.cpu_acc.kernels.epilogue.stages import Epilogue
 from shoal.backends.cpu_acc.kernels.mapping import contiguous
 from shoal.graph.ir import Node
+from shoal.graph.shapes.symbolic import is_symbolic, smaller
 
 BLOCKS = (16, 32, 64, 128, 256)
+_GRAIN = 48  # rows, which repay unpacking a panel
 _BAND_BYTES = 384 << 10  # of the input, which meets every panel while it is in the cache
 
 
@@ -38,8 +40,8 @@ def block_dense(steps: Steps, node: Node, epilogue: Epilogue) -> None:
     # Up to here, three bytes for each element cost less than making floats of the weights.
     few = 8 if steps.target.has_dot_products else 2
     rounded = None
-    if op.rounds_input or not isinstance(total, int) or total <= few:
-        rounded = round_input(steps, x, op, total if op.rounds_input else min(total, few))
+    if op.rounds_input or is_symbolic(total) or total <= few:
+        rounded = round_input(steps, x, op, total if op.rounds_input else smaller(total, few))
     loops = _Loops(steps.kernel(), weights, epilogue)
     kernel = loops.kernel
     if not rounded:
@@ -53,7 +55,8 @@ def block_dense(steps: Steps, node: Node, epilogue: Epilogue) -> None:
         with kernel.when(suits_bytes ^ 1):
             loops.on_floats(x)
     cycles = (total / 8 + 1 / 2) * op.depth * columns / steps.target.lanes
-    steps.add(kernel, Extent(rows, cycles, rows, weights.codes.shape[0]))
+    grain = _GRAIN if is_symbolic(rows) else min(rows, _GRAIN)
+    steps.add(kernel, Extent(rows, cycles, grain, weights.codes.shape[0]))
 
 
 def _is_finite(kernel: Kernel, rounded: RoundedInput) -> Value:
@@ -97,7 +100,7 @@ class _Loops(NamedTuple):
         multiply: Callable[[_Tile], list[Value]],
     ) -> None:
         kernel, (*outer, rows, columns) = self.kernel, self.epilogue.shape
-        heights = [n for n in dict.fromkeys(heights) if not isinstance(rows, int) or n <= rows]
+        heights = [n for n in dict.fromkeys(heights) if is_symbolic(rows) or n <= rows]
         band = max(_BAND_BYTES // row_bytes // heights[0], 4) * heights[0]
         for first in kernel.range(*kernel.rows, band):
             end = least(first + band, kernel.rows[1])
