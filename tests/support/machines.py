@@ -147,9 +147,9 @@ class Machine(Host):
         return Path(f"/proc/{self._sandbox.pid}/root/proc/{pid}").exists()
 
     def processes(self):
-        """The command of each but the namespace's first."""
+        """The folder of each but the namespace's first."""
         folders = Path(f"/proc/{self._sandbox.pid}/root/proc").glob("[0-9]*")
-        return [read(folder / "cmdline") for folder in folders if folder.name != "1"]
+        return [folder for folder in folders if folder.name != "1"]
 
 
 class Rack(ExitStack):
