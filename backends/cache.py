@@ -4,7 +4,7 @@ import hashlib
 import logging
 import os
 import zlib
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Iterator
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -81,12 +81,18 @@ def trim(
     folder: Path, limit: float, used: Callable[[os.stat_result], int], spared: Container[Path] = ()
 ) -> None:
     """Removes the files that were `used` least recently, down to `limit` bytes."""
-    entries = [(path.stat(), path) for path in folder.iterdir()]
     kept = 0
-    for status, path in sorted(entries, key=lambda entry: -used(entry[0])):
+    for path, status in sorted(listing(folder), key=lambda entry: -used(entry[1])):
         kept += status.st_size
         if kept > limit and path not in spared:
             path.unlink(missing_ok=True)
+
+
+def listing(folder: Path) -> Iterator[tuple[Path, os.stat_result]]:
+    """Without the files that other processes rename or remove meanwhile."""
+    for path in folder.iterdir():
+        with suppress(FileNotFoundError):
+            yield path, path.stat()
 
 
 def _checksum(key: str, payload: bytes) -> bytes:

@@ -20,8 +20,9 @@ from pathlib import Path
 from typing import IO
 from weakref import WeakValueDictionary
 
-from shoal.backends.cache import cache_folder, is_ours, trim
+from shoal.backends.cache import cache_folder, is_ours, listing, trim
 from shoal.backends.files import make_private_folder
+from shoal.backends.host.resources import is_in_memory
 from shoal.graph.ir import Array
 from shoal.graph.weights import CHUNK, Blob, Chunk, Store, chunks, exact_blob, sha256
 
@@ -79,13 +80,27 @@ class WeightStore(Store):
         """A draft of what is here already is dropped, usually before any of it reaches the disk."""
         return self.find(digest) or self._known(draft.finish(digest))
 
+    def disk_room(self) -> int:
+        """The bytes of blobs that a disk can hold. Any more take memory that cannot be dropped."""
+        room = 0
+        for folder in self.folder, None:  # as a draft tries them
+            with suppress(OSError):
+                if folder:
+                    make_private_folder(folder)
+                with tempfile.TemporaryFile(dir=folder) as file:
+                    if is_in_memory(os.fstat(file.fileno()).st_dev):
+                        break
+                room = max(room, self._space() if folder else _free(Path(tempfile.gettempdir())))
+        return room
+
     def _known(self, blob: Blob) -> Blob:
         return _mapped.setdefault(self.folder / blob.digest, blob)
 
+    def _space(self) -> int:
+        return _free(self.folder) + sum(status.st_size for _, status in listing(self.folder))
+
     def _make_room(self, nbytes: int) -> None:
-        space = shutil.disk_usage(self.folder).free
-        space += sum(path.stat().st_size for path in self.folder.iterdir())
-        limit = min(SIZE_LIMIT, DISK_SHARE * space) - nbytes
+        limit = min(SIZE_LIMIT, DISK_SHARE * self._space()) - nbytes
         trim(self.folder, limit, lambda status: status.st_atime_ns, spared=_mapped)
 
 
@@ -149,6 +164,10 @@ def _places(folder: Path, nbytes: int) -> Iterator[IO[bytes] | mmap.mmap]:
     with suppress(OSError):
         yield tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
     yield mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE)
+
+
+def _free(folder: Path) -> int:
+    return shutil.disk_usage(folder).free
 
 
 def _content(place: IO[bytes] | mmap.mmap) -> Iterator[bytes]:

@@ -10,6 +10,7 @@ from pathlib import Path
 MEMBERSHIPS = Path("/proc/self/cgroup")
 GROUPS = Path("/sys/fs/cgroup")
 MEMINFO = Path("/proc/meminfo")
+MOUNTS = Path("/proc/self/mountinfo")
 VMSTAT = Path("/proc/vmstat")
 # For each version of control groups: the controller, its limit, its use, and a prefix in its stats.
 MEMORY_FILES = (
@@ -45,6 +46,15 @@ def available_memory() -> int:
                 )
                 amounts.append(max(free + sum(cached), 0))
     return min(amounts)
+
+
+def is_in_memory(device: int) -> bool:
+    """Whether the file system with this `st_dev` keeps its files in memory."""
+    with suppress(OSError):
+        mounts = (line.partition(b" - ") for line in MOUNTS.read_bytes().splitlines())
+        kinds = {mount.split()[2]: source.split()[0] for mount, _, source in mounts}
+        return kinds.get(b"%d:%d" % (os.major(device), os.minor(device))) in (b"tmpfs", b"ramfs")
+    return False
 
 
 def return_free_memory() -> None:

@@ -15,6 +15,7 @@ import msgpack
 
 from shoal.backends.host.advert import Advert, Room
 from shoal.backends.host.resources import available_memory
+from shoal.backends.weight_store import weight_store
 from shoal.cluster.protocol.payloads import Claim
 
 # Of the available memory. The rest is for compiling, and for other programs. A claim may take
@@ -30,6 +31,7 @@ class Claims:
 
     def __init__(self, path: Path, advert: Advert) -> None:
         self._path, self._advert = path, advert
+        self._store = weight_store()
         self._own: dict[str, Claim] = {}
         self._actor = os.getpid(), advert.backend
         self._maps_weights = advert.is_built_in and advert.device_type == "cpu"
@@ -83,6 +85,8 @@ class Claims:
             working[turn] = max(working[turn], claim.working)
         whole = self._advert.room
         free = share * available_memory() - unallocated - sum(working.values())
+        # Weights exist twice, as sent and as packed. What no disk can hold of that stays in memory.
+        free = min(free, (free + max(self._store.disk_room() - 2 * on_board, 0)) / 2)
         return Room(whole.device - on_device, whole.board - on_board, max(free, 0))
 
     @contextmanager

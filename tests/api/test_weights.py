@@ -25,6 +25,7 @@ from shoal.graph.importers import source
 from shoal.graph.serialization import detached, fingerprint, loads
 
 from support.large_models import layers, save
+from support.needs import require, tool
 from support.onnx_models import session
 
 X = np.random.default_rng(0).standard_normal((2, 160)).astype(np.float32)
@@ -194,6 +195,60 @@ def test_the_weights_used_least_recently_go_first(monkeypatch):
     assert store.find(a)
     store.add([bytes([9]) * 100], 100)
     assert [bool(store.find(digest)) for digest in (a, b, c)] == [True, False, True]
+
+
+CHURN = """
+import sys, numpy as np
+from shoal.backends import weight_store
+weight_store.SIZE_LIMIT, weight_store._TRIM_BYTES = 10 * 70_000, 0
+store, held = weight_store.weight_store(), []
+print(flush=True), input()
+for number in np.random.default_rng(int(sys.argv[1])).integers(0, 30, 300):
+    held = [*held[-2:], (number, store.put(np.full(70_000, number, np.uint8)))]
+    assert all((np.asarray(blob) == n).all() and blob.nbytes == 70_000 for n, blob in held)
+"""
+
+
+def test_processes_that_fill_and_trim_one_cache_keep_their_weights(cache):
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    processes = [subprocess.Popen([sys.executable, "-c", CHURN, n], **pipes) for n in "123"]
+    for process in processes:
+        process.stdout.readline()
+    for process in processes:
+        os.write(process.stdin.fileno(), b"\n")
+    assert [(p.communicate()[0], p.returncode) for p in processes] == [(b"", 0)] * 3
+    files = list((cache / "weights").iterdir())
+    assert 5 < len(files) <= 10 + 3 * 3  # each spares what it holds
+    assert all(hashlib.sha256(file.read_bytes()).hexdigest() == file.name for file in files)
+
+
+ON_A_SMALL_DISK = """
+import os, subprocess, sys, numpy as np, shoal
+from shoal.backends.weight_store import weight_store
+mount = lambda *options: subprocess.check_call(["mount", *options, os.environ["SHOAL_CACHE_DIR"]])
+def run():
+    with shoal.compile(sys.argv[1], ["CpuAcc"], threads=1) as net:
+        return net.run(np.load(sys.argv[2]))["y"]
+mount("-t", "tmpfs", "-o", "size=250k", "none")
+assert weight_store().disk_room() == 0  # it is in memory
+results = [run(), run()]
+mount("-o", "remount,size=100m")
+results.append(run())
+mount("--bind", "-o", "ro", os.environ["SHOAL_CACHE_DIR"])
+np.save(sys.argv[2], [*results, run()])
+"""
+
+
+def test_a_file_system_that_is_full_or_read_only_costs_only_time(tmp_path, cache):
+    trial = subprocess.run([tool("unshare"), "--mount", "true"], capture_output=True)
+    require(trial.returncode == 0, "namespaces cannot be made: that needs root")
+    cache.mkdir()
+    np.save(arrays := tmp_path / "arrays.npy", X)
+    script = sys.executable, "-c", ON_A_SMALL_DISK, save(layers(), tmp_path), arrays
+    ran = subprocess.run(["unshare", "--mount", *script], capture_output=True, text=True)
+    assert (ran.returncode, ran.stderr) == (0, "")
+    expected = session(layers()).run(None, {"x": X})
+    np.testing.assert_allclose(np.load(arrays), expected * 4, atol=1e-4)
 
 
 def test_a_prepared_model_needs_neither_its_file_nor_the_weight_store(tmp_path, cache, monkeypatch):

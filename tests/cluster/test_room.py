@@ -8,6 +8,7 @@ import pytest
 
 import shoal
 from shoal.backends.host.advert import Advert, Room
+from shoal.backends.weight_store import WeightStore
 from shoal.cluster.driver import weight_transfer
 from shoal.cluster.driver.room_watcher import LATER_SECONDS
 from shoal.cluster.protocol.payloads import Claim
@@ -208,3 +209,11 @@ def test_a_plugin_is_shown_the_real_weights(runtime, tmp_path):
     assert all(runtime.supported_operations(MODEL, ["Picky"]))
     with runtime.prepare(MODEL, ["Picky"]) as net:
         assert_same([net.run(ITEM)], [shoal.compile(MODEL, ["CpuRef"]).run(ITEM)])
+
+
+@pytest.mark.parametrize(("disk", "room"), [(0, 500), (600, 800), (5000, 1000)])
+def test_weights_that_no_disk_can_hold_count_twice(tmp_path, monkeypatch, disk, room):
+    monkeypatch.setattr(claims, "available_memory", lambda: 1000 / claims.PLANNED_SHARE)
+    monkeypatch.setattr(WeightStore, "disk_room", lambda _: disk)
+    own = claims.Claims(tmp_path / "claims", Advert("CpuAcc", "a"))
+    assert own.room("one/0/", {}).free == pytest.approx(room)
