@@ -16,6 +16,7 @@ from shoal.backends.backend import Backend, DeviceLost, ModelFile, Program, Unsu
 from shoal.backends.files import scratch_folder
 from shoal.backends.host.compile_policy import CompileOnDemand
 from shoal.backends.host.failures import Failure, FailureKind, describe
+from shoal.backends.host.phased import Phased
 from shoal.backends.host.registry import BUILT_IN, shipped_class, start
 from shoal.backends.host.specialization import Specialized, close_program, needs_binding, run_batch
 from shoal.backends.host.symbolic import Symbolic
@@ -24,11 +25,14 @@ from shoal.backends.lru import LruCache
 from shoal.graph.decomposition import decompose, parts
 from shoal.graph.errors import BackendError, InputError, ModelError
 from shoal.graph.ir import Array, Graph, Known, Node, Tensor
+from shoal.graph.ops import Product, ShapeOf
 from shoal.graph.ops.composite import Composite
 from shoal.graph.shapes.binding import binding_key
+from shoal.graph.shapes.phases import fits_a_phase, has_data_dependent_shape
 from shoal.graph.shapes.sizes import is_shape_arithmetic
 
 REFUSED_SHAPES = 4096  # that are remembered
+DEPENDS_ON_DATA = "its shapes depend on the data"
 SOME_PARTS = "it takes only some of its parts"
 
 Refusals = Sequence[str | None]
@@ -73,7 +77,13 @@ class Device:
         if not self.takes_parts:
             return [None] * len(graph.nodes)
         with self._compile_lock, self.watch("supports"):
-            return [self._refusal_of_parts(node) for node in graph.nodes]
+            reasons = [self._refusal_of_parts(node) for node in graph.nodes]
+        # As after a detector's NMS, where there is less to compute than to compile.
+        dependent = set(filter(has_data_dependent_shape, graph.nodes))
+        if self.backend.dynamic_shapes or any(isinstance(n.op, Product) for n in dependent):
+            return reasons
+        pairs = zip(graph.nodes, reasons, strict=True)
+        return [DEPENDS_ON_DATA if node in dependent else reason for node, reason in pairs]
 
     def accepted(self, graph: Graph) -> Graph:
         """The graph, with the fused nodes that the backend refuses in parts."""
@@ -91,8 +101,10 @@ class Device:
             program = self._compiled(lambda: self.backend.compile_part(graph, model))
         elif self.backend.dynamic_shapes or not needs_binding(graph):
             program = self._compiled(lambda: self.backend.compile(graph))
-        elif self.is_built_in and getattr(self.backend, "takes_symbols", False):
-            program = Symbolic(graph, self._compile_bound, self._has_kernel)
+        elif self._takes_symbols and any(map(has_data_dependent_shape, graph.nodes)):
+            program = Phased(graph, self._for_symbols)
+        elif self._takes_symbols:
+            program = self._for_symbols(graph)
         elif self.is_built_in:
             program = CompileOnDemand(
                 graph, self._compile_bound, partial(_on_cpu, graph, self.watch), self.id
@@ -131,8 +143,11 @@ class Device:
         if not self.backend.dynamic_shapes:
             if is_shape_arithmetic(node):
                 return None
-            if any(tensor.known >= Known.NOTHING for tensor in node.inputs + node.outputs):
-                return "its shapes depend on the data"
+            if has_data_dependent_shape(node):
+                if not (self._takes_symbols and fits_a_phase(node)):
+                    return DEPENDS_ON_DATA
+                if isinstance(node.op, ShapeOf):
+                    return None
         try:
             answer = self.backend.supports(node)
         except (Exception, SystemExit) as error:
@@ -140,6 +155,13 @@ class Device:
         if isinstance(answer, Unsupported):
             return answer.reason
         return None if answer else "not supported"
+
+    @property
+    def _takes_symbols(self) -> bool:
+        return self.is_built_in and getattr(self.backend, "takes_symbols", False)
+
+    def _for_symbols(self, graph: Graph) -> Program:
+        return Symbolic(graph, self._compile_bound, self._has_kernel)
 
     def _has_kernel(self, node: Node) -> bool:
         return bool(self.backend.supports(node))

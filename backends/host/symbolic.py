@@ -80,9 +80,9 @@ class Symbolic:
         try:
             return self._compile_bound(graph)
         except BackendError:
-            if not has_empty_tensor(graph):
+            if not _may_be_interpreted(graph):
                 raise
-            return CpuRef().compile(graph)  # some kernels take none, and there is little to compute
+            return CpuRef().compile(graph)
 
     def _is_batch_of_one(self, arrays: Sequence[Array]) -> bool:
         """Most models whose batch alone is dynamic never get another, and lose nothing so."""
@@ -109,7 +109,7 @@ class Symbolic:
                 binding = SymbolicBinding(self._graph, arrays, trace, self._takes)
                 program = self._compile_bound(binding.graph) if binding.graph.nodes else None
         except Exception as error:  # as from a rule or a kernel that takes only numbers
-            if not has_empty_tensor(bind(self._graph, arrays)):  # it raises if inputs do not fit
+            if not _may_be_interpreted(bind(self._graph, arrays)):  # it raises if inputs do not fit
                 log.warning("inputs of shape %s are compiled for that alone: %s", shapes, error)
             return None
         if self._variants:
@@ -117,6 +117,11 @@ class Symbolic:
             level = logging.WARNING if len(self._variants) == _FEW_VARIANTS else logging.INFO
             log.log(level, "inputs of shape %s are compiled again, as %s fails", shapes, reason)
         return _Variant(binding, Guards(len(trace.values), trace.guards), program)
+
+
+def _may_be_interpreted(bound: Graph) -> bool:
+    """Some kernels take no empty tensor. A loop whose body does not fit leaves shapes unknown."""
+    return has_empty_tensor(bound) or not bound.is_static
 
 
 class _Variant(NamedTuple):

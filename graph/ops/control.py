@@ -10,6 +10,7 @@ from shoal.graph.ir import EVERY_INPUT, Array, Graph, Known, Node, Op, Spec, Ten
 from shoal.graph.limits import ITERATIONS, TENSOR_BYTES
 from shoal.graph.ops.layout import Identity
 from shoal.graph.ops.rules import new_symbols, per_output
+from shoal.graph.shapes.symbolic import larger
 from shoal.graph.work import ASSUMED_SIZE
 
 __all__ = ["Fail", "If", "Loop", "While"]
@@ -36,6 +37,7 @@ class If(Control):
         return self.then_branch if condition.item() else self.else_branch
 
     def infer(self, condition: Tensor, *inputs: Tensor) -> list[Spec]:
+        _check_one_element(condition)
         _check_arguments(self.then_branch, inputs)
         _check_arguments(self.else_branch, inputs)
         pairs = zip(self.then_branch.outputs, self.else_branch.outputs, strict=True)
@@ -66,10 +68,11 @@ class Loop(Control):
 
     def infer(self, *inputs: Tensor) -> list[Spec]:
         _check_arguments(self.body, inputs)
+        _check_one_element(*inputs[:2])
         pairs = zip(inputs[2:], self.body.outputs[1 : 1 + self.states], strict=False)
         steps = self.body.outputs[1 + self.states :]
         (trips,) = inputs[0].entries if self.is_counted else (None,)
-        count = trips if trips is not None and 0 <= trips <= ITERATIONS.value else None
+        count = larger(trips, 0) if trips is not None and trips <= ITERATIONS.value else None
         return [either(*pair) for pair in pairs] + [Spec((count, *t.shape), t.dtype) for t in steps]
 
     def binds(self, node: Node) -> bool:
@@ -165,6 +168,12 @@ def either(a: Tensor, b: Tensor) -> Spec:
 
 def _keeps_shapes(state: Sequence[Tensor], loop: Node) -> bool:
     return all(old.shape == new.shape for old, new in zip(state, loop.outputs, strict=False))
+
+
+def _check_one_element(*tensors: Tensor) -> None:
+    for tensor in tensors:
+        if tensor.is_static and tensor.size != 1:
+            raise ValueError(f"{tensor.name!r} must have one element, not {list(tensor.shape)}")
 
 
 def _check_arguments(graph: Graph, arguments: Sequence[Tensor]) -> None:

@@ -7,7 +7,7 @@ import numpy as np
 
 from shoal.graph.ir import Array, KnownSymbols, Node, Op, Spec, Symbols, Tensor
 from shoal.graph.ops.rules import like_input, new_symbols, per_input, per_output
-from shoal.graph.ops.shapes import common_dim, with_dim
+from shoal.graph.ops.shapes import broadcast, common_dim, with_dim
 
 __all__ = ["Gather", "GatherElements", "GatherNd", "OneHot", "ScatterElements", "ScatterNd"]
 
@@ -114,6 +114,13 @@ class Scatter(Op):
 
 class ScatterNd(Scatter):
     """The inverse of `GatherNd`."""
+
+    def infer(self, x: Tensor, indices: Tensor, updates: Tensor) -> Spec:
+        if indices.rank and (depth := indices.shape[-1]) is not None:
+            wanted = (*indices.shape[:-1], *x.shape[int(depth) :])
+            if depth > x.rank or len(broadcast(updates.shape, wanted)) > len(wanted):
+                raise ValueError(f"updates of {list(updates.shape)} do not fit {list(wanted)}")
+        return super().infer(x, indices, updates)
 
     def positions(self, indices: Array) -> tuple[Array, ...]:
         return tuple(np.moveaxis(indices, -1, 0))

@@ -10,7 +10,7 @@ from shoal.graph.ir import Array, KnownSymbols, Node, Op, Spec, Symbols, Tensor
 from shoal.graph.ops.activation import Sigmoid, Tanh
 from shoal.graph.ops.numeric import Unary, real_values
 from shoal.graph.ops.rules import products
-from shoal.graph.ops.shapes import common_dim, product
+from shoal.graph.ops.shapes import broadcast, common_dim, product
 
 __all__ = ["Gru", "Lstm", "Rnn"]
 
@@ -36,6 +36,8 @@ class Recurrent(Op):
     def infer(self, x: Tensor, weights: Tensor, *rest: Tensor) -> list[Spec]:
         (steps, batch, width), (rows, hidden) = x.shape, weights.shape
         common_dim(width, rows, product((self.gates, hidden)))
+        for state in rest[2:]:
+            broadcast(state.shape, (batch, hidden))
         states = [Spec((batch, hidden), x.dtype)] * len(rest[2:])
         return [Spec((steps, batch, hidden), x.dtype), *states]
 

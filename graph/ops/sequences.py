@@ -25,12 +25,12 @@ class Range(Op):
         values = [tensor.value for tensor in (start, limit, delta) if tensor.value is not None]
         if len(values) == 3:
             return Spec((_count(*values),), start.dtype)
-        if start.dtype.kind != "i" or delta.value is None or not delta.value.item():
+        if delta.value is None or not delta.value.item() or any(v.item() % 1 for v in values):
             return Spec((None,), start.dtype)
         (first,), (end,) = start.entries, limit.entries
         if first is None or end is None:
             return Spec((None,), start.dtype)
-        count = -((first - end) // delta.value.item())
+        count = -((first - end) // int(delta.value.item()))
         return Spec((0 if count < 0 else count,), start.dtype)
 
     def evaluate(self, node: Node, start: Array, limit: Array, delta: Array) -> Array:

@@ -24,12 +24,12 @@ class SizeComputation:
     """Gives tensors that follow from sizes alone, from the symbols and the graph's inputs."""
 
     def __init__(self, graph: Graph, wanted: Sequence[Tensor], symbols: int) -> None:
-        nodes = _ancestors(graph, wanted, lambda tensor: not _is_listed(tensor))
+        nodes = ancestors(graph, wanted, lambda tensor: not is_listed(tensor))
         made = {tensor.name for node in nodes for tensor in node.outputs}
         read = (*wanted, *(tensor for node in nodes for tensor in node.inputs))
         leaves = {t.name: t for t in read if t.value is None and t.name not in made}.values()
-        self._lists = [tensor for tensor in leaves if _is_listed(tensor)]
-        given = [tensor for tensor in leaves if not _is_listed(tensor)]
+        self._lists = [tensor for tensor in leaves if is_listed(tensor)]
+        given = [tensor for tensor in leaves if not is_listed(tensor)]
         self._given = [graph.inputs.index(tensor) for tensor in given]
         self._entries = evaluator(symbols, (e for tensor in self._lists for e in tensor.entries))
         self._interpreter = Interpreter(Graph((*self._lists, *given), tuple(wanted), nodes))
@@ -86,7 +86,7 @@ class SymbolicBinding:
         tensors, nodes = {tensor.name: tensor for tensor in inputs}, list[Node]()
 
         def list_entries(tensor: Tensor) -> None:
-            if tensor.value is None and not _is_listed(tensor):
+            if tensor.value is None and not is_listed(tensor):
                 tensors[tensor.name] = self._listed(Graph(inputs, (), tuple(nodes)), tensor)
 
         for tensor in inputs:
@@ -121,21 +121,21 @@ class SymbolicBinding:
     def _divide(self, whole: Graph, takes: Callable[[Node], bool]) -> None:
         def is_for_backend(tensor: Tensor) -> bool:
             node = whole.producers.get(tensor.name)
-            if tensor.value is not None or _is_listed(tensor) or not node:
+            if tensor.value is not None or is_listed(tensor) or not node:
                 return False
             reads_sizes = bool(node.op.shape_operands) and not node.op.moves_data
             return not is_shape_arithmetic(node) or (takes(node) and not reads_sizes)
 
         self.is_native = [is_for_backend(tensor) for tensor in whole.outputs]
         outputs = [t for t, native in zip(whole.outputs, self.is_native, strict=True) if native]
-        nodes = _ancestors(whole, outputs, is_for_backend)
+        nodes = ancestors(whole, outputs, is_for_backend)
         made = {tensor.name for node in nodes for tensor in node.outputs}
         needed = {
             tensor.name: tensor
             for node in nodes
             for at, tensor in enumerate(node.inputs)
             if tensor.value is None and tensor.name not in made
-            if not (at in node.op.shape_operands and _is_listed(tensor))
+            if not (at in node.op.shape_operands and is_listed(tensor))
         }
         self.read = [at for at, tensor in enumerate(whole.inputs) if tensor.name in needed]
         read = [needed.pop(whole.inputs[at].name) for at in self.read]
@@ -145,12 +145,12 @@ class SymbolicBinding:
         self.computed = SizeComputation(whole, wanted, len(self._trace.values))
 
 
-def _is_listed(tensor: Tensor) -> bool:
+def is_listed(tensor: Tensor) -> bool:
     """Whether its entries are all expressions."""
     return tensor.partial is not None and None not in tensor.partial
 
 
-def _ancestors(
+def ancestors(
     graph: Graph, tensors: Iterable[Tensor], follows: Callable[[Tensor], bool]
 ) -> tuple[Node, ...]:
     """The nodes that lead to these tensors through tensors that it follows, in running order."""

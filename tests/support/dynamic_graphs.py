@@ -5,6 +5,8 @@ from dataclasses import replace
 
 import numpy as np
 
+from shoal.backends.cpu_acc.lowering.support import refusal
+from shoal.backends.cpu_acc.targets import TARGETS
 from shoal.graph import ops
 from shoal.graph.builder import Builder
 from shoal.graph.errors import InputError, ModelError
@@ -12,6 +14,7 @@ from shoal.graph.interpreter import Interpreter
 from shoal.graph.quantization import Quantization
 from shoal.graph.rewriter import Rewriter
 from shoal.graph.shapes.binding import bind
+from shoal.graph.shapes.sizes import is_shape_arithmetic
 
 from support.odd_cases import odd_cases
 
@@ -263,7 +266,7 @@ def random_case(seed):
     """A name, a graph, and items. They are chains of those steps, or the odd layers."""
     random = np.random.default_rng(seed)
     if seed % 2:
-        return _odd_layer(seed // 2, random)
+        return loosened_case(*odd_cases(1, seed // 2), random)
     steps, shape = ON_SEQUENCES, (None, None, WIDTH)
     if seed % 4:
         steps, shape = ON_IMAGES, (None, None, None, int(random.choice([3, 16, 20])))
@@ -276,9 +279,8 @@ def random_case(seed):
     return ", ".join(names), network(*map(steps.get, names), shape=shape), items
 
 
-def _odd_layer(number, random):
+def loosened_case(case, random):
     """Each size of its inputs that can change is dynamic, wherever it stands."""
-    (case,) = odd_cases(1, number)
     (given,), graph = case.items(1), case.graph
 
     def loosened(sizes):
@@ -293,10 +295,15 @@ def _odd_layer(number, random):
     for size in sorted({n for array in given for n in array.shape}):
         with suppress(ModelError, InputError):
             bind(loosened([size]), resized({size: size + 1}))
-            free.append(size)
+            if not any(refusal(node, TARGETS["neon"]) for node in _computing(loosened([size]))):
+                free.append(size)
     # A size of 1 is often a batch, or broadcasts: it stays small.
     draws = ({n: random.choice(SIZES[: 5 if n < 3 else -1]) for n in free} for _ in range(5))
     return case.name, loosened(free), [given, *map(resized, draws)]
+
+
+def _computing(graph):
+    return [node for node in graph.nodes if not is_shape_arithmetic(node)]
 
 
 def expected_of(graph, arrays):

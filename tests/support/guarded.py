@@ -33,7 +33,7 @@ from shoal.graph.shapes.symbolic import Trace, is_symbolic
 from shoal.testing import check_backend
 
 from support.control_cases import control_cases
-from support.dynamic_graphs import expected_of, random_case
+from support.dynamic_graphs import expected_of, loosened_case, random_case
 from support.odd_cases import odd_cases, odd_int16_cases
 
 KERNEL = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * 6)
@@ -131,10 +131,9 @@ class Guarded(Backend):
         return run
 
 
-def check_dynamic(backend, seed):
+def check_dynamic(backend, name, graph, items):
     """Against CpuRef, at each size. Only an empty item may be compiled for its exact shape."""
-    name, graph, items = random_case(seed)
-    print(seed, name, end=" ", flush=True)
+    print(name, end=" ", flush=True)
     device, symbolic, compile_it = Device(backend), [], backend.compile
     backend.compile = lambda graph: symbolic.append(graph.is_symbolic) or compile_it(graph)
     device.is_built_in = True
@@ -159,11 +158,6 @@ def refuse_exact_shapes(record):
 
 if __name__ == "__main__":
     faulthandler.enable()
-    if "dynamic" in sys.argv:
-        logging.getLogger("shoal.backends.host.symbolic").addFilter(refuse_exact_shapes)
-        for seed in range(int(sys.argv[2]), int(sys.argv[2]) + int(sys.argv[3])):
-            check_dynamic(Guarded(sys.argv[1], False), seed)
-        sys.exit()
     backend, failures = Guarded(sys.argv[1], "fp16" in sys.argv), 0
     draw = (
         control_cases
@@ -172,6 +166,16 @@ if __name__ == "__main__":
         if "int16" in sys.argv
         else odd_cases
     )
+    if "dynamic" in sys.argv:
+        logging.getLogger("shoal.backends.host.symbolic").addFilter(refuse_exact_shapes)
+        for seed in range(int(sys.argv[2]), int(sys.argv[2]) + int(sys.argv[3])):
+            if draw is odd_cases:
+                drawn = random_case(seed)
+            else:
+                drawn = loosened_case(*draw(1, seed), np.random.default_rng(seed))
+            print(seed, end=" ")
+            check_dynamic(Guarded(sys.argv[1], False), *drawn)
+        sys.exit()
     for case in draw(int(sys.argv[3]), int(sys.argv[2])):
         case = replace(case, number_format="float32") if backend.fp16 else case
         print(case.name, end=" ", flush=True)

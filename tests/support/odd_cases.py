@@ -138,11 +138,7 @@ def reduction(s):
 
 def resize(s):
     x = _viewed(s, (_pick(s, 1, 2), *_numbers(s, 1, 9), _pick(s, *CHANNELS)))
-    mode = (
-        "nearest"
-        if s.rounding == "float" or s.dtype == np.int16
-        else _pick(s, "nearest", "linear", "linear")
-    )
+    mode = "nearest" if s.rounding == "float" else _pick(s, "nearest", "linear", "linear")
     op = ops.Resize((1, 2), mode, _pick(s, "half_pixel", "align_corners", "asymmetric"))
     return s.op(op, x, s.sizes(*_numbers(s, 1, 20)), quantization=x.quantization)
 

@@ -16,7 +16,7 @@ class InnerSteps(Steps):
 
     def __init__(self, outer: Steps) -> None:
         super().__init__(outer.target, outer.may_use_winograd)
-        self._outer = outer
+        self._outer, self.tables = outer, outer.tables
 
     def kernel(self) -> Kernel:
         return self._outer.kernel()
@@ -62,7 +62,7 @@ class Body(Steps):
 
     def __init__(self, outer: Steps) -> None:
         super().__init__(outer.target, winograd=False)
-        self.code = outer.kernel()
+        self.code, self.tables = outer.kernel(), outer.tables
         self.cycles = 0.0
 
     def kernel(self) -> Kernel:

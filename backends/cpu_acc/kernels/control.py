@@ -9,11 +9,13 @@ from shoal.backends.cpu_acc.codegen.steps import Steps
 from shoal.backends.cpu_acc.codegen.values import BOOL, I64, Value
 from shoal.backends.cpu_acc.codegen.views import TensorView
 from shoal.backends.cpu_acc.kernels.mapping import copy
+from shoal.backends.cpu_acc.kernels.size_lists import view_of, without_lists
 from shoal.graph.ir import Graph, Node, Tensor
 from shoal.graph.limits import ITERATIONS
 from shoal.graph.ops import Fail, If, Loop, While
 from shoal.graph.ops.control import passes_on
 from shoal.graph.ops.indexing import Scatter
+from shoal.graph.shapes.symbolic import is_symbolic
 
 # Adds a graph's steps, given the views of its inputs and of its outputs.
 LowerGraph = Callable[[Steps, Graph, Sequence[TensorView], Sequence[TensorView]], None]
@@ -22,12 +24,12 @@ LowerGraph = Callable[[Steps, Graph, Sequence[TensorView], Sequence[TensorView]]
 def branches(steps: Steps, node: Node, lower: LowerGraph) -> None:
     op, (condition, *arguments) = node.op, node.inputs
     assert isinstance(op, If)
-    inputs, outputs = list(map(steps.read, arguments)), list(map(steps.write, node.outputs))
+    inputs, outputs = [view_of(steps, t) for t in arguments], list(map(steps.write, node.outputs))
     if condition.value is not None:
-        lower(InnerSteps(steps), op.branch(condition.value), inputs, outputs)
+        _inner(lower, InnerSteps(steps), op.branch(condition.value), inputs, outputs)
         return
     for graph, wanted in (op.then_branch, True), (op.else_branch, False):
-        lower(Branch(steps, steps.read(condition), wanted), graph, inputs, outputs)
+        _inner(lower, Branch(steps, view_of(steps, condition), wanted), graph, inputs, outputs)
 
 
 def fail(steps: Steps, node: Node, _: LowerGraph) -> None:
@@ -45,12 +47,13 @@ def loop(steps: Steps, node: Node, lower: LowerGraph) -> None:
     graph, count = op.body, 1 + op.states
     state = _State(steps, graph, [going, *arguments[: op.states]], graph.inputs[1:])
     stacks = [steps.write(tensor) for tensor in node.outputs[op.states :]]
-    fixed = [steps.read(tensor) for tensor in arguments[op.states :]]
+    limit, *fixed = (view_of(steps, tensor) for tensor in (trips, *arguments[op.states :]))
     counter = steps.temporary(graph.inputs[0].dims, graph.inputs[0].dtype)
-    if all(stack.shape[0] for stack in stacks):  # or else it never goes round
-        with one_step(steps, op.inner_runs(node)[0][1]) as body:
+    (known,) = trips.entries if op.is_counted else (None,)
+    if known is None or is_symbolic(known) or known > 0:
+        with one_step(steps, op.inner_runs(node)[0][1] if known is None else known) as body:
             code = body.code
-            most = code.pointer(steps.read(trips)).load().to(I64)
+            most = code.pointer(limit).load().to(I64)
             done = Variable(code.number(0))
             if op.keeps_its_condition:
                 with code.when(is_true(code, state.views[0])):
@@ -79,7 +82,7 @@ def while_loop(steps: Steps, node: Node, lower: LowerGraph) -> None:
         code = body.code
         done = Variable(code.number(0))
         with code.repeat() as again:
-            lower(InnerSteps(body), op.condition, state.views, [holds])
+            _inner(lower, InnerSteps(body), op.condition, state.views, [holds])
             again.value = is_true(code, holds)
             with code.when(again.value):
                 done.value += 1
@@ -98,7 +101,7 @@ class _State:
         self.views: list[TensorView] = []
         self._following: list[TensorView] = []
         for start, old, new in zip(initial, current, graph.outputs, strict=False):
-            view = steps.read(start).reshape(old.dims)
+            view = view_of(steps, start).reshape(old.dims)
             if not passes_on(graph, old, new):
                 source, view = view, steps.temporary(old.dims, old.dtype)
                 copy(steps, source, view)
@@ -113,9 +116,19 @@ class _State:
         inputs: Sequence[TensorView],
         more_outputs: Sequence[TensorView],
     ) -> None:
-        lower(InnerSteps(body), self._graph, inputs, [*self._following, *more_outputs])
+        _inner(lower, InnerSteps(body), self._graph, inputs, [*self._following, *more_outputs])
         for new, old in zip(self._following, self.views, strict=True):
             copy(body, new.reshape(old.shape), old)
+
+
+def _inner(
+    lower: LowerGraph,
+    steps: Steps,
+    graph: Graph,
+    inputs: Sequence[TensorView],
+    outputs: Sequence[TensorView],
+) -> None:
+    lower(steps, *without_lists(steps, graph, inputs), outputs)
 
 
 def _is_updated_in_place(graph: Graph, old: Tensor, new: Tensor) -> bool:

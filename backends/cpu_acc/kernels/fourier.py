@@ -18,6 +18,7 @@ from shoal.backends.cpu_acc.codegen.values import F32, I32, I64, Index, Value
 from shoal.backends.cpu_acc.codegen.views import TensorView, merged
 from shoal.graph.ir import Node
 from shoal.graph.ops import Dft
+from shoal.graph.shapes.symbolic import is_symbolic
 
 LONGEST = 1 << 16
 LARGEST_FACTOR = 1024  # a prime costs its own size for each element
@@ -61,13 +62,13 @@ def dft(steps: Steps, node: Node) -> None:
     )
     *outer, rows = merged([source, result], range(x.rank - 2))
     source, result = (view.reshape((*outer, rows, *view.shape[-2:])) for view in (source, result))
-    kernel, size, lanes = steps.kernel(), int(length.constant.item()), steps.target.lanes
-    width = min(rows, lanes)
+    kernel, size, lanes = steps.kernel(), int(length.entries[0] or 0), steps.target.lanes
+    widths = (lanes, 4, 1) if is_symbolic(rows) else (min(rows, lanes),)
     for position in kernel.positions(outer, kernel.parts):
-        for row in kernel.tiles(*kernel.rows, width):
+        for row, width in kernel.shrinking_tiles(*kernel.rows, widths):
             _Transform(kernel, op, size, (*position, row), width).run(source, result)
-    cycles = math.prod(outer) * rows * size * (3 + sum(factors(size)) / width)
-    steps.add(kernel, Extent(rows, cycles, width, math.prod(outer)))
+    cycles = math.prod(outer) * rows * size * (3 + sum(factors(size)) / widths[0])
+    steps.add(kernel, Extent(rows, cycles, widths[0], math.prod(outer)))
 
 
 class _Transform:

@@ -33,6 +33,7 @@ from shoal.graph.ops import ExtendedLstm, IntegerLstm
 from shoal.graph.ops.fixed_math import sigmoid16, tanh16
 from shoal.graph.ops.lstm_variants import CELL, FORGET, INPUT, OUTPUT, LstmVariant, Parameters
 from shoal.graph.quantization import fixed_points
+from shoal.graph.shapes.symbolic import same
 
 Term = Callable[[Cells], Value]
 
@@ -79,7 +80,7 @@ def _lstm(steps: Steps, node: Node, how: _Arithmetic) -> None:
     op, x, history = node.op, steps.read(node.inputs[0]), steps.write(node.outputs[0])
     assert isinstance(op, LstmVariant)
     hidden, cell = initial_states(steps, node, 1)
-    if not history.shape[0]:
+    if same(history.shape[0], 0):
         return
     driven = steps.temporary((*x.shape[:2], 4 * cell.shape[1]), how.sums)
     how.drive(steps, x, Epilogue(driven))

@@ -40,7 +40,8 @@ class _Step:
         self.driven = gates_of(body.at(steps.read(x), time), op.gates)
         self.weights, self.extra = real_values(weights, weights.constant), steps.read(extra)
         self._history = body.at(steps.write(node.outputs[0]), time)
-        is_whole = lengths.value is not None and (lengths.value >= x.dims[0]).all()
+        known = [None] if lengths.is_symbolic else lengths.entries
+        is_whole = all(length is not None and length >= x.dims[0] for length in known)
         self._lengths = None if is_whole else steps.read(lengths).reshape((-1, 1))
 
     def product(self, x: TensorView, weights: Array) -> TensorView:

@@ -19,7 +19,17 @@ from shoal.backends.cpu_acc.codegen.blocks import (
 from shoal.backends.cpu_acc.codegen.kernel import Extent, Kernel
 from shoal.backends.cpu_acc.codegen.memory import Offsets, Pointer
 from shoal.backends.cpu_acc.codegen.steps import Steps
-from shoal.backends.cpu_acc.codegen.values import F16, F32, I32, I64, U8, Index, Value, offset_of
+from shoal.backends.cpu_acc.codegen.values import (
+    F16,
+    F32,
+    I16,
+    I32,
+    I64,
+    U8,
+    Index,
+    Value,
+    offset_of,
+)
 from shoal.backends.cpu_acc.codegen.views import TensorView, merged, reshaping
 from shoal.backends.cpu_acc.kernels import tables
 from shoal.backends.cpu_acc.kernels.epilogue.stages import Epilogue
@@ -59,7 +69,7 @@ def _resample(
     *outer, lines, pixels, channels = epilogue.shape
     # TFLite weighs uint8 in float32 and adds the four terms in its own order, which must be kept.
     in_order = x.dtype == U8 and not is_nearest
-    dtype = F32 if in_order else computed_as(x.dtype)
+    dtype = F32 if in_order else I64 if x.dtype == I16 and not is_nearest else computed_as(x.dtype)
     dtype, lanes = steps.floats if dtype == F32 else dtype, steps.float_lanes
     line_size = x.shape[-2] * channels
     scratch = [kernel.scratch(line_size + lanes, dtype) for _ in range(2 if in_order else 1)]
@@ -168,4 +178,8 @@ def _at(line: Pointer, block: Block) -> Value:
 def _rounded(sums: list[Value], dtype: DType) -> list[Value]:
     if dtype == U8:
         return [(value + 0.5).to(I32).frozen() for value in sums]
-    return sums if dtype.kind == "f" else [(v + 2**19 + (v >> 31)) >> 20 for v in sums]
+    return (
+        sums
+        if dtype.kind == "f"
+        else [((v + 2**19 - (v < 0).to(v.dtype)) >> 20).to(I32) for v in sums]
+    )

@@ -21,6 +21,7 @@ from shoal.backends.cpu_acc.kernels.mapping import copy
 from shoal.graph import ops
 from shoal.graph.ir import Node
 from shoal.graph.ops.indexing import Scatter
+from shoal.graph.shapes.symbolic import same
 
 _REDUCTIONS = {"add": ops.Add(), "mul": ops.Mul(), "max": ops.Maximum(), "min": ops.Minimum()}
 
@@ -60,7 +61,7 @@ def _scatter(
     assert isinstance(op, Scatter)
     output, updates = steps.write(node.output), updates.broadcast((*points, *slice_shape))
     copy(steps, x, output)
-    if not updates.array.size:
+    if same(updates.array.size, 0):
         return
     if not slice_shape:
         output, updates = (view.map(lambda array: array[..., None]) for view in (output, updates))

@@ -24,6 +24,7 @@ from shoal.backends.cpu_acc.kernels import (
     reductions,
     resize,
     scatter,
+    size_lists,
     top_k,
     words,
 )
@@ -41,6 +42,7 @@ from shoal.graph.ops.pooling import LONGEST_ORDERED_SUM
 from shoal.graph.ops.recurrent import Recurrent
 from shoal.graph.ops.reduction import longest_sum
 from shoal.graph.shapes.sizes import is_shape_arithmetic
+from shoal.graph.shapes.symbolic import same
 
 SupportCheck = Callable[[Node, Any], str | None]  # from a node and its operator: why not, or None
 
@@ -216,7 +218,8 @@ def _resize(node: Node, op: ops.Resize) -> str | None:
     is_bilinear = (
         op.mode == "linear" and op.axes == (axes[0], axes[0] + 1) and op.rounding != "float"
     )
-    is_known = _is_real(x) or op.mode == "nearest" or (are_quantized_bytes(x) and is_bilinear)
+    is_quantized = are_quantized_bytes(x) or _are_words(x)
+    is_known = _is_real(x) or op.mode == "nearest" or (is_quantized and is_bilinear)
     return _unless(is_known and _keeps_units(node), node)
 
 
@@ -235,7 +238,7 @@ def _detection(node: Node, _: Op) -> str | None:
 
 
 def _indexes(node: Node, _: Op) -> str | None:
-    has_data = 0 not in node.inputs[0].shape and 0 not in node.inputs[1].shape
+    has_data = not any(same(size, 0) for tensor in node.inputs[:2] for size in tensor.shape)
     return _unless(node.inputs[1].dtype.kind in "iu" and has_data, node)
 
 
@@ -322,6 +325,9 @@ RULES: dict[type[Op], Computes | Moves | Nests] = {
     ops.GatherElements: Moves(gather.gather_elements, _indexes),
     ops.ScatterNd: Moves(scatter.scatter_nd, _scatters),
     ops.ScatterElements: Moves(scatter.scatter_elements, _scatters),
+    ops.Range: Moves(
+        size_lists.count_up, lambda n, _: _unless(n.output.dtype in (I32, I64, F32), n)
+    ),
     ops.Dft: Moves(fourier.dft, _transform),
     ops.If: Nests(control.branches, _control),
     ops.Loop: Nests(control.loop, _control),

@@ -68,6 +68,11 @@ def test_random_graphs_at_random_sizes_touch_nothing_outside_their_buffers(targe
     run_guarded(target, 16 * sorted(set(GUARDED)).index(target), "dynamic", count=16)
 
 
+@pytest.mark.parametrize(("kind", "count"), [("control", 11), ("int16", 7)])
+def test_loops_and_int16_at_random_sizes_touch_nothing_outside_their_buffers(kind, count):
+    run_guarded(NAMES[-1], 0, kind, "dynamic", count=count)
+
+
 def run_guarded(target, first, *options, count=65):
     script = [
         sys.executable,
