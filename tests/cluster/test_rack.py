@@ -16,7 +16,7 @@ from shoal import demo
 
 from support.cluster import eventually, plugin
 from support.machines import SHOAL, Rack
-from support.needs import tool
+from support.needs import corpus, tool
 
 pytestmark = pytest.mark.timeout(900)
 
@@ -187,6 +187,43 @@ def test_a_small_board_passes_more_than_its_store_holds_and_spills_nothing(rack)
         assert job.stdout.read() == "800\n", job.stderr.read()  # MiB each way
     assert peak < 1024
     assert sum(path.stat().st_size for path in one.scratch.rglob("*") if path.is_file()) < 4 << 20
+
+
+STREAMS = """
+import sys, numpy as np, shoal
+from support.stateful import decoded, decoder, firsts, frames, in_litert, open_decoder
+address, model, features = sys.argv[1:]
+with shoal.Runtime(address) as runtime:
+    wake = runtime.prepare(model, ["CpuAcc"], boards=["one", "two"])
+    large = runtime.prepare(decoder(40_000), ["CpuRef"], boards=["one", "two"])
+    features, rows = np.load(features), frames(8, 1, 40_000)
+    streams = [(wake.stream(), features, in_litert(model, features)) for _ in range(8)]
+    streams += [(open_decoder(large), rows, decoded(rows)) for _ in range(8)]
+    requests = [[s.submit(item) for item in items[: len(items) // 2]] for s, items, _ in streams]
+    for sent in requests:
+        sent[-1].result()
+    print(*sorted(wake.stats().items_by_board.keys() & large.stats().items_by_board), flush=True)
+    input()
+    for (stream, items, _), sent in zip(streams, requests):
+        sent += map(stream.submit, items[len(sent) :])
+    for (_, _, expected), sent in zip(streams, requests):
+        np.testing.assert_equal(firsts(request.result() for request in sent), expected)
+    print("equal", large.stats().reissued > 0)
+"""
+
+
+def test_streams_go_on_when_their_board_loses_power(rack):
+    two, desk = rack.machines["two"], rack.machines["desk"]
+    files = (
+        corpus("recent", n) for n in ("microwakeword_okay_nabu.tflite", "okay_nabu_features.npy")
+    )
+    with desk.start(sys.executable, "-c", STREAMS, ADDRESS, *files, stdin=subprocess.PIPE) as job:
+        assert job.stdout.readline() == "one two\n", job.communicate("\n")
+        two.power_off()
+        printed, errors = job.communicate("\n")
+    two.power_on()
+    two.shoal("cluster", "join", ADDRESS)
+    assert printed == "equal True\n", errors
 
 
 def test_a_job_meets_every_fault_and_loses_nothing(rack):
