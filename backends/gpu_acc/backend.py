@@ -71,6 +71,7 @@ class GpuAcc(Backend):
         features = {
             gpu.target.tiling: True,
             "dot products": gpu.target.dot != "none",
+            "matrix instructions": gpu.target.mma,
             "fp16": self.fp16,
         }
         used = ", ".join(name for name, is_used in features.items() if is_used)

@@ -68,6 +68,8 @@ def target_of(device: cl.Device, tiling: Tiling | None, fp16: bool) -> GpuTarget
         device.max_work_group_size,
         device.local_mem_size,
         fp16,
+        half="cl_khr_fp16" in device.extensions.split(),
+        mma=tiling is None and _nvidia_version(device) >= (8, 0),
     )
 
 
@@ -100,11 +102,17 @@ def duration(events: Sequence[cl.Event]) -> float:
     return float(sum(event.profile.end - event.profile.start for event in events)) * 1e-9
 
 
+def _nvidia_version(device: cl.Device) -> tuple[int, int]:
+    """Its compute capability."""
+    if "cl_nv_device_attribute_query" not in device.extensions.split():
+        return 0, 0
+    return device.compute_capability_major_nv, device.compute_capability_minor_nv
+
+
 def _dot(device: cl.Device) -> Dot:
     extensions = device.extensions.split()
-    if "cl_nv_device_attribute_query" in extensions:
-        capability = (device.compute_capability_major_nv, device.compute_capability_minor_nv)
-        return "ptx" if capability >= (6, 1) else "none"
+    if _nvidia_version(device) >= (6, 1):
+        return "ptx"
     if "cl_arm_integer_dot_product_int8" in extensions:
         return "arm"
     # Earlier versions of Mesa offer the function on a Mali, but emulate it with integer products.

@@ -7,7 +7,8 @@ from shoal.backends.compiler.arena import Lifetime, plan_arena
 from shoal.backends.compiler.fusion import fuse
 from shoal.backends.gpu_acc.kernels import table
 from shoal.backends.gpu_acc.kernels.kernel import ClKernel
-from shoal.backends.gpu_acc.storage import INDEX_ERROR, BatchTensor, Storage
+from shoal.backends.gpu_acc.rewrites import prepare
+from shoal.backends.gpu_acc.storage import INDEX_ERROR, BatchTensor, Memory, Storage
 from shoal.backends.gpu_acc.target import GpuTarget
 from shoal.graph.errors import BackendError
 from shoal.graph.ir import Graph
@@ -18,12 +19,14 @@ class GpuPlan:
         for node in graph.nodes:
             if reason := table.refusal(node):
                 raise BackendError(f"GpuAcc cannot take {node.name!r}: {reason}")
+        graph = prepare(graph, target)
         groups = fuse(graph, table.can_fuse)
         storage = Storage(graph, groups, target.fp16)
         self.graph = graph
-        self.kernels = [k for group in groups for k in table.generate(group, storage, target)]
         self.inputs = [storage[tensor] for tensor in graph.inputs]
         self.outputs = [storage[tensor] for tensor in graph.outputs]
+        kernels = [k for group in groups for k in table.generate(group, storage, target)]
+        self.kernels = _needed(kernels, self.outputs)
         self.checks_indices = any(INDEX_ERROR in kernel.memories for kernel in self.kernels)
         # What the host writes or reads has a buffer of its own. The rest share theirs.
         self.io = list(
@@ -37,6 +40,16 @@ class GpuPlan:
         item_bytes = sum(max(slot.nbytes for slot in slots) for slots in buffers)
         largest = max((slot.size for slots in buffers for slot in slots), default=0)
         return max(min(nbytes // max(item_bytes, 1), table.MAX_ELEMENTS // max(largest, 1)), 1)
+
+
+def _needed(kernels: Sequence[ClKernel], outputs: Sequence[Memory]) -> list[ClKernel]:
+    """Without the moves whose readers took the elements from their source."""
+    read, needed = set(outputs), []
+    for kernel in reversed(kernels):
+        if kernel.output in read:
+            read.update(kernel.memories)
+            needed.append(kernel)
+    return needed[::-1]
 
 
 def _buffer_groups(

@@ -18,6 +18,13 @@ class GpuTarget:
     max_group: int = 256  # work items
     local_bytes: int = 32768
     fp16: bool = False
+    half: bool = False  # whether it computes with halves
+    mma: bool = False  # whether tiles may use NVIDIA's matrix instructions
+
+    @property
+    def reads_halves(self) -> bool:
+        """Whether a product has a use for halves that are not yet converted."""
+        return self.half or self.tiling == "tiles"
 
     @property
     def language(self) -> str:

@@ -67,6 +67,9 @@ def sink_through_elementwise(r: Rewriter, node: Node, op: Any) -> Replacement:
         is_trailing = op.axes == tuple(range(len(order) - len(op.axes), len(order)))
         if not is_trailing and not (is_anchored and node.inputs[1].shape[-1:] == (1,)):
             return None  # only instance normalisation is better off so
+        x, *operands = node.inputs
+        if all(order[axis] == axis for t in operands for axis in range(x.rank)[-t.rank :]):
+            return r.transpose(r.redo(node, op, _turned(r, x, back), *operands)[0], order)
     if isinstance(op, ops.Concat):
         op = ops.Concat(order[op.axis])
     (y,) = r.redo(node, op, *(_turned(r, x, back) for x in node.inputs))

@@ -15,7 +15,7 @@ _NOT_ON_GPUS = """
 """
 _DECLINED = {
     "CpuAcc": f"{_ON_NEITHER} prod reduce_max/pixels/int8",
-    "GpuAcc": f"{_ON_NEITHER} attention {_NOT_ON_GPUS}",
+    "GpuAcc": f"{_ON_NEITHER} {_NOT_ON_GPUS}",
 }
 
 

@@ -4,11 +4,12 @@ import os
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache
+from pathlib import Path
 
 import pytest
 
 from shoal.backends import Unavailable
-from shoal.backends.gpu_acc import GpuAcc
+from shoal.backends.gpu_acc import GpuAcc, kernels
 from shoal.backends.gpu_acc.kernels.kernel import Launch, program_source
 from shoal.backends.gpu_acc.plan import GpuPlan
 from shoal.testing import check_backend
@@ -46,6 +47,19 @@ def aim(backend, **properties):
     """Generates kernels as if the device had these properties."""
     backend.gpu.target = replace(backend.gpu.target, **properties)
     return backend
+
+
+def with_matrix_instructions(**options):
+    """NVIDIA's, or else a stand-in for them in plain OpenCL C."""
+    backend = gpu_acc(**options)
+    if backend.gpu.target.mma:
+        return backend
+    real, compile_it = Path(kernels.__file__).with_name("ptx.cl").read_text(), backend.gpu.compile
+    stand_in = Path(__file__).with_name("ptx.cl").read_text()
+    backend.gpu.compile = lambda source: compile_it(
+        source.replace(real, stand_in).replace("KERNEL {", "KERNEL { WARP_WORDS")
+    )
+    return aim(backend, tiling="tiles", mma=True, local_bytes=49152)
 
 
 @contextmanager

@@ -14,7 +14,8 @@ KERNEL {
     START_SUMS
     for (uint k = 0; k < DEPTH; k += STEP) {
         START_STEP(k)
-        ACCUMULATE(LEFT4(ROW(first_row + i), k), RIGHT4(k + d, QUAD(first_quad + j)))
+        ACCUMULATE(TO_FACTORS(LEFT4(ROW(first_row + i), k)),
+                   TO_FACTORS(RIGHT4(k + d, QUAD(first_quad + j))))
     }
     EACH_ROW EACH_QUAD EMIT(first_row + i, first_quad + j, SUMS)
 }

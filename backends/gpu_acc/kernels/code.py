@@ -21,6 +21,7 @@ from shoal.backends.gpu_acc.storage import (
     Memory,
     Storage,
 )
+from shoal.backends.gpu_acc.strided import Strided
 from shoal.backends.gpu_acc.target import GpuTarget
 from shoal.graph.ir import DType, Tensor
 
@@ -73,19 +74,22 @@ class ClPointer(NamedTuple):
     item_stride: int  # zero for a constant
 
     def load(self, index: str, width: int = 1) -> str:
-        if self.dtype == HALF:
-            return f"{'vload_half' if width == 1 else 'vloada_half4'}(0, {self.name} + ({index}))"
-        return f"(*(global const {self._vector(width)} *)({self.name} + ({index})))"
+        if self.dtype == HALF and width == 1:
+            return f"vload_half(0, {self.name} + ({index}))"
+        value = f"(*(global const {self._vector(width)} *)({self.name} + ({index})))"
+        return f"from_halves{value}" if self.dtype == HALF else value
 
     def store(self, index: str, lanes: Lanes) -> str:
         width, place = len(lanes), f"{self.name} + ({index})"
         value = f"({vector_type(register_type(self.dtype), width)})({', '.join(lanes)})"
-        if self.dtype == HALF:
-            return f"{'vstore_half' if width == 1 else 'vstorea_half4'}({value}, 0, {place});"
+        if self.dtype == HALF and width == 1:
+            return f"vstore_half({value}, 0, {place});"
+        value = f"to_halves({value})" if self.dtype == HALF else value
         return f"*(global {self._vector(width)} *)({place}) = {value};"
 
     def _vector(self, width: int) -> str:
-        return vector_type(C_TYPES[self.dtype], width)
+        """NVIDIA's `vloada_half4` is four loads, so four halves are two words."""
+        return "int2" if self.dtype == HALF else vector_type(C_TYPES[self.dtype], width)
 
 
 class ClCode:
@@ -113,6 +117,13 @@ class ClCode:
         return self._pointers.setdefault(
             (memory, seen), ClPointer(f"p{len(self._pointers)}", seen, stride)
         )
+
+    def is_halved(self, tensor: Tensor) -> bool:
+        return self._storage[tensor].dtype == HALF
+
+    def strided(self, tensor: Tensor) -> Strided:
+        """For an operand of a matrix product or of attention, which need not have been moved."""
+        return self._storage.strided(tensor)
 
     def table(self, values: ArrayLike, dtype: DTypeLike | None = None) -> ClPointer:
         return self.pointer(ConstantTensor(np.ascontiguousarray(values, dtype)))

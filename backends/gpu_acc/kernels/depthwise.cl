@@ -6,6 +6,12 @@
 #define EACH_PIXEL \
     UNROLLED for (uint i = 0; i < BLOCK_H; i++) UNROLLED for (uint j = 0; j < BLOCK_W; j++)
 
+#ifdef HALVES  // they are converted after the test, which then needs no branch
+#define TO_VALUE from_halves
+#else
+#define TO_VALUE
+#endif
+
 KERNEL {
     const uint id = get_global_id(0);
     const uint channel = id % (CHANNELS / WIDTH) * WIDTH, block = id / (CHANNELS / WIDTH);
@@ -20,8 +26,8 @@ KERNEL {
         UNROLLED for (uint c = 0; c < (BLOCK_W - 1) * STRIDE_W + KERNEL_W; c++) {
             const uint y = top * STRIDE_H + r * DILATION_H - BEFORE_H;
             const uint x = left * STRIDE_W + c * DILATION_W - BEFORE_W;
-            const VALUE pixel = y < IN_H && x < IN_W
-                ? INPUT(IMAGE_START + (y * IN_W + x) * CHANNELS + channel) : (VALUE)0;
+            const VALUE pixel = TO_VALUE(y < IN_H && x < IN_W
+                ? INPUT(IMAGE_START + (y * IN_W + x) * CHANNELS + channel) : 0);
             EACH_PIXEL {
                 const uint tap_y = r - i * STRIDE_H, tap_x = c - j * STRIDE_W;
                 if (tap_y < KERNEL_H && tap_x < KERNEL_W) {

@@ -4,14 +4,16 @@ import math
 from collections.abc import Sequence
 from itertools import product
 
+import numpy as np
+
 from shoal.backends.gpu_acc.kernels.code import ELEMENT_WORK, ClCode, vector_type
 from shoal.backends.gpu_acc.kernels.indexing import lanes_for, offset
 from shoal.backends.gpu_acc.kernels.kernel import ClKernel, Schedule, ceil_div, flat
 from shoal.backends.gpu_acc.kernels.sums import (
+    Arithmetic,
     centred_weights,
     finish_sums,
     term,
-    unit_macros,
     unit_of,
 )
 from shoal.graph.ir import Node
@@ -42,20 +44,24 @@ def generate(code: ClCode) -> ClKernel:
         "DILATION": _as_2d(window.dilations),
         "BEFORE": _as_2d([before for before, _ in window.pads(sizes)], 0),
     }
-    width, pointer = lanes_for(channels), code.pointer(x)
-    taps = code.table(centred_weights(code, weights).reshape(channels, -1).T)
+    width = lanes_for(channels)
+    are_halves = code.is_halved(x) and width == 4
+    pointer = code.pointer(x, np.int16 if are_halves else None)
+    taps = code.table(centred_weights(weights).reshape(channels, -1).T)
     finish_sums(code, width)
     macros = {
         **{
             f"{name}_{a}": n for name, pair in axes.items() for a, n in zip("HW", pair, strict=True)
         },
-        **unit_macros(x),
+        **Arithmetic(unit_of(x), "halves" if are_halves else "plain").macros,
         "IMAGES": images,
         "CHANNELS": channels,
         "WIDTH": width,
         "VALUE": vector_type(unit_of(x), width),
         "IMAGE_START": offset("image", (images,), (x.size // images,), pointer.item_stride),
-        "INPUT(index)": term(pointer, x, "index", width),
+        "INPUT(index)": f"as_int2{pointer.load('index', 4)}"
+        if are_halves
+        else term(pointer, x, "index", width),
         "WEIGHT(index)": term(taps, None, "index", width),
     }
     target = code.target

@@ -80,6 +80,7 @@ class Launch:
 def program_source(launches: Sequence[Launch], target: GpuTarget) -> str:
     distinct = {launch.name: launch for launch in launches}
     prelude = f"#define DOT_{target.dot.upper()}\n{_template('prelude')}"
+    prelude += _template("ptx") if target.mma else ""
     return "\n".join([prelude, *(launch.source for launch in distinct.values())])
 
 

@@ -17,8 +17,9 @@ from shoal.backends.gpu_acc.kernels.elementwise import channels_of, per_element
 from shoal.backends.gpu_acc.kernels.indexing import coordinate, lanes_for, offset, strides_of
 from shoal.backends.gpu_acc.kernels.kernel import ClKernel
 from shoal.backends.gpu_acc.storage import INDEX_ERROR
+from shoal.backends.gpu_acc.strided import moved_indices
 from shoal.graph import ops
-from shoal.graph.ir import Array, Node, Tensor
+from shoal.graph.ir import Array, Node
 
 KINDS = (
     *(ops.Transpose, ops.Slice, ops.Split, ops.Pad, ops.Tile, ops.BroadcastTo),
@@ -36,19 +37,12 @@ def refusal(node: Node) -> str | None:
 
 
 def generate(code: ClCode) -> ClKernel:
-    """The operator, applied in NumPy to the flat indices, gives the source of each element."""
     node = code.node
     operands = [tensor.constant for tensor in node.inputs[1:]]
     fill = 0
     if isinstance(node.op, ops.Pad):
         fill, operands[-1] = operands[-1].item(), np.array(_FILL)
-    moved = node.op.evaluate(node, flat_indices(node.inputs[0]), *operands)
-    sources = moved[node.outputs.index(code.result)] if len(node.outputs) > 1 else moved
-    return per_element(code, rearranged(code, np.reshape(sources, code.result.dims), fill))
-
-
-def flat_indices(tensor: Tensor) -> Array:
-    return np.arange(tensor.size, dtype=np.int32).reshape(tensor.dims)
+    return per_element(code, rearranged(code, moved_indices(node, code.result, *operands), fill))
 
 
 def rearranged(code: ClCode, sources: Array, fill: float = 0) -> list[str]:

@@ -43,7 +43,7 @@ def generate(code: ClCode) -> ClKernel:
     operation = "LARGER" if isinstance(op, MaxPool) else "PLUS"
     if _is_global(op, x.dims[1:-1]) and not in_order:
         axes = tuple(range(1, x.rank - 1))
-        return reductions.fold(code, axes, kind, operation, _pooled(code, op, ["value"], kind))
+        return reductions.fold(code, axes, kind, operation, lambda t: _pooled(code, op, t, kind))
 
     width, pointer, channels = lanes_for(x.dims[-1]), code.pointer(x), x.dims[-1]
     pads, pixels = op.window.pads(x.dims[1:-1]), code.result.dims[:-1]

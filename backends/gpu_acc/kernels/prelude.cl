@@ -13,8 +13,10 @@
 #define PLUS(a, b) ((a) + (b))
 #define TIMES(a, b) ((a) * (b))
 #define TIMES_PLUS(a, b, sum) ((a) * (b) + (sum))
-#define FMA_OF_INTEGERS(a, b, sum) fma(convert_float4(a), convert_float4(b), sum)
 
+#ifdef cl_khr_fp16
+#pragma OPENCL EXTENSION cl_khr_fp16 : enable
+#endif
 #ifdef DOT_ARM
 #pragma OPENCL EXTENSION cl_arm_integer_dot_product_int8 : enable
 #endif
@@ -66,6 +68,24 @@ float divide(float x, float divisor, float inverse) {
     const float rough = x * inverse;
     const float close = fma(fma(-rough, divisor, x), inverse, rough);
     return fabs(rough) < 0x1p40f ? fma(fma(-close, divisor, x), inverse, close) : rough;
+}
+
+// The first, second or third eight bits of floats' significands. An infinity or a NaN is in the last,
+// which is never multiplied by a part that is zero unless the other factor is.
+float4 third(float4 x, uint part) {
+    const uint4 bits = as_uint4(fmin(fmax(x, -FLT_MAX), FLT_MAX));
+    const float4 high = as_float4(bits & 0xffff0000), upper = as_float4(bits & 0xffffff00);
+    return part == 0 ? as_float4(bits) : part == 1 ? upper - high : x - upper;
+}
+
+float4 from_halves(int2 bits) {
+    return vload_half4(0, (const half *)&bits);
+}
+
+int2 to_halves(float4 four) {
+    int2 bits;
+    vstore_half4(four, 0, (half *)&bits);
+    return bits;
 }
 
 // The rest mirrors graph/quantization.py and graph/ops/fixed_math.py.

@@ -10,24 +10,40 @@
 #define QUAD(quad) min((uint)(quad), (uint)(QUADS - 1))
 #define IN_DEPTH(k) (DEPTH % STEP == 0 || (k) < DEPTH)
 
-// Four steps of depth in one row.
-#define LEFT_OR_EDGE(row, k) (IN_DEPTH(k) ? INSIDE(row, k) ? LEFT(row, k) : PADDING : 0)
-#if LEFT_WIDTH == 4
-#define LEFT4(row, k) ((UNIT4)LEFT_OR_EDGE(row, k))
+// Four operands are read as they are stored, and become factors later: converting them at once
+// would wait for the load. Four halves are two words.
+#ifdef HALVES
+#define STORED short
+#define STORED4 int2
+#define FOUR(operands) as_int2((short4)operands)
 #else
-#define LEFT4(row, k) \
-    ((UNIT4)(LEFT_OR_EDGE(row, k), LEFT_OR_EDGE(row, k + 1), LEFT_OR_EDGE(row, k + 2), \
-             LEFT_OR_EDGE(row, k + 3)))
+#define STORED UNIT
+#define STORED4 UNIT4
+#define FOUR(operands) ((UNIT4)operands)
+#endif
+#ifndef FACTOR4
+#define FACTOR4 UNIT4
+#define TO_FACTORS
+#endif
+
+// Four steps of depth in one row.
+#define LEFT_OR_EDGE(type, value, row, k) \
+    (IN_DEPTH(k) ? INSIDE(row, k) ? value : (type)PADDING : (type)0)
+#if LEFT_WIDTH == 4
+#define LEFT4(row, k) LEFT_OR_EDGE(STORED4, FOUR(LEFT(row, k)), row, k)
+#else
+#define LEFT1(row, k) ((STORED)LEFT_OR_EDGE(STORED, LEFT(row, k), row, k))
+#define LEFT4(row, k) FOUR((LEFT1(row, k), LEFT1(row, k + 1), LEFT1(row, k + 2), LEFT1(row, k + 3)))
 #endif
 
 // One step of depth in one quad.
 #if RIGHT_WIDTH == 4
-#define RIGHT4(k, quad) (IN_DEPTH(k) ? RIGHT(k, (quad) * 4) : (UNIT4)0)
+#define RIGHT4(k, quad) (IN_DEPTH(k) ? FOUR(RIGHT(k, (quad) * 4)) : (STORED4)0)
 #else
-#define RIGHT1(k, column) (IN_DEPTH(k) && (column) < COLUMNS ? RIGHT(k, column) : 0)
+#define RIGHT1(k, column) ((STORED)(IN_DEPTH(k) && (column) < COLUMNS ? RIGHT(k, column) : 0))
 #define RIGHT4(k, quad) \
-    ((UNIT4)(RIGHT1(k, (quad) * 4), RIGHT1(k, (quad) * 4 + 1), RIGHT1(k, (quad) * 4 + 2), \
-             RIGHT1(k, (quad) * 4 + 3)))
+    FOUR((RIGHT1(k, (quad) * 4), RIGHT1(k, (quad) * 4 + 1), RIGHT1(k, (quad) * 4 + 2), \
+          RIGHT1(k, (quad) * 4 + 3)))
 #endif
 
 #define EACH_ROW UNROLLED for (uint i = 0; i < BLOCK_ROWS; i++)
@@ -76,13 +92,13 @@
 
 // Four steps of depth: `left` is those of row i, and `right` is step d of quad j.
 #define ACCUMULATE(left, right) { \
-    UNIT4 lefts[BLOCK_ROWS]; \
+    FACTOR4 lefts[BLOCK_ROWS]; \
     EACH_ROW lefts[i] = left; \
     UNROLLED for (uint d = 0; d < 4; d++) { \
         EACH_ROW ADD_TO_ROW_SUM \
         EACH_QUAD { \
-            const UNIT4 rights = right; \
-            EACH_ROW sums[i][j] = MULTIPLY_ADD((UNIT4)LANE(lefts[i], d), rights, sums[i][j]); \
+            const FACTOR4 rights = right; \
+            EACH_ROW sums[i][j] = MULTIPLY_ADD((FACTOR4)LANE(lefts[i], d), rights, sums[i][j]); \
         } \
     } \
 }

@@ -9,16 +9,18 @@ import numpy as np
 from shoal.backends.compiler.operands import BYTES, are_constant_when_bound, are_quantized_bytes
 from shoal.backends.gpu_acc.kernels import depthwise, tiling
 from shoal.backends.gpu_acc.kernels.code import ClCode
-from shoal.backends.gpu_acc.kernels.indexing import broadcast_strides, lanes_for, offset
+from shoal.backends.gpu_acc.kernels.indexing import lanes_for, offset
 from shoal.backends.gpu_acc.kernels.kernel import ClKernel, Macros
 from shoal.backends.gpu_acc.kernels.sums import (
+    Arithmetic,
+    Operands,
     centred_weights,
     finish_sums,
-    partial_sums,
     term,
-    unit_macros,
+    unit_of,
 )
 from shoal.backends.gpu_acc.kernels.windows import SlidingWindow
+from shoal.backends.gpu_acc.storage import HALF
 from shoal.graph.ir import Array, Node, Shape, Tensor
 from shoal.graph.ops import Conv, ConvTranspose, Dense, MatMul, Product
 from shoal.graph.ops.linear import DEEPEST_SUM
@@ -73,13 +75,14 @@ def layer(code: ClCode, x: Tensor, weights: Tensor, finish: Finish = finish_sums
     rows, columns = code.node.output.size // channels, channels // groups
     # Four bytes that are neighbours in depth count as one unit, for the dot product instruction.
     is_packed = x.dtype in BYTES and x.dims[-1] // groups % 4 == 0 and _has_one_zero(weights)
-    pointer = code.pointer(x, np.int32 if is_packed else None)
+    values = centred_weights(weights, code.is_halved(x))
+    are_halves = values.dtype == HALF and code.target.reads_halves
+    pointer = code.pointer(x, np.int32 if is_packed else np.int16 if are_halves else None)
     pitch = x.dims[-1] // (4 if is_packed else 1)
     sliding = _sliding_window(code.node, pitch, pitch // groups, pointer.item_stride)
     access = (sliding.backward if isinstance(op, ConvTranspose) else sliding.forward)("row", "k")
     index, width = f"{access.element} + matrix * {sliding.depth}", lanes_for(sliding.depth)
 
-    values = centred_weights(code, weights)
     values = values.T if isinstance(op, MatMul) else values.reshape(channels, -1)
     if is_packed:
         (x_zero, x_flip), (right_zero, _) = _signed_zero(x), _signed_zero(weights)
@@ -87,7 +90,9 @@ def layer(code: ClCode, x: Tensor, weights: Tensor, finish: Finish = finish_sums
         values = np.ascontiguousarray(values + right_zero, np.int8).view(np.int32)
         left, padding = f"({pointer.load(index, width)} ^ {_repeated(x_flip)})", _repeated(x_zero)
     else:
-        left, padding, right_zero, correction = term(pointer, x, index, width), "0", 0, None
+        left = pointer.load(index, width) if are_halves else term(pointer, x, index, width)
+        padding, right_zero, correction = "0", 0, None
+        values = values.view(np.int16) if are_halves else values
     depth, packed = values.shape[1], _depth_major(values, groups)
     right, place = code.table(packed), f"(matrix * {depth} + (k)) * {packed.shape[-1]} + (column)"
 
@@ -100,14 +105,15 @@ def layer(code: ClCode, x: Tensor, weights: Tensor, finish: Finish = finish_sums
         "LEFT_WIDTH": width,
         "INSIDE(row, k)": access.inside,
         "PADDING": padding,
-        "RIGHT(k, column)": term(right, None, place, 4),
+        "RIGHT(k, column)": right.load(place, 4) if are_halves else term(right, None, place, 4),
         "RIGHT_WIDTH": 4,
         "RIGHT_ZERO": f"({right_zero})",
         "FIRST_CHANNEL": f"matrix * {columns}",
         "ROW_START(row)": f"(row) * {channels}",
     }
     gemm = tiling.GemmShape(rows, columns, depth, groups, stacks_rows=True)
-    return _kernel(code, gemm, macros, x, is_packed)
+    operands: Operands = "packed bytes" if is_packed else "halves" if are_halves else "plain"
+    return _kernel(code, gemm, Arithmetic(unit_of(x), operands), macros)
 
 
 def _matrices(code: ClCode) -> ClKernel:
@@ -115,12 +121,17 @@ def _matrices(code: ClCode) -> ClKernel:
     a, b = code.node.inputs
     *leading, rows, columns = code.node.output.dims
     depth, count = a.dims[-1], math.prod(leading)
+    are_halves = code.target.reads_halves and all(
+        code.is_halved(code.strided(t).source) for t in (a, b)
+    )
 
     def read(tensor: Tensor, row: str, column: str) -> str:
-        pointer, pitch = code.pointer(tensor), tensor.dims[-1]
-        strides = broadcast_strides(tensor.dims, len(leading) + 2)[:-2]
+        layout, width = code.strided(tensor), lanes_for(tensor.dims[-1])
+        pointer = code.pointer(layout.source, np.int16 if are_halves else None)
+        *strides, pitch, _ = layout.broadcast(len(leading) + 2)
         start = offset("matrix", leading, strides, pointer.item_stride)
-        return term(pointer, tensor, f"{start} + ({row}) * {pitch} + ({column})", lanes_for(pitch))
+        index = f"{layout.origin} + {start} + ({row}) * {pitch} + ({column})"
+        return pointer.load(index, width) if are_halves else term(pointer, tensor, index, width)
 
     finish_sums(code, lanes_for(columns))
     macros = {
@@ -137,19 +148,17 @@ def _matrices(code: ClCode) -> ClKernel:
         "FIRST_CHANNEL": 0,
         "ROW_START(row)": f"(matrix * {rows} + (row)) * {columns}",
     }
-    return _kernel(
-        code, tiling.GemmShape(rows, columns, depth, count, stacks_rows=False), macros, a
-    )
+    gemm = tiling.GemmShape(rows, columns, depth, count, stacks_rows=False)
+    return _kernel(code, gemm, Arithmetic(unit_of(a), "halves" if are_halves else "plain"), macros)
 
 
-def _kernel(
-    code: ClCode, gemm: tiling.GemmShape, macros: Macros, x: Tensor, is_packed: bool = False
-) -> ClKernel:
+def _kernel(code: ClCode, gemm: tiling.GemmShape, method: Arithmetic, macros: Macros) -> ClKernel:
+    sizes, parts = {"COLUMNS": gemm.columns, "DEPTH": gemm.depth}, method.parts(code.target)
     return code.kernel(
-        {"COLUMNS": gemm.columns, "DEPTH": gemm.depth, **unit_macros(x, is_packed), **macros},
-        partial(tiling.schedules, gemm, code.target),
-        code.result.size * gemm.depth * (4 if is_packed else 1),
-        **partial_sums(x, code.target, is_packed),
+        {**sizes, **method.macros, **macros, **({"PARTS": parts} if parts else {})},
+        partial(tiling.schedules, gemm._replace(parts=parts), code.target),
+        code.result.size * gemm.depth * (4 if method.operands == "packed bytes" else 1),
+        **method.device_macros(code.target),
     )
 
 

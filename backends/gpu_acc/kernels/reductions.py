@@ -1,13 +1,21 @@
 """Reductions, softmax and layer normalisation. Their common part is `rows.cl`."""
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
 
-from shoal.backends.gpu_acc.kernels.code import ELEMENT_WORK, ClCode, Lanes, literal, register_type
+from shoal.backends.gpu_acc.kernels.code import (
+    ELEMENT_WORK,
+    ClCode,
+    Lanes,
+    literal,
+    register_type,
+    vector_type,
+)
 from shoal.backends.gpu_acc.kernels.elementwise import channels_of, finish
-from shoal.backends.gpu_acc.kernels.indexing import offset, strides_of
+from shoal.backends.gpu_acc.kernels.indexing import lanes_for, offset, strides_of
 from shoal.backends.gpu_acc.kernels.kernel import ClKernel, Schedule, ceil_div
 from shoal.backends.gpu_acc.kernels.quantized import every_byte, look_up, rescale, stored
 from shoal.graph import ops
@@ -26,6 +34,7 @@ TOO_LONG = "its sums may overflow 32 bits"
 MAX_FIXED_SOFTMAX = 4095  # its sum is in Q12
 _MIN_PER_WORK_ITEM = 16  # elements of a row
 _MIN_RUN = 256
+_LINE_ROWS = 8
 
 
 def identity(operation: str, kind: str) -> str:
@@ -40,10 +49,19 @@ def run_length(count: int) -> int:
     return max(math.isqrt(count), _MIN_RUN)
 
 
-def fold(code: ClCode, axes: tuple[int, ...], kind: str, operation: str, result: Lanes) -> ClKernel:
-    """Combines the first input along these axes into `value`, from which `result` follows."""
-    first = identity(operation, kind)
-    return per_row(code, axes, "reduce", result, TYPE=kind, OPERATION=operation, START=first)
+def fold(
+    code: ClCode,
+    axes: tuple[int, ...],
+    kind: str,
+    operation: str,
+    results: Callable[[Lanes], Lanes],
+) -> ClKernel:
+    """Combines the first input along these axes. `results` follow from what that gives."""
+    x = code.node.inputs[0]
+    width = 1 if x.rank - 1 in axes else lanes_for(channels_of(x))
+    lanes, start = results(code.split(kind, "value", width)), identity(operation, kind)
+    vector = vector_type(kind, width)
+    return per_row(code, axes, "reduce", lanes, TYPE=vector, OPERATION=operation, START=start)
 
 
 def reduce_refusal(node: Node) -> str | None:
@@ -59,19 +77,24 @@ def reduce(code: ClCode) -> ClKernel:
     if reason := reduce_refusal(node):  # its sizes were dynamic when it was taken
         raise BackendError(reason)
     count = math.prod(x.dims[axis] for axis in op.axes)
-    if not x.quantization:
-        result = [f"quotient(value, {count})" if isinstance(op, ops.Mean) else "value"]
-    elif isinstance(op, ops.Total):
-        centred = f"value - {count * x.quantized.zero_point}"
+
+    def results(totals: Lanes) -> Lanes:
+        if not x.quantization:
+            return (
+                [f"quotient({t}, {count})" for t in totals] if isinstance(op, ops.Mean) else totals
+            )
+        if not isinstance(op, ops.Total):
+            (table,) = replace(node, op=replace(op, axes=())).evaluate(every_byte(x))
+            return look_up(code, table, totals)
+        centred = [f"{total} - {count * x.quantized.zero_point}" for total in totals]
         if op.rounding == "float":
-            (scaled,) = rescale(code, [centred], np.array([op.scale(node, count)]), "float")
+            scaled = rescale(code, centred, np.array([op.scale(node, count)]), "float")
         else:
-            scaled = "rescale_double({}, {}, {})".format(centred, *op.multiplier(node, count))
-        result = [stored(scaled, node.output)]
-    else:
-        (table,) = replace(node, op=replace(op, axes=())).evaluate(every_byte(x))
-        result = look_up(code, table, ["value"])
-    return fold(code, op.axes, "int" if x.quantization else "float", OPERATIONS[type(op)], result)
+            multiplier, exponent = op.multiplier(node, count)
+            scaled = [f"rescale_double({total}, {multiplier}, {exponent})" for total in centred]
+        return [stored(lane, node.output) for lane in scaled]
+
+    return fold(code, op.axes, "int" if x.quantization else "float", OPERATIONS[type(op)], results)
 
 
 def arg_extreme(code: ClCode) -> ClKernel:
@@ -142,30 +165,42 @@ def layer_norm_refusal(node: Node) -> str | None:
 def layer_norm(code: ClCode) -> ClKernel:
     op = code.node.op
     assert isinstance(op, ops.LayerNorm)
-    (scale,), (bias,) = (code.operand(tensor, 1) for tensor in code.node.inputs[1:])
-    result = [f"fma(value, {scale}, {bias})"]
-    return per_row(code, op.axes, "layer_norm", result, EPSILON=literal(op.epsilon))
+    width = lanes_for(channels_of(code.result)) if code.result.rank - 1 in op.axes else 1
+    scales, biases = (code.operand(tensor, width) for tensor in code.node.inputs[1:])
+    lanes = zip(code.split("float", "value", width), scales, biases, strict=True)
+    result, kind = [f"fma({', '.join(lane)})" for lane in lanes], vector_type("float", width)
+    return per_row(code, op.axes, "layer_norm", result, TYPE=kind, EPSILON=literal(op.epsilon))
 
 
 def per_row(
     code: ClCode, axes: tuple[int, ...], template: str, result: Lanes, **macros: object
 ) -> ClKernel:
     """The kernel that runs a template over each row of the first input."""
-    x, group = code.node.inputs[0], code.target.group
-    pointer, strides = code.pointer(x), strides_of(x.dims)
-    kept = [1 if axis in axes else dim for axis, dim in enumerate(x.dims)]
-    reduced = [dim if axis in axes else 1 for axis, dim in enumerate(x.dims)]
-    rows, count = math.prod(kept), math.prod(reduced)
+    x, width, target = code.node.inputs[0], len(result), code.target
+    pointer, dims, strides = code.pointer(x), list(x.dims), strides_of(x.dims)
+    if width > 1:
+        dims[-1], strides[-1] = dims[-1] // width, width
+    kept = [1 if axis in axes else dim for axis, dim in enumerate(dims)]
+    reduced = [dim if axis in axes else 1 for axis, dim in enumerate(dims)]
+    rows, count, is_contiguous = math.prod(kept), math.prod(reduced), x.rank - 1 in axes
     within = offset("k", reduced, strides, 0)
-    threads = min(1 << max(count // _MIN_PER_WORK_ITEM, 1).bit_length() - 1, group, 64)
+    element = pointer.load(f"{offset('row', kept, strides, pointer.item_stride)} + {within}", width)
+
+    # A work-group reads whole cache lines: if a row is not contiguous, those of several rows.
+    together = 1 if is_contiguous else min(_power_of_two(rows), _LINE_ROWS)
+    largest = min(4 * target.group, target.max_group)
+    wanted = _power_of_two(count * width // _MIN_PER_WORK_ITEM)
+    threads = min(wanted, max(largest // together, 1), 64)
+    group = max(target.group, min(threads * together, largest))
     finish(code, result)
     layout = {
         "ROWS": rows,
         "COUNT": count,
+        "WIDTH": width,
         "RUN": run_length(count // threads),
         "CHANNELS": channels_of(code.result),
-        "CONTIGUOUS": int(x.rank - 1 in axes),
-        "ELEMENT": pointer.load(f"{offset('row', kept, strides, pointer.item_stride)} + {within}"),
+        "CONTIGUOUS": int(is_contiguous),
+        "ELEMENT": f"convert_int4({element})" if width > 1 and x.quantization else element,
         "POSITION": f"{offset('row', kept, strides, x.size)} + {within}",
     }
     schedule = Schedule(
@@ -175,3 +210,7 @@ def per_row(
         lambda items: ceil_div(items * rows * threads, group),
     )
     return code.kernel(layout | macros, lambda _: [schedule], 3 * ELEMENT_WORK * x.size)
+
+
+def _power_of_two(most: int) -> int:
+    return 1 << max(most, 1).bit_length() - 1

@@ -12,6 +12,7 @@ from shoal.backends.gpu_acc.kernels.elementwise import channels_of, per_element
 from shoal.backends.gpu_acc.kernels.indexing import coordinate, lanes_for, offset, strides_of
 from shoal.backends.gpu_acc.kernels.kernel import ClKernel
 from shoal.backends.gpu_acc.kernels.quantized import dequantize, every_byte, look_up, quantize
+from shoal.backends.gpu_acc.strided import flat_indices
 from shoal.graph.ir import Array, Node
 from shoal.graph.ops import Resize
 
@@ -37,7 +38,7 @@ def generate(code: ClCode) -> ClKernel:
     assert isinstance(op, Resize)
     op, (x, sizes, *_) = op.resolved_for(node), node.inputs
     if op.mode == "nearest":
-        lanes = movement.rearranged(code, op.real(movement.flat_indices(x), sizes.constant))
+        lanes = movement.rearranged(code, op.real(flat_indices(x), sizes.constant))
         if x.quantization:
             table = replace(op, axes=()).through_floats(node, every_byte(x), np.zeros(0, int))
             lanes = look_up(code, table, lanes)

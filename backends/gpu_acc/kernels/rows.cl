@@ -1,6 +1,7 @@
 // What reductions and normalisations share. A row is the COUNT elements that give one result,
 // and ROW_THREADS work items reduce each. Neighbouring work items read neighbouring elements:
 // those of one row if it is CONTIGUOUS, and otherwise those of different rows.
+// An element is a vector of WIDTH neighbours on the last axis.
 
 #define GROUP_ROWS (GROUP / ROW_THREADS)
 #define SPACING (CONTIGUOUS ? 1 : GROUP_ROWS)
@@ -13,7 +14,10 @@
     const uint row = min(assigned, items * ROWS - 1); \
     const bool is_idle = assigned != row;
 
-#define EACH_ELEMENT for (uint k = lane; k < COUNT; k += ROW_THREADS)
+// This work item's elements among so many. A constant number of turns lets a compiler unroll it.
+#define EACH_OF(first, count) \
+    for (uint n = 0, k = first + lane; n < CEIL_DIV(count, ROW_THREADS); n++, k += ROW_THREADS) \
+        if (COUNT % (CEIL_DIV(count, ROW_THREADS) * ROW_THREADS) == 0 || k < COUNT)
 
 // Combines a variable over a row's work items, and gives each of them the result.
 #if ROW_THREADS == 1
@@ -33,9 +37,8 @@
 #define FOLD(type, variable, COMBINE, start, term) \
     type variable = start; \
     for (uint first = 0; first < COUNT; first += RUN * ROW_THREADS) { \
-        const uint end = min(first + RUN * ROW_THREADS, (uint)COUNT); \
         type run = start; \
-        for (uint k = first + lane; k < end; k += ROW_THREADS) { \
+        EACH_OF(first, SMALLER(RUN * ROW_THREADS, COUNT)) { \
             const type next = term; \
             run = COMBINE(run, next); \
         } \
@@ -48,5 +51,5 @@
     const type value = result; \
     FINISH \
 }
-#define FINISH_ROW(type, result) if (!is_idle && lane == 0) FINISH_AT(row, type, result)
-#define FINISH_EACH(type, result) if (!is_idle) EACH_ELEMENT FINISH_AT(POSITION, type, result)
+#define FINISH_ROW(type, result) if (!is_idle && lane == 0) FINISH_AT(row * WIDTH, type, result)
+#define FINISH_EACH(type, result) if (!is_idle) EACH_OF(0, COUNT) FINISH_AT(POSITION, type, result)

@@ -1,5 +1,7 @@
 """The operands and the epilogue of a sum of products."""
 
+from typing import Literal, NamedTuple
+
 import numpy as np
 from numpy.typing import DTypeLike
 
@@ -12,28 +14,50 @@ from shoal.backends.gpu_acc.target import GpuTarget
 from shoal.graph.ir import Array, Tensor
 from shoal.graph.ops import Product
 
+Operands = Literal["plain", "packed bytes", "halves"]
+
+_EXACT_RUN = 256  # steps, whose products of bytes sum to at most 2**24
+_HALF_RUN = 32  # steps that are summed in a half
+
 
 def unit_of(x: Tensor) -> str:
     """The type of the sums."""
     return "int" if x.quantization else "float"
 
 
-def unit_macros(x: Tensor, is_packed: bool = False) -> Macros:
-    multiply_add = "dot_bytes4" if is_packed else "TIMES_PLUS" if x.quantization else "fma"
-    return {"UNIT": unit_of(x), "UNIT4": f"{unit_of(x)}4", "MULTIPLY_ADD": multiply_add}
+class Arithmetic(NamedTuple):
+    """How a product's operands are stored. That and the device decide how they are summed."""
 
+    unit: str  # the type of the sums
+    operands: Operands = "plain"
 
-def partial_sums(x: Tensor, target: GpuTarget, is_packed: bool) -> Macros:
-    """A Mali multiplies integers at a quarter of its rate for floats, which are exact to 2**24."""
-    if not x.quantization or target.tiling == "tiles" or (is_packed and target.dot != "none"):
-        return {}
-    multiply_add = "dot_bytes_in_floats" if is_packed else "FMA_OF_INTEGERS"
-    return {
-        "MULTIPLY_ADD": multiply_add,
-        "PARTIAL4": "float4",
-        "RUN": 256,
-        "TO_TOTAL": "convert_int4",
-    }
+    def parts(self, target: GpuTarget) -> int:
+        """The 16-bit numbers that an operand is for matrix instructions, or 0 if it cannot be."""
+        if not target.mma or self.unit != "float":
+            return 0
+        return 1 if self.operands == "halves" else 3
+
+    @property
+    def macros(self) -> Macros:
+        plain = "fma" if self.unit == "float" else "TIMES_PLUS"
+        multiply_add = "dot_bytes4" if self.operands == "packed bytes" else plain
+        macros = {"UNIT": self.unit, "UNIT4": f"{self.unit}4", "MULTIPLY_ADD": multiply_add}
+        return {**macros, "HALVES": 1} if self.operands == "halves" else macros
+
+    def device_macros(self, target: GpuTarget) -> Macros:
+        """A Mali multiplies floats four times as fast as integers, and halves two at a time."""
+        if self.operands == "halves" and target.tiling == "tiles":
+            return {"FACTOR4": "float4", "TO_FACTORS": "from_halves"}
+        if self.operands == "halves":
+            factors = {"FACTOR4": "half4", "TO_FACTORS": "as_half4"}
+            return {**factors, "PARTIAL4": "half4", "RUN": _HALF_RUN, "TO_TOTAL": "convert_float4"}
+        if self.unit == "float" or target.tiling == "tiles":
+            return {}
+        runs = {"PARTIAL4": "float4", "RUN": _EXACT_RUN, "TO_TOTAL": "convert_int4"}
+        if self.operands == "plain":
+            factors = {"FACTOR4": "float4", "TO_FACTORS": "convert_float4"}
+            return {**runs, **factors, "MULTIPLY_ADD": "fma"}
+        return {**runs, "MULTIPLY_ADD": "dot_bytes_in_floats"} if target.dot == "none" else {}
 
 
 def term(pointer: ClPointer, source: Tensor | None, index: str, width: int) -> str:
@@ -45,13 +69,13 @@ def term(pointer: ClPointer, source: Tensor | None, index: str, width: int) -> s
     return f"(convert_{vector_type('int', width)}({value}) - {zero})"
 
 
-def centred_weights(code: ClCode, weights: Tensor) -> Array:
+def centred_weights(weights: Tensor, as_halves: bool = False) -> Array:
     """Constant weights less their zero points, or as halves if that is asked for and they fit."""
     values = weights.constant
     if weights.quantization:
         zeros = weights.quantization.broadcast(values.ndim)[1]
         return np.asarray(values - zeros.astype(np.int16))
-    is_halved = code.target.fp16 and np.abs(values).max() <= np.finfo(HALF).max
+    is_halved = as_halves and np.abs(values).max() <= np.finfo(HALF).max
     return values.astype(HALF) if is_halved else values
 
 

@@ -8,6 +8,7 @@ import numpy as np
 from shoal.backends.compiler.fusion import Fused
 from shoal.backends.compiler.operands import are_constant_when_bound, are_quantized_bytes
 from shoal.backends.gpu_acc.kernels import (
+    attention,
     dynamic,
     elementwise,
     movement,
@@ -21,6 +22,7 @@ from shoal.backends.gpu_acc.kernels.kernel import ClKernel
 from shoal.backends.gpu_acc.storage import HALF, Storage
 from shoal.backends.gpu_acc.target import GpuTarget
 from shoal.graph import ops
+from shoal.graph.decomposition import parts
 from shoal.graph.ir import Node, Op
 
 MAX_ELEMENTS = 2**30  # in one tensor of a whole batch: indices have 32 bits
@@ -42,7 +44,13 @@ def _not_real(node: Node) -> str | None:
     return f"its {node.op.kind} is for float32, and for int8 and uint8 with one scale"
 
 
+def _part_refusal(node: Node) -> str | None:
+    """Some devices run a fused operator's parts."""
+    return next(filter(None, map(refusal, parts(node))), None)
+
+
 FAMILIES = (
+    KernelFamily((ops.Attention,), attention.generate, (_part_refusal,)),
     KernelFamily(products.KINDS, products.generate, (products.refusal,)),
     KernelFamily(pooling.KINDS, pooling.generate, (_not_real, pooling.refusal)),
     KernelFamily((ops.Resize,), resize.generate, (_not_real, resize.refusal)),

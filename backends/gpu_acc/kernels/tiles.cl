@@ -1,46 +1,19 @@
-// A matrix product through local memory, for discrete GPUs. A work-group of DOWN by ACROSS blocks
-// goes through the depth STEP at a time, and fetches the next step while it multiplies this one.
-// Where there are too few tiles to fill the device, SLICES sets of blocks split each step.
+// A matrix product through local memory, for discrete GPUs.
 
-#define TILE_ROWS (DOWN * BLOCK_ROWS)
-#define TILE_QUADS (ACROSS * BLOCK_QUADS)
-#define FOURS (STEP / 4)
 #define PITCH (FOURS + 1)  // odd, so that neighbouring rows lie in different banks
-#define LEFT_COUNT (TILE_ROWS * FOURS)
-#define RIGHT_COUNT (STEP * TILE_QUADS)
 #define STAGE (TILE_ROWS * PITCH + RIGHT_COUNT)
-#define PARTS (SLICES > 1 ? SLICES * TILE_ROWS * TILE_QUADS : 0)
-
-// This work item's share of `count` elements: its n-th is element e.
-#define EACH_OF(count) \
-    UNROLLED for (uint n = 0, e = id; n < CEIL_DIV(count, GROUP); n++, e += GROUP) \
-        if ((count) % GROUP == 0 || e < (count))
-
-#define LEFT_ROW (id / FOURS + n * (GROUP / FOURS))
-#define FETCH(k) { \
-    EACH_OF(LEFT_COUNT) next_left[n] = LEFT4(ROW(first_row + LEFT_ROW), k + id % FOURS * 4); \
-    EACH_OF(RIGHT_COUNT) \
-        next_right[n] = RIGHT4(k + e / TILE_QUADS, QUAD(first_quad + e % TILE_QUADS)); \
-}
 
 KERNEL {
-    local UNIT4 tile[LARGER((DEPTH > STEP ? 2 : 1) * STAGE, PARTS)];
-    const uint id = get_local_id(0), group = (uint)get_global_id(0) / GROUP;
-    const uint tiles_across = CEIL_DIV(QUADS, TILE_QUADS), tiles_down = CEIL_DIV(ROWS, TILE_ROWS);
-    const uint matrix = ONE_MATRIX ? 0 : group / tiles_across / tiles_down;
-    const uint first_quad = group % tiles_across * TILE_QUADS;
-    const uint first_row = (group / tiles_across - matrix * tiles_down) * TILE_ROWS;
+    local UNIT4 tile[LARGER((DEPTH > STEP ? 2 : 1) * STAGE, SLICE_SUMS)];
+    START_TILE
     // Work items zigzag over two rows. Then pairs read the same address, which halves the traffic.
-    const uint slice = SLICES > 1 ? id / (DOWN * ACROSS) : 0, member = id - slice * DOWN * ACROSS;
     const uint down = member / (2 * ACROSS) * 2 + member % 2, across = member / 2 % ACROSS;
 
-    UNIT4 next_left[CEIL_DIV(LEFT_COUNT, GROUP)], next_right[CEIL_DIV(RIGHT_COUNT, GROUP)];
     START_SUMS
-    FETCH(0)
     _Pragma("unroll 1") for (uint k = 0; k < DEPTH; k += STEP) {
         local UNIT4 *left = tile + k / STEP % 2 * STAGE, *right = left + TILE_ROWS * PITCH;
-        EACH_OF(LEFT_COUNT) left[LEFT_ROW * PITCH + id % FOURS] = next_left[n];
-        EACH_OF(RIGHT_COUNT) right[e] = next_right[n];
+        EACH_OF(LEFT_COUNT) left[LEFT_ROW * PITCH + id % FOURS] = TO_FACTORS(next_left[n]);
+        EACH_OF(RIGHT_COUNT) right[e] = TO_FACTORS(next_right[n]);
         barrier(CLK_LOCAL_MEM_FENCE);
         if (k + STEP < DEPTH) FETCH(k + STEP)
         START_STEP(k)
@@ -50,18 +23,5 @@ KERNEL {
             ACCUMULATE(left[i * DOWN * PITCH + four],
                        right[(four * 4 + d) * TILE_QUADS + j * ACROSS])
     }
-
-#if SLICES == 1
-    EACH_ROW EACH_QUAD EMIT(first_row + down + i * DOWN, first_quad + across + j * ACROSS, SUMS)
-#else
-    barrier(CLK_LOCAL_MEM_FENCE);
-    EACH_ROW EACH_QUAD
-        tile[(slice * TILE_ROWS + down + i * DOWN) * TILE_QUADS + across + j * ACROSS] = SUMS;
-    barrier(CLK_LOCAL_MEM_FENCE);
-    EACH_OF(TILE_ROWS * TILE_QUADS) {
-        UNIT4 total = 0;
-        UNROLLED for (uint s = 0; s < SLICES; s++) total += tile[s * TILE_ROWS * TILE_QUADS + e];
-        EMIT(first_row + e / TILE_QUADS, first_quad + e % TILE_QUADS, total)
-    }
-#endif
+    FINISH_TILE(SUMS)
 }

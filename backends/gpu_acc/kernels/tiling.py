@@ -1,10 +1,12 @@
 """The tilings of a matrix product, ranked by a rough estimate of their time."""
 
+import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import lru_cache
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
-from shoal.backends.gpu_acc.kernels.kernel import Schedule, ceil_div
+from shoal.backends.gpu_acc.kernels.kernel import Macros, Schedule, ceil_div
 from shoal.backends.gpu_acc.target import GpuTarget
 
 _LANES, _REGISTERS = 128, 65536  # of a compute unit of a discrete GPU
@@ -18,9 +20,10 @@ class GemmShape(NamedTuple):
     depth: int
     matrices: int
     stacks_rows: bool
+    parts: int = 0  # of each operand, if matrix instructions can multiply them
 
     def tile_count(self, items: int, rows: int, quads: int) -> int:
-        """How many tile_count of this size cover a batch."""
+        """How many tiles of this size cover a batch."""
         down = (
             ceil_div(items * self.rows, rows)
             if self.stacks_rows
@@ -40,7 +43,7 @@ class BlockTiling(NamedTuple):
         def groups(items: int) -> int:
             return ceil_div(gemm.tile_count(items, *self[:2]), self.group_size)
 
-        return Schedule(("product", "blocks"), _macros(self), self.group_size, groups)
+        return Schedule(("product", "blocks"), _macros(self._asdict()), self.group_size, groups)
 
     def cost(self, gemm: GemmShape, target: GpuTarget, items: int) -> float:
         rows, quads = self[:2]
@@ -50,8 +53,9 @@ class BlockTiling(NamedTuple):
         return busy * (4 * rows * quads + 2 * (rows + 4 * quads)) * register_pressure
 
 
-class LocalTiling(NamedTuple):
-    """See `tiles.cl`."""
+@dataclass(frozen=True)
+class StagedTiling:
+    """See `staged.cl`."""
 
     block_rows: int
     block_quads: int
@@ -59,6 +63,8 @@ class LocalTiling(NamedTuple):
     across: int
     step: int
     slices: int = 1
+
+    templates: ClassVar[tuple[str, ...]]
 
     @property
     def group(self) -> int:
@@ -70,34 +76,75 @@ class LocalTiling(NamedTuple):
         return self.down * self.block_rows, self.across * self.block_quads
 
     @property
-    def local_bytes(self) -> int:
+    def fetches(self) -> float:
+        """Of each work item, in each step."""
         rows, quads = self.extent
-        stage = rows * (self.step // 4 + 1) + self.step * quads
-        return 16 * max(2 * stage, self.slices * rows * quads * (self.slices > 1))
+        return self.step * (rows / 4 + quads) / self.group
 
-    def fits(self, target: GpuTarget) -> bool:
-        return self.group <= target.max_group and self.local_bytes <= target.local_bytes
+    def staged_bytes(self, gemm: GemmShape) -> int:
+        raise NotImplementedError
+
+    def fits(self, gemm: GemmShape, target: GpuTarget) -> bool:
+        slice_bytes = 16 * self.slices * math.prod(self.extent) * (self.slices > 1)
+        local_bytes = max(self.staged_bytes(gemm), slice_bytes)
+        return self.group <= target.max_group and local_bytes <= target.local_bytes
 
     def schedule(self, gemm: GemmShape) -> Schedule:
         def groups(items: int) -> int:
             return gemm.tile_count(items, *self.extent)
 
-        return Schedule(("product", "tiles"), _macros(self), self.group, groups)
+        templates = ("product", "staged", *self.templates)
+        return Schedule(templates, _macros(vars(self)), self.group, groups)
+
+
+class LocalTiling(StagedTiling):
+    """See `tiles.cl`."""
+
+    templates = ("tiles",)
+
+    def staged_bytes(self, gemm: GemmShape) -> int:
+        rows, quads = self.extent
+        return 2 * 16 * (rows * (self.step // 4 + 1) + self.step * quads)
 
     def cost(self, gemm: GemmShape, target: GpuTarget, items: int) -> float:
         """In cycles of one compute unit: those that it issues, and those that it waits.
 
         The weights were fitted to the layers of two image networks on an NVIDIA H100.
         """
-        rows, quads = self.extent
         steps, sums = ceil_div(gemm.depth, self.step), self.block_rows * self.block_quads
-        tiles = ceil_div(gemm.tile_count(items, rows, quads), target.units)
+        tiles = ceil_div(gemm.tile_count(items, *self.extent), target.units)
         multiplying = 16 * sums + 1.7 * (self.block_rows + 4 * self.block_quads)
-        fetches = self.step * (rows / 4 + quads) / self.group
-        issued = steps * (multiplying * self.step / 4 / self.slices + 27 * fetches) + 5 * sums
+        issued = steps * (multiplying * self.step / 4 / self.slices + 27 * self.fetches) + 5 * sums
         waited = 250 * steps + 60 * sums + 320
         resident = min(_REGISTERS // (self.group * (40 + 8 * sums)), 16)
         return tiles * issued * self.group / _LANES + ceil_div(tiles, resident) * waited
+
+
+@dataclass(frozen=True)
+class MmaTiling(StagedTiling):
+    """See `mma.cl`."""
+
+    stages: int = 2
+
+    templates = ("fragments", "mma")
+
+    def staged_bytes(self, gemm: GemmShape) -> int:
+        rows, quads = self.extent
+        return self.stages * gemm.parts * 2 * self.step * (rows + 4 * quads)
+
+    def cost(self, gemm: GemmShape, target: GpuTarget, items: int) -> float:
+        """As `LocalTiling.cost`. The weights were fitted to five image networks on an H200."""
+        steps, sums = ceil_div(gemm.depth, self.step), self.block_rows * self.block_quads
+        tiles = ceil_div(gemm.tile_count(items, *self.extent), target.units)
+        products = sums * self.step / 16 / self.slices
+        if gemm.parts == 1:
+            issued = steps * (7 * products + 18 * self.fetches) + 45 * sums
+            waited = 215.0 * steps + 12 * sums + 410
+        else:
+            issued = steps * (41 * products + 45 * self.fetches) + 36 * sums
+            waited = steps * (250 + 4 * products) + 15 * sums + 275
+        resident = _REGISTERS // (self.group * min(40 + 8 * sums + 4 * self.fetches, 255))
+        return tiles * issued * self.group / _LANES + math.ceil(tiles / resident) * waited
 
 
 BLOCKS = [
@@ -121,17 +168,54 @@ TILES = [
     LocalTiling(4, 1, 4, 4, 128, slices=16),
     LocalTiling(2, 1, 4, 4, 128, slices=16),
 ]
+MMA_TILES = {  # by the parts of an operand
+    1: [
+        MmaTiling(8, 4, 16, 8, 64, stages=1),
+        MmaTiling(8, 4, 16, 8, 32),
+        MmaTiling(8, 3, 16, 8, 64, stages=1),
+        MmaTiling(8, 3, 16, 8, 32),
+        MmaTiling(4, 4, 32, 4, 64, stages=1),
+        MmaTiling(4, 4, 16, 8, 32),
+        MmaTiling(4, 3, 16, 8, 32),
+        MmaTiling(4, 3, 16, 8, 16),
+        MmaTiling(4, 2, 16, 8, 64),
+        MmaTiling(4, 2, 32, 4, 32),
+        MmaTiling(4, 1, 32, 4, 32),
+        MmaTiling(2, 3, 32, 4, 32),
+        MmaTiling(2, 2, 16, 8, 64),
+        MmaTiling(4, 4, 16, 4, 64, slices=2),
+        MmaTiling(4, 2, 8, 4, 64, slices=4),
+        MmaTiling(2, 2, 8, 4, 128, slices=8),
+        MmaTiling(2, 1, 8, 4, 128, slices=8),
+    ],
+    3: [
+        MmaTiling(8, 3, 16, 8, 16),
+        MmaTiling(8, 2, 16, 8, 32, stages=1),
+        MmaTiling(4, 4, 32, 4, 16),
+        MmaTiling(4, 4, 16, 8, 16),
+        MmaTiling(4, 3, 16, 8, 16),
+        MmaTiling(4, 2, 16, 8, 32, stages=1),
+        MmaTiling(4, 2, 32, 4, 16),
+        MmaTiling(2, 3, 32, 4, 16),
+        MmaTiling(2, 2, 32, 4, 16),
+        MmaTiling(2, 2, 16, 8, 32),
+        MmaTiling(4, 4, 16, 4, 32, slices=2, stages=1),
+        MmaTiling(4, 2, 8, 4, 64, slices=4, stages=1),
+        MmaTiling(2, 1, 8, 4, 128, slices=8, stages=1),
+    ],
+}
 
 
 @lru_cache(1024)
 def schedules(gemm: GemmShape, target: GpuTarget, items: int) -> list[Schedule]:
     """Those of the device's family that fit it. Every device can run some block."""
-    tiles = [tile for tile in TILES if target.tiling == "tiles" and tile.fits(target)]
+    staged: list[LocalTiling | MmaTiling] = [*MMA_TILES.get(gemm.parts, ()), *TILES]
+    tiles = [tile for tile in staged if target.tiling == "tiles" and tile.fits(gemm, target)]
     blocks = [block for block in BLOCKS if block.group_size <= target.max_group]
-    fitting: Sequence[LocalTiling | BlockTiling] = tiles or blocks
+    fitting: Sequence[LocalTiling | MmaTiling | BlockTiling] = tiles or blocks
     ranked = sorted(fitting, key=lambda tiling: tiling.cost(gemm, target, items))
     return [tiling.schedule(gemm) for tiling in ranked]
 
 
-def _macros(tiling: BlockTiling | LocalTiling) -> dict[str, int]:
-    return {name.upper(): value for name, value in tiling._asdict().items()}
+def _macros(fields: Macros) -> Macros:
+    return {name.upper(): value for name, value in fields.items()}

@@ -43,7 +43,7 @@ def test_products_pass_through_local_memory():
 
 @pytest.mark.parametrize("tiling", ["blocks", "tiles"])
 def test_fp16_stays_near_float32(tiling):
-    chosen = cases("chain/inverted_residual/float32", "conv/1x1_odd/float32")
+    chosen = cases("chain/inverted_residual/float32", "chain/attention/float32")
     backend = gpu_acc(tiling=tiling, fp16=True)
     with one_program(backend, [case.graph for case in chosen]):
         assert check_backend(backend, chosen, tolerance=5e-3)

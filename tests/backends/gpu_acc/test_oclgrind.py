@@ -13,12 +13,18 @@ import sys
 from shoal.backends.gpu_acc import GpuAcc
 from shoal.backends.gpu_acc.plan import GpuPlan
 from shoal.testing import cases
+from shoal.backends import CpuRef
+from shoal.backends.conformance.check import assert_same
+from support.opencl import with_matrix_instructions
 
 for tiling, *names in map(str.split, sys.argv[1:]):
-    backend = GpuAcc(named=True, tiling=tiling)
+    backend = with_matrix_instructions() if tiling == "mma" else GpuAcc(named=True, tiling=tiling)
     assert "Oclgrind" in backend.describe()
     for case in cases(*names):
-        backend.compile(case.graph).batch(case.items(1))
+        (item,) = case.items(1)
+        results = backend.compile(case.graph)(*item)
+        if tiling == "mma":
+            assert_same(results, CpuRef().compile(case.graph)(*item))
         for kernel in GpuPlan(case.graph, backend.gpu.target).kernels:
             print(*kernel.schedules(1)[0].templates)
 """
@@ -33,9 +39,18 @@ OTHERS = (
 
 def test_kernels_are_clean(tmp_path):
     log = tmp_path / "findings"
-    oclgrind = [tool("oclgrind"), "--data-races", "--check-api", "--log", log]
+    oclgrind = [
+        tool("oclgrind"),
+        "--data-races",
+        "--check-api",
+        "--local-mem-size",
+        "65536",
+        "--log",
+        log,
+    ]
     command = [sys.executable, "-c", SCRIPT, f"blocks {PRODUCTS} {OTHERS}", f"tiles {PRODUCTS}"]
+    command.append("mma conv/1x1_odd/float32 attention/causal/*")
     templates = subprocess.check_output([*oclgrind, *command], text=True, cwd=ROOT / "tests")
     assert log.read_text() == ""
     written = {file.stem for file in Path(kernels.__file__).parent.glob("*.cl")}
-    assert {"prelude", *templates.split()} == written  # the prelude is in every program
+    assert {"prelude", "ptx", *templates.split()} == written  # programs start with those two

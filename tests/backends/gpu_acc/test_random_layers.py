@@ -1,5 +1,6 @@
 """Seeded layers of odd shapes. A GPU, which compiles quickly, gets many more than a CPU."""
 
+import numpy as np
 import pytest
 
 from shoal import ops
@@ -56,6 +57,25 @@ def rearrangement(s):
     x = s.op(ops.Concat(pick(s, 0, 1, 2)), x, x)
     axes = pick(s, (0,), (1,), (2,), (0, 2), (1, 2))
     return [x, s.op(pick(s, ops.Mean, ops.ReduceMin)(axes, pick(s, False, True)), x)]
+
+
+def attention(s):
+    """Its operands are slices of one projection, in the order in which models have them."""
+    heads, length, depth = pick(s, 1, 2, 6), numbers(s, 1, 1, 150)[0], pick(s, 4, 10, 24, 64, 128)
+    x = s.data((pick(s, 1, 2), length, 3, heads, depth))
+    q, k, v = (
+        s.apply(ops.Transpose((0, 2, 1, 3)), s.apply(ops.Gather(2), x, s.constant(n, np.int64)))
+        for n in range(3)
+    )
+    masks = pick(s, [], [s.data((heads, 1, length))], [s.constant(np.tri(length, dtype=bool))])
+    return s.apply(ops.Attention(scale=depth**-0.5), q, k, v, *masks)
+
+
+@pytest.mark.parametrize("drawing", [convolution, matmul, attention])
+def test_random_layers_of_floats_with_the_default_tiling(drawing):
+    backend = gpu_acc()
+    count = 30 if is_real(backend) else 1
+    assert_passes(backend, [Case(f"floats/{n}", "float32", drawing) for n in range(count)])
 
 
 @pytest.mark.parametrize("tiling", ["blocks", "tiles"])
