@@ -1,9 +1,11 @@
 """A group's threads and their working memory, which all of its programs share."""
 
 import ctypes
+import mmap
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 
 import numpy as np
@@ -21,6 +23,7 @@ from shoal.graph.errors import InputError
 from shoal.graph.ir import Array
 
 _WORD = ctypes.c_void_p
+_HUGE_PAGE = 2 << 20
 
 
 class ThreadPool:
@@ -45,7 +48,8 @@ class ThreadPool:
         self._state[:3] = work.address, group.threads, self._starts.ctypes.data
         self._state[task_runner.PoolField.ARRAY_TYPE] = id(np.ndarray)
         self._address = self._state.ctypes.data
-        self._workspaces: Sequence[Array] = [aligned_bytes(0)]
+        self._workspaces = [mmap.mmap(-1, mmap.PAGESIZE, mmap.MAP_PRIVATE) for _ in self._starts]
+        self._starts[:] = list(map(_address, self._workspaces))
         self._workers: list[threading.Thread] = []
         self._lock = threading.Lock()
         kept = self._code, self._state  # for as long as a worker may run
@@ -54,11 +58,12 @@ class ThreadPool:
         )
 
     def reserve(self, nbytes: int) -> None:
-        """Pages that a thread never touches cost nothing."""
+        """Pages that a thread never touches cost nothing. Growing keeps those that it has."""
         with self._lock:
-            if nbytes > len(self._workspaces[0]):
-                self._workspaces = [aligned_bytes(nbytes) for _ in range(self.threads)]
-                self._starts[:] = [workspace.ctypes.data for workspace in self._workspaces]
+            for thread, workspace in enumerate(self._workspaces):
+                if nbytes > len(workspace):
+                    _grow(workspace, nbytes)
+                    self._starts[thread] = _address(workspace)
 
     def run(self, task_list: int, arrays: tuple[Array, ...], items: int) -> bool:
         """Each item on one thread or, with `items` of 0, one item on all.
@@ -93,6 +98,21 @@ class ThreadPool:
             worker = threading.Thread(target=_work, args=arguments, name="CpuAcc", daemon=True)
             worker.start()
             self._workers.append(worker)
+
+
+def _address(workspace: mmap.mmap) -> int:
+    return ctypes.addressof(ctypes.c_char.from_buffer(workspace))
+
+
+def _grow(workspace: mmap.mmap, nbytes: int) -> None:
+    is_large = nbytes >= 2 * _HUGE_PAGE
+    try:
+        workspace.resize(nbytes + -nbytes % (_HUGE_PAGE if is_large else mmap.PAGESIZE))
+    except OSError as error:
+        raise MemoryError(f"cannot get {nbytes:,} bytes of working memory") from error
+    if is_large:
+        with suppress(OSError):  # a kernel without huge pages
+            workspace.madvise(mmap.MADV_HUGEPAGE)
 
 
 def _work(
