@@ -13,14 +13,14 @@ import statistics
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from cases import CASES, Case
+from cases import CASES, Case, prefilled
 from cpu import interleaved
 from cpu_suite import Runner, litert, onnx_runtime, peers
 
@@ -40,9 +40,10 @@ class Row(NamedTuple):
     growth: float | None  # MiB
 
 
-def error_of(ours: Sequence[Array], theirs: Sequence[Array]) -> float:
+def error_of(case: Case, ours: Sequence[Array], theirs: Sequence[Array]) -> float:
     """The worst output's, as a share of its Euclidean length."""
-    pairs = [(a.astype(float), b.astype(float)) for a, b in zip(ours, theirs, strict=True)]
+    parts = ([array[case.compared].astype(float) for array in side] for side in (ours, theirs))
+    pairs = zip(*parts, strict=True)
     return max(
         np.linalg.norm(a - b) / max(np.linalg.norm(b), 1) if a.shape == b.shape else np.inf
         for a, b in pairs
@@ -54,7 +55,7 @@ def resident_mib() -> float:
 
 
 def over_new_shapes(
-    case: Case, net: Network, peer: Runner, clock: Callable[[], float]
+    case: Case, net: Network, peer: Runner, cache: Mapping[str, Array], clock: Callable[[], float]
 ) -> tuple[float, float, float]:
     """The speed, the worst error, and the memory that the other shapes then add."""
     others = sorted(set(case.sizes) - {case.usual_size, case.sizes[-1]})
@@ -62,26 +63,29 @@ def over_new_shapes(
     sizes.insert(10, case.sizes[-1])  # the largest, so that later shapes need no more memory
     ours = theirs = error = 0.0
     for size in sizes[:20]:
-        arrays = case.inputs(net.model, size)
+        arrays = case.inputs(net.model, size, cache)
         start, found = clock(), net.run(arrays)
         between, expected = clock(), peer(arrays)
         ours, theirs = ours + between - start, theirs + clock() - between
-        error = max(error, error_of(list(found.values()), expected))
+        error = max(error, error_of(case, list(found.values()), expected))
     before = resident_mib()
     for size in sizes[20:]:
-        net.run(case.inputs(net.model, size))
+        net.run(case.inputs(net.model, size, cache))
     return theirs / ours, error, resident_mib() - before
 
 
 def measure(name: str, folder: Path, seconds: float, clock: Callable[[], float]) -> Row:
-    case, start = CASES[name], clock()
-    net = shoal.compile(path := case.path(folder), ["CpuAcc", "CpuRef"], threads=1)
-    arrays = case.inputs(net.model, case.usual_size)
+    case = CASES[name]
+    model = shoal.load(path := case.path(folder))
+    own = (litert if path.suffix == ".tflite" else onnx_runtime)(path, ())
+    cache = prefilled(model, own) if case.has_cache else {}
+    arrays = case.inputs(model, case.usual_size, cache)
+    expected, start = own(arrays), clock()
+    net = shoal.compile(model, ["CpuAcc", "CpuRef"], threads=1)
     outputs, first_call = list(net.run(arrays).values()), clock() - start
-    own = litert(path, arrays) if path.suffix == ".tflite" else onnx_runtime(path, arrays)
-    error, new_shapes, growth = error_of(outputs, own(arrays)), None, None
+    error, new_shapes, growth = error_of(case, outputs, expected), None, None
     if case.sizes:
-        new_shapes, worst, growth = over_new_shapes(case, net, own, clock)
+        new_shapes, worst, growth = over_new_shapes(case, net, own, cache, clock)
         error = max(error, worst)
     others = {peer: partial(run, arrays) for peer, run in peers(path, arrays).items()}
     times = interleaved({"Shoal": partial(net.run, arrays), **others}, seconds, clock)
@@ -101,7 +105,7 @@ def main() -> None:
     options = parser.parse_args()
     clock = time.process_time if options.cpu_time else time.perf_counter
     print(
-        "| model | first call, s | Shoal, ms | fastest peer | speed | in CpuAcc | error "
+        "| model | compiling, s | Shoal, ms | fastest peer | speed | in CpuAcc | error "
         "| speed on new shapes | growth, MiB |\n|---|--:|--:|---|--:|--:|--:|--:|--:|"
     )
     speeds, wrong = [], []
