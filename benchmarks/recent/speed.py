@@ -103,6 +103,7 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=2)
     parser.add_argument("--cpu-time", action="store_true", help="for a machine that is not quiet")
     options = parser.parse_args()
+    os.environ["OPENBLAS_NUM_THREADS"] = "1"  # its threads would spin after each check
     clock = time.process_time if options.cpu_time else time.perf_counter
     print(
         "| model | compiling, s | Shoal, ms | fastest peer | speed | in CpuAcc | error "

@@ -1,5 +1,6 @@
 """A compiled subgraph of symbolic sizes. For a new shape it only rewrites its tables' numbers."""
 
+import logging
 import threading
 from collections.abc import Callable, Sequence
 from functools import cache
@@ -18,6 +19,8 @@ from shoal.backends.cpu_acc.scheduling.schedule import Schedule
 from shoal.graph.ir import Array, Graph
 from shoal.graph.shapes.guards import Guards
 from shoal.graph.shapes.symbolic import Trace
+
+log = logging.getLogger(__name__)
 
 Items = Sequence[Sequence[Array]]
 
@@ -70,6 +73,7 @@ class SymbolicProgram:
         self._sizes, values = None, sizes.tolist()
         variant = next((each for each in self._variants if each.guards.hold(values)), None)
         if variant is None:
+            log.info("it is scheduled again, as %s fails", self._variants[0].guards.broken(values))
             with Trace(values).active():
                 self._variants.append(variant := _Variant(self._graph, self._link(), self._pool))
         self._program, self._tables = variant.at(values)
