@@ -3,6 +3,7 @@
 import os
 import socket
 import subprocess
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -41,6 +42,16 @@ AGENT_PORTS = (
     _raylet.DASHBOARD_AGENT_LISTEN_PORT_NAME,
     _raylet.RUNTIME_ENV_AGENT_PORT_NAME,
 )
+# What Ray's `preexec_fn` does: the process ignores Ctrl-C, and ends with its parent thread.
+LAUNCHER = """
+import _signal, ctypes, os, sys
+PR_SET_PDEATHSIG = 1
+ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, _signal.SIGKILL, 0, 0, 0)
+_signal.pthread_sigmask(_signal.SIG_BLOCK, [_signal.SIGINT])
+for ignored_by_python in _signal.SIGPIPE, _signal.SIGXFSZ:
+    _signal.signal(ignored_by_python, _signal.SIG_DFL)
+os.execvp(sys.argv[1], sys.argv[1:])
+"""
 
 SYSTEM_CONFIG = {
     **MEMORY_CONFIG,
@@ -95,6 +106,10 @@ class Role(Enum):
 
 
 class QuietNode(Node):  # type: ignore[misc]
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        with _replaced(services, "ConsolePopen", _launch):
+            super().__init__(*arguments, **options)
+
     def start_api_server(self, *_: Any, **__: Any) -> None:
         """That server probes cloud metadata addresses, whatever the settings say."""
         version = own_versions()["Shoal"].encode()
@@ -165,6 +180,12 @@ def _replaced(module: ModuleType, name: str, replacement: object) -> Iterator[No
         yield
     finally:
         setattr(module, name, real)
+
+
+def _launch(command: list[str], *, preexec_fn: object, **options: Any) -> "subprocess.Popen[bytes]":
+    """`preexec_fn` would run Python in a forked child. That frees the other threads' locals, and
+    never ends if one of them owns threads, as PyAV's colour converter does."""
+    return subprocess.Popen([sys.executable, "-IS", "-c", LAUNCHER, *command], **options)
 
 
 def _idle_command(*_: Any, **__: Any) -> list[str]:

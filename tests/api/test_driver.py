@@ -2,6 +2,8 @@
 
 import hashlib
 import importlib.metadata
+import subprocess
+import sys
 from importlib.resources import files
 
 import msgpack
@@ -168,3 +170,13 @@ def test_an_outline_has_the_shapes_of_the_weights_but_not_their_bytes():
     shown = loads(outline, None)
     assert [tensor.name for tensor in shown.inputs] == ["x"]
     assert all(node.inputs[1].value.shape == (256, 256) for node in shown.nodes)
+
+
+def test_ray_starts_after_pyav_has_converted_a_frame():
+    """PyAV keeps a thread pool in a thread's locals, which a forked child would wait for."""
+    script = """
+import av, shoal
+av.VideoFrame(640, 480, "yuv420p").reformat(format="rgb24", threads=2)
+shoal.Runtime().close()
+"""
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=120)
