@@ -14,6 +14,8 @@ from shoal.graph.model import Model
 
 FileName = str | os.PathLike[str]
 
+STANDARD_OUTPUT = "-"  # in place of a file's name
+
 
 def check_writable(outputs: Iterable[FileName | None]) -> None:
     """It changes no file."""

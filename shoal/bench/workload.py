@@ -29,6 +29,7 @@ from shoal.jobs.options import JobOptions
 from shoal.jobs.preprocess.preprocessor import Preprocessor
 from shoal.jobs.preprocessor_choice import choose_preprocessor
 from shoal.jobs.sources.inputs import Inputs, find_inputs
+from shoal.jobs.sources.kinds import Reads
 from shoal.jobs.task_choice import TaskChooser
 
 MOST_RANDOM, MOST_REAL = 16, 256  # items
@@ -92,7 +93,8 @@ def _real(model: Model, input_options: InputOptions) -> Workload:
     )
     names = [os.fspath(name) for name in given]
     options, remarks = JobOptions(mean=input_options.mean, std=input_options.std), list[str]()
-    inputs = find_inputs(names, any_file=reads_text(model, options), own=(), notify=remarks.append)
+    reads = Reads(any_file=reads_text(model, options))
+    inputs = find_inputs(names, reads, own=(), notify=remarks.append)
     described = describe(model, options, remarks.append, arrays=inputs.has_only_arrays)
     classifier = TaskChooser(model, described, options, remarks.append).scores is not None
     preprocessor = choose_preprocessor(

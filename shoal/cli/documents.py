@@ -8,9 +8,7 @@ from typing import Any
 
 import click
 
-from shoal.destinations import check_writable
-
-STANDARD_OUTPUT = "-"
+from shoal.destinations import STANDARD_OUTPUT, check_writable
 
 
 def check_outputs(paths: Sequence[str | Path | None]) -> bool:

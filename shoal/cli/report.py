@@ -10,8 +10,8 @@ from rich.table import Table
 from shoal.cli.display import err, print_table, remark, say
 from shoal.cli.status import Status
 from shoal.cluster.protocol.job_status import JobStatus
+from shoal.destinations import STANDARD_OUTPUT
 from shoal.jobs import Accuracy, MeanAP, Progress, Summary
-from shoal.jobs.sinks.paths import STANDARD_OUTPUT
 from shoal.jobs.sources.inputs import describe_skipped
 from shoal.wording import count
 
@@ -43,9 +43,8 @@ class ProgressLine:
             line = Table.grid(padding=(0, 1))
             line.add_column(no_wrap=True)
             line.add_column(no_wrap=True)
-            line.add_row(
-                ProgressBar(progress.total, progress.finished, BAR_WIDTH), _words(progress)
-            )
+            done = progress.finished + (progress.share if isinstance(progress, Progress) else 0)
+            line.add_row(ProgressBar(progress.total, done, BAR_WIDTH), _words(progress))
             self._live.update(line, refresh=True)
         elif progress.rate and seconds >= self._next_log:
             remark(_words(progress))
@@ -61,6 +60,8 @@ class ProgressLine:
 
 def _words(progress: Progress | JobStatus) -> str:
     words = [f"{progress.finished:,} of {progress.total:,}"]
+    if isinstance(progress, Progress) and progress.rows != progress.finished:
+        words.append(count(progress.rows, "row"))
     if progress.failed:
         words.append(f"{progress.failed:,} failed")
     if (seconds := progress.seconds_left) is not None:
@@ -74,8 +75,8 @@ def _rate(rate: float) -> str:
 
 def print_summary(summary: Summary) -> Status:
     if summary.stats:
-        rate = _rate(summary.ran / summary.seconds)
-        say(f"{count(summary.ran, 'item')} in {summary.seconds:.1f} s: {rate}")
+        rate = _rate(summary.rows_made / summary.seconds)
+        say(f"{count(summary.rows_made, 'item')} in {summary.seconds:.1f} s: {rate}")
         rows = [
             (b.board, b.backend, f"{b.items:,}", f"{b.compute:.1f} s", _kinds(summary, b.backend))
             for b in summary.stats.backends
@@ -95,7 +96,7 @@ def print_summary(summary: Summary) -> Status:
     name = "standard output" if streamed else summary.results
     hint = "" if streamed else " (--retry-failed tries again)"
     failed = f", {summary.failed:,} failed{hint}" if summary.failed else ""
-    say(f"{name}: {count(summary.total, 'row')}{failed}")
+    say(f"{name}: {count(summary.rows, 'row')}{failed}")
     return Status.ITEMS_FAILED if summary.failed else Status.DONE
 
 

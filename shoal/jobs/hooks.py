@@ -3,8 +3,9 @@
 import hashlib
 import inspect
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -43,6 +44,20 @@ class Hook:
     def __call__(self, *arguments: Any) -> Any:
         try:
             return self.function(*arguments)
+        except (Exception, SystemExit) as error:
+            raise InputError(_located(error)) from error
+
+    @cached_property
+    def yields(self) -> bool:
+        function = self.function
+        function = function.function if isinstance(function, FileFunction) else function
+        forms = function, inspect.unwrap(function), type(function).__call__
+        return any(map(inspect.isgeneratorfunction, forms))
+
+    def each(self, item: Any) -> Iterator[Any]:
+        """What a function that yields gives."""
+        try:
+            yield from self.function(item)
         except (Exception, SystemExit) as error:
             raise InputError(_located(error)) from error
 

@@ -21,6 +21,8 @@ Resize = Literal["crop", "stretch", "letterbox"]
 
 PHOTO_OPTIONS = ("mean", "std", "bgr", "resize", "crop_fraction")
 BOX_OPTIONS = ("iou", "classes", "max_boxes")
+SOUND_OPTIONS = ("sample_rate", "window", "hop")
+MOST_SAMPLE_RATE = 10_000_000
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,7 @@ class JobOptions:
     top_k: int | None = None
     labels: FileName | None = None
     softmax: bool = False
+    sigmoid: bool = False
     min_score: float | None = None
     iou: float | None = None
     classes: str | int | Sequence[str | int] | None = None  # names or numbers
@@ -46,6 +49,11 @@ class JobOptions:
     bgr: bool = False
     resize: Resize | None = None
     crop_fraction: float | None = None
+
+    sample_rate: int | None = None
+    window: float | None = None  # these three in seconds
+    hop: float | None = None
+    every: float | None = None
 
     # "FILE.py:FUNCTION", or the function itself.
     preprocess: str | Callable[..., Any] | None = None
@@ -64,6 +72,16 @@ class JobOptions:
             self.refuse("id_column", "column_type", because="no --column is given")
         check_count(self.top_k, "--top-k")
         check_count(self.max_boxes, "--max-boxes")
+        check_count(self.sample_rate, "--sample-rate")
+        if (self.sample_rate or 0) > MOST_SAMPLE_RATE:
+            raise InputError(f"--sample-rate must be at most {MOST_SAMPLE_RATE:,}")
+        for name in ("window", "hop", "every"):
+            if (seconds := getattr(self, name)) is not None and not 0 < seconds < 1e9:
+                raise InputError(
+                    f"{flag(name)} must be a positive number of seconds, not {seconds}"
+                )
+        if self.softmax and self.sigmoid:
+            raise InputError("--softmax and --sigmoid exclude each other")
         if self.iou is not None and not 0 <= self.iou <= 1:
             raise InputError(f"--iou must be from 0 to 1, not {self.iou}")
         if self.crop_fraction is not None and not 0 < self.crop_fraction <= 1:

@@ -1,7 +1,7 @@
 """What a job writes, from the results' name, --format, --draw and --crops."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Sequence
 
 from shoal.graph.errors import InputError
 from shoal.jobs.options import FormatName
@@ -22,7 +22,6 @@ from shoal.jobs.sources.inputs import Inputs
 from shoal.wording import Notify
 
 DOCUMENTS = {"coco": Coco, "megadetector": MegaDetector}
-BINARY: dict[str, Callable[[Task], Format]] = {".npz": Npz, ".npy": Npy, ".parquet": Parquet}
 
 
 class OutputChooser:
@@ -33,15 +32,21 @@ class OutputChooser:
         task: Task,
         preprocessor: Preprocessor,
         inputs: Inputs,
+        places: Sequence[str],
+        then: Task | None,
     ) -> None:
+        """`places` are the fields that tell an input's rows apart."""
+        self._places, self._then = places, then
         self._paths, self._format, self._task = paths, format, task
         self._resizer = preprocessor.resizer
         given = (("--draw", DRAWINGS, paths.drawings), ("--crops", CROPS, paths.crops))
         self._pictures = {
             flag: Folder(kind, path, paths.results) for flag, kind, path in given if path
         }
-        self.has_pictures = bool(self._pictures)
-        for flag in self.settings():
+        self.has_pictures = bool(self._pictures or then)
+        if then and (format == "yolo" or (format == "megadetector" and then.name != "classify")):
+            raise InputError(f"--format {format} has no place for these answers of --then")
+        for flag in [*self.settings(), *["--then"] * bool(then)]:
             if not isinstance(task, (Detect, Segment) if flag == "--draw" else Detect):
                 needed = "boxes or masks" if flag == "--draw" else "boxes"
                 raise InputError(f"{flag} needs {needed}, but {self._what_rows_hold()}")
@@ -70,10 +75,17 @@ class OutputChooser:
     def format(self) -> Format:
         if self._format in DOCUMENTS and isinstance(self._task, Detect):
             return DOCUMENTS[self._format](self._task.labels)
-        if self._paths.suffix == ".csv":
-            return Csv(self._task, [folder.kind.field for folder in self._pictures.values()])
-        suffix = self._paths.suffix
-        return BINARY[suffix](self._task) if suffix in BINARY else JsonLines()
+        match self._paths.suffix:
+            case ".csv":
+                pictures = [folder.kind.field for folder in self._pictures.values()]
+                return Csv(self._task, pictures, self._places, self._then)
+            case ".npz":
+                return Npz(self._task, self._places)
+            case ".npy":
+                return Npy(self._task)
+            case ".parquet":
+                return Parquet(self._task)
+        return JsonLines()
 
     def folders(self) -> list[Folder]:
         paths, folders = self._paths, list(self._pictures.values())
@@ -88,6 +100,9 @@ class OutputChooser:
         """What the boards run: the task, and then whatever makes its side files."""
         made: Postprocess = task
         if self.has_pictures and self._resizer:
-            draws, crops = "--draw" in self._pictures, "--crops" in self._pictures
+            draws, crops = (
+                "--draw" in self._pictures,
+                "--crops" in self._pictures or bool(self._then),
+            )
             made = WithPictures(task, draws, crops, self._resizer.max_pixels)
         return WithLabelFile(made) if self._paths.labels else made

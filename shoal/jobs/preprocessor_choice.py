@@ -18,6 +18,7 @@ from shoal.jobs.preprocess.numbers import Numbers
 from shoal.jobs.preprocess.pixels import Layout, Normalizer, real_range, takes_pixels
 from shoal.jobs.preprocess.preprocessor import Preprocessor, quantized
 from shoal.jobs.preprocess.resize import Fit, Resizer
+from shoal.jobs.preprocess.waveform import Waveform
 from shoal.jobs.sources.inputs import Inputs
 from shoal.wording import Notify
 
@@ -36,6 +37,7 @@ def choose_preprocessor(
     *,
     classifier: bool,
     notify: Notify,
+    waveform: Waveform | None = None,
 ) -> Preprocessor:
     """Refuses what cannot work for any item, and says what it will do to each."""
     plain = Preprocessor(model.inputs, ItemChecker(model.inputs))
@@ -45,6 +47,9 @@ def choose_preprocessor(
             plain, hook=Hook.load(options.preprocess, "--preprocess", options.hook_files)
         )
     _check_arrays(inputs, model.inputs, plain.check, notify)
+    if waveform:
+        options.refuse(*PHOTO_OPTIONS, because="the model takes sound")
+        return replace(plain, waveform=waveform)
     if described.text and not inputs.has_only_arrays:
         options.refuse(*PHOTO_OPTIONS, because="the model takes text")
         notify(f"text: {described.text}, from {described.origin}")

@@ -5,10 +5,11 @@ import json
 import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from shoal.graph.errors import InputError
 from shoal.graph.model import Model
+from shoal.jobs.hooks import Hook
 from shoal.jobs.postprocess.detection.task import Detect
 from shoal.jobs.postprocess.embedding import Embed
 from shoal.jobs.postprocess.tasks import Classify, HookTask, Raw, Segment, Task
@@ -19,11 +20,16 @@ from shoal.jobs.sources.items import Id
 from shoal.jobs.sources.tables.source import TableSource
 from shoal.wording import Notify
 
+T = TypeVar("T")
+
 START_OVER = "use --overwrite to start over, or choose other results"
 PREFIXES = "id prefixes"
 FINGERPRINTS = "fingerprints"
 MODEL = "the model"
 FAMILY = "--decoder"
+THEN = "--then"
+VIDEOS = "reading videos"
+CUTS = "the way files are cut"
 CROP_DETAILS = ("--crop-fraction", "cropping photos of the model's size")
 
 
@@ -41,13 +47,12 @@ class Settings:
         notify: Notify,
         *,
         fp16: bool,
-        outputs: Mapping[str, str],
+        others: Mapping[str, Any],
+        then: tuple[Model, Preprocessor, Task] | None = None,
     ) -> None:
         """Inputs are named from the results' `folder`, so that the two can move together."""
         self._notify = notify
-        postprocess = task.hook if isinstance(task, HookTask) else None
-        hooks = {"--preprocess": preprocessor.hook, "--postprocess": postprocess}
-        self.hooks = {flag: hook for flag, hook in hooks.items() if hook}
+        self.hooks = _hooks(preprocessor, task) | (_of_then(_hooks(*then[1:])) if then else {})
         self._fingerprints = {flag: [hook.fingerprint()] for flag, hook in self.hooks.items()}
         self._prefixes = {
             os.path.relpath(origin, folder): prefix for origin, prefix in inputs.origins.items()
@@ -61,7 +66,8 @@ class Settings:
             **_of_table(inputs.table),
             **_of_preprocessor(preprocessor),
             **_of_task(task),
-            **outputs,
+            **others,
+            **(_of_second_model(*then) if then else {}),
         }
         if fp16:
             self._compared["--fp16"] = True
@@ -83,11 +89,15 @@ class Settings:
         }
         if set(before.get("INPUT", ())) <= set(now["INPUT"]):  # a job may gain inputs
             found.pop("INPUT", None)
+        if None in (before.get(CUTS), now.get(CUTS)):  # it may gain or lose its videos
+            found.pop(CUTS, None)
         hooks = [flag for flag in self.hooks if before.get(flag)]
         for flag in hooks:
             self._compare_hook(flag, before.get(FINGERPRINTS, {}).get(flag), found)
         if MODEL in found:  # the rest follows from it
             found = {MODEL: found[MODEL]}
+        if THEN in found:
+            found = {name: text for name, text in found.items() if not name.endswith(f"of {THEN}")}
         if "--resize" in found:  # and so do the details of a crop
             found = {name: text for name, text in found.items() if name not in CROP_DETAILS}
         may_keep = found.keys() <= {"INPUT", *hooks}
@@ -144,6 +154,21 @@ class Settings:
         return found
 
 
+def _hooks(preprocessor: Preprocessor, task: Task) -> dict[str, Hook]:
+    postprocess = task.hook if isinstance(task, HookTask) else None
+    hooks = {"--preprocess": preprocessor.hook, "--postprocess": postprocess}
+    return {flag: hook for flag, hook in hooks.items() if hook}
+
+
+def _of_second_model(model: Model, preprocessor: Preprocessor, task: Task) -> dict[str, Any]:
+    steps = _of_preprocessor(preprocessor) | _of_task(task)
+    return {THEN: f"sha256 {model.sha256}", **_of_then(steps)}
+
+
+def _of_then(settings: Mapping[str, T]) -> dict[str, T]:
+    return {f"{name} of {THEN}": value for name, value in settings.items()}
+
+
 def _of_table(table: TableSource | None) -> dict[str, Any]:
     if table is None:
         return {}
@@ -164,6 +189,8 @@ def _of_preprocessor(preprocessor: Preprocessor) -> dict[str, Any]:
         settings |= {"--mean": mean, "--std": std, "--bgr": normalize.bgr}
     if preprocessor.numbers:
         settings["quantising the arrays"] = preprocessor.numbers.are_real
+    if preprocessor.waveform:
+        settings["standardising the sound"] = preprocessor.waveform.standardizes
     if preprocessor.encoder:
         settings["the text that is read"] = str(preprocessor.encoder)
     return settings
@@ -181,7 +208,7 @@ def _of_task(task: Task) -> dict[str, Any]:
     if isinstance(task, Classify):
         settings |= {"--top-k": task.top_k, "--softmax": task.activation == "softmax"}
         settings["a sigmoid"] = task.activation == "sigmoid" or None
-    if isinstance(task, Segment):
+    if isinstance(task, Classify | Segment):
         settings["--min-score"] = task.min_score
     if isinstance(task, Detect):
         min_score, iou, max_boxes, _ = task.thresholds

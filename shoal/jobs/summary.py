@@ -11,26 +11,33 @@ from shoal.scheduler.stats import Stats
 
 
 class Progress(NamedTuple):
-    total: int
-    finished: int  # items with a row, error rows and those of earlier runs included
-    failed: int
+    total: int  # inputs
+    finished: int  # those with all their rows, error rows and those of earlier runs included
+    failed: int  # error rows
     ran: int  # of the finished, those of this run
     seconds: float  # since this run's first item was sent
+    rows: int = 0  # one for each finished input, or many for a recording or a video
+    rows_made: int = 0  # of those, in this run
+    share: float = 0.0  # how much of such a file is done, if one is under way
+    resumed_share: float = 0.0  # how much of one was done before this run
 
     @property
     def rate(self) -> float:
-        """Items a second."""
-        return self.ran / self.seconds if self.seconds else 0.0
+        """Rows a second."""
+        return (self.rows_made or self.ran) / self.seconds if self.seconds else 0.0
 
     @property
     def seconds_left(self) -> float | None:
-        return (self.total - self.finished) / self.rate if self.rate else None
+        done, left = self.ran + self.share - self.resumed_share, self.total - self.finished
+        return (
+            max(left - self.share, 0) * self.seconds / done if done > 0 and self.seconds else None
+        )
 
 
 @dataclass(frozen=True)
 class Summary:
     results: Path
-    total: int
+    total: int  # inputs
     failed: int  # error rows, those of earlier runs included
     ran: int
     seconds: float
@@ -41,3 +48,5 @@ class Summary:
     notices: tuple[str, ...]
     skipped: dict[str, int] = field(default_factory=dict)  # by extension, or by kind: "hidden"
     mean_ap: MeanAP | None = None  # a detector's, in place of `accuracy`
+    rows: int = 0  # more than `total` where an input gives many
+    rows_made: int = 0  # of those, in this run

@@ -1,6 +1,7 @@
 """Reads a model's outputs for what they are, and builds the task that the options ask for."""
 
 import math
+from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 
@@ -27,6 +28,7 @@ from shoal.jobs.postprocess.tasks import (
 from shoal.jobs.preprocess.pixels import Layout
 from shoal.wording import Notify
 
+CLASS_OPTIONS = ("top_k", "softmax", "sigmoid")
 TOP_K = 5
 MIN_SCORE = 0.5
 LARGE_ROW = 100_000  # numbers
@@ -38,15 +40,21 @@ class TaskChooser:
     """The outputs that a job reads: all of them, or those named by --output."""
 
     def __init__(
-        self, model: Model, described: Description, options: JobOptions, notify: Notify
+        self,
+        model: Model,
+        described: Description,
+        options: JobOptions,
+        notify: Notify,
+        state: Collection[str] = (),
     ) -> None:
+        """`state` names the outputs that only go back into the model."""
         self._model = model
         self._described = described
         self._options = options
         self._notify = notify
         names = [options.output] if isinstance(options.output, str) else options.output
         self._named_tensors = tuple(map(self._named, dict.fromkeys(names)))
-        self.tensors = self._named_tensors or model.outputs
+        self.tensors = self._named_tensors or tuple(t for t in model.outputs if t.name not in state)
 
     def _named(self, name: str) -> Tensor:
         for tensor in self._model.outputs:
@@ -70,7 +78,7 @@ class TaskChooser:
         """The task for results of this format."""
         options = self._options
         if options.postprocess is not None:
-            unused = ("top_k", "labels", "softmax", "min_score", *BOX_OPTIONS)
+            unused = ("top_k", "labels", "softmax", "sigmoid", "min_score", *BOX_OPTIONS)
             options.refuse(*unused, because="--postprocess makes the rows")
             if options.task != "auto":
                 raise InputError("--task does not apply: --postprocess makes the rows")
@@ -81,9 +89,9 @@ class TaskChooser:
         if name == "raw" and suffix == ".npz" and self._decoder():
             options.refuse("min_score", *BOX_OPTIONS, because=NO_BOXES_IN_NPZ)
         if name != "classify":
-            options.refuse("top_k", "softmax", because=f"the task is {name}, not classify")
-        if name not in BOX_FIELDS:
-            options.refuse("min_score", because=f"the task is {name}, not detect")
+            options.refuse(*CLASS_OPTIONS, because=f"the task is {name}, not classify")
+        if name not in (*BOX_FIELDS, "classify"):
+            options.refuse("min_score", because=f"the task is {name}, not detect or classify")
         if has_boxes:
             return self._detect(name)
         options.refuse(*BOX_OPTIONS, because=f"the task is {name}, which gives no boxes")
@@ -92,7 +100,7 @@ class TaskChooser:
 
     def _guess(self, suffix: str) -> str:
         own = None if self._named_tensors else self._described.task
-        if self._options.given("top_k", "softmax"):
+        if self._options.given(*CLASS_OPTIONS):
             return "classify"
         if suffix == ".npy":
             return "embed"
@@ -104,7 +112,7 @@ class TaskChooser:
             return "detect"
         if self._looks_like_a_mask():
             return "segment"
-        if self.scores and (self._options.labels or suffix == ".csv"):
+        if self.scores and (self._options.given("labels", "min_score") or suffix == ".csv"):
             return "classify"
         return "raw"
 
@@ -129,14 +137,18 @@ class TaskChooser:
             hint = ": choose one with --output" if len(self.tensors) > 1 else ""
             raise InputError(f"classes need one vector of scores, not {shapes(self.tensors)}{hint}")
         classes, last = self._class_count(), self._described.activation
-        if self._options.softmax:
-            last = "softmax"
+        options = self._options
+        if options.softmax or options.sigmoid:
+            last = "softmax" if options.softmax else "sigmoid"
             if not activation(self._model, self.scores, last):
-                self._notify("warning: the model gives probabilities, which --softmax flattens")
-        top_k = min(self._options.top_k or TOP_K, classes)
-        after = f", after {last}" if last else ""
-        self._notify(f"task: classify, the best {top_k} of {classes:,}{after}")
-        return Classify(self.scores, self.class_labels(), top_k, last)
+                self._notify(f"warning: the model gives probabilities, which --{last} flattens")
+        least = options.min_score
+        has_no_limit = least is not None and options.top_k is None
+        top_k = None if has_no_limit else min(options.top_k or TOP_K, classes)
+        which = f"the best {top_k} of {classes:,}" if top_k else f"all of {classes:,}"
+        which += "" if least is None else f" that score at least {least}"
+        self._notify(f"task: classify, {which}{f', after {last}' if last else ''}")
+        return Classify(self.scores, self.class_labels(), top_k, last, least)
 
     def _class_count(self) -> int:
         assert self.scores is not None

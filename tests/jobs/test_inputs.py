@@ -11,6 +11,7 @@ import pytest
 from shoal import InputError, demo
 
 from support.jobs import HERE, command, digit_job, ids, rows, save_digits, write
+from support.media import moving, save_video
 
 
 def test_a_folder_is_read_recursively_and_the_rest_is_counted():
@@ -26,10 +27,11 @@ def test_a_folder_is_read_recursively_and_the_rest_is_counted():
 
 def test_a_phones_folder_gets_its_rows_and_a_count_of_the_rest(capsys):
     photos = ["a.HEIC", "b.avif", "c.gif", "d.MPO", "e.heif"]
-    save_digits(*(f"in/{name}" for name in [*photos, "a.MOV", "b.mov", "a.AAE", "README"]))
+    save_digits(*(f"in/{name}" for name in [*photos, "a.DNG", "b.dng", "a.AAE", "README"]))
+    save_video("in/f.MOV", moving(2))
     status, out, _ = command(capsys, "run", demo.MODEL, "in", "-o", "out.jsonl", *HERE)
-    assert (status, ids()) == (0, photos)
-    assert "skipped: 2 .mov, 1 without extension, 1 .aae" in out
+    assert (status, ids()) == (0, [*photos, "f.MOV", "f.MOV"])
+    assert "skipped: 2 .dng, 1 without extension, 1 .aae" in out
 
 
 @pytest.mark.parametrize("given", [["in"], ["in/**/*.png"], ["in/*"], "shell"])
@@ -63,7 +65,7 @@ def test_a_folder_that_cannot_be_read_is_an_error_row(monkeypatch):
     assert ids() == ["a.png", "locked/b.png"]
 
 
-@pytest.mark.parametrize(("suffix", "options"), [(".npy", {}), (".wav", {"preprocess": len})])
+@pytest.mark.parametrize(("suffix", "options"), [(".npy", {}), (".dcm", {"preprocess": len})])
 def test_a_stray_photo_does_not_displace_a_folders_items(suffix, options):
     save_digits("in/cover.png", f"in/a{suffix}", f"in/b{suffix}")
     with pytest.raises(InputError, match=f"more {suffix} files than .png files"):
@@ -114,8 +116,9 @@ def test_a_list_file_keeps_its_order_however_it_is_saved(text):
 
 FIND_LISTED = """
 from shoal.jobs.sources.inputs import find_inputs
+from shoal.jobs.sources.kinds import Reads
 from shoal.jobs.text import normalized
-(item,) = find_inputs(["list.txt"], any_file=False, own=[], notify=print)
+(item,) = find_inputs(["list.txt"], Reads(), own=[], notify=print)
 assert item.read() == b""
 assert normalized(item.id) == "\\xe9.png"  # as a table of true classes has it
 """
@@ -165,7 +168,7 @@ def test_links_are_followed_but_not_in_circles():
     [
         ("absent", "no such file or folder: absent"),
         ("in/*.jpg", "nothing matches"),
-        ("in", "no photos or array rows in in .skipped 1 .txt: notes.txt"),
+        ("in", "no photos, videos or array rows in in .skipped 1 .txt: notes.txt"),
         ("in/notes.txt", "read as a list of files, and none of them exists"),
     ],
 )

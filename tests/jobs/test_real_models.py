@@ -84,7 +84,7 @@ def test_a_table_that_began_without_sizes_resumes_without(monkeypatch):
     model = corpus("models", "tfs_ssd_mobilenet_v1_coco_uint8.tflite")
     save_digits("in/a.png", "in/b.png")
     with monkeypatch.context() as patch:
-        patch.setattr("shoal.jobs.job._predates_families", lambda paths: True)
+        patch.setattr("shoal.jobs.steps._predates_families", lambda earlier: True)
         job(model, "in", "out.csv", min_score=1, limit=1)
     with closing(sqlite3.connect("out.csv.resume")) as record, record:
         record.execute("DELETE FROM settings WHERE name = '--decoder'")

@@ -158,7 +158,7 @@ def test_a_warning_comes_before_huge_json_is_written():
         ("out.npz", {"top_k": 1}, "a .npz file holds raw tensors"),
         ("out.jsonl", {"task": "detect"}, "needs --decoder or --postprocess"),
         ("out.jsonl", {"task": "segment"}, "a mask needs one picture"),
-        ("out.jsonl", {"min_score": 0.5}, "--min-score does not apply"),
+        ("out.jsonl", {"task": "raw", "min_score": 0.5}, "--min-score does not apply"),
         ("out.jsonl", {"top_k": 0}, "at least 1"),
         ("out.jsonl", {"limit": 0}, "at least 1"),
         ("x.npz", {"overwrite": True}, "it would replace the input"),

@@ -167,14 +167,14 @@ def test_the_record_is_as_documented_and_a_later_version_is_refused(classes):
     digit_job("in", limit=1)
     with closing(sqlite3.connect("out.jsonl.resume")) as record:
         assert record.execute("PRAGMA application_id").fetchone() == (0x53484F4C,)
-        assert record.execute("PRAGMA user_version").fetchone() == (2,)
+        assert record.execute("PRAGMA user_version").fetchone() == (3,)
         assert dict(record.execute("SELECT name, value FROM settings"))["--top-k"] == "1"
         ((id, stamp, ranking, row),) = record.execute("SELECT id, stamp, ranking, row FROM rows")
-        record.execute("PRAGMA user_version = 3")
+        record.execute("PRAGMA user_version = 4")
     status = Path(NAMES[0]).stat()
     assert (id, stamp) == (b"00.png", f"{status.st_size}:{status.st_mtime_ns}")
     assert (int(ranking.split()[0]), row) == (classes[0], content("out.jsonl"))
-    with pytest.raises(InputError, match="has format 3, and this Shoal reads 2"):
+    with pytest.raises(InputError, match="has format 4, and this Shoal reads 3"):
         digit_job("in")
 
 

@@ -18,6 +18,7 @@ import shoal
 from shoal import InputError, ShoalError, demo
 from shoal.graph.ir import Quantization
 from shoal.jobs.sources.inputs import find_inputs
+from shoal.jobs.sources.kinds import Reads
 from shoal.jobs.sources.tables.rows import Columns
 
 from support.jobs import (
@@ -57,7 +58,7 @@ def save(name, **columns):
 
 
 def listed(name, *columns):
-    return find_inputs([name], any_file=True, own=(), notify=len, columns=Columns(*columns))
+    return find_inputs([name], Reads(any_file=True), own=(), notify=len, columns=Columns(*columns))
 
 
 def texts(content, id="id"):

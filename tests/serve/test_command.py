@@ -33,7 +33,7 @@ KEY = "0123456789abcdef-key"
         (["--max-body", "0"], "--max-body must be a positive number"),
         (["--max-queue", "0"], "--max-queue must be a whole number"),
         (["digits.onnx"], "would both be served as digits"),
-        (["--min-score", "0.5"], "digits: --min-score does not apply"),
+        (["--iou", "0.5"], "digits: --iou does not apply"),
         (["--flags", "other=--top-k 1"], "--flags names other, but the models are digits"),
         (["--flags", "digits=--port 1"], "No such option"),
         (["--frigate", "5555"], "must be tcp://ADDRESS:PORT or ipc://PATH"),

@@ -5,6 +5,8 @@ Never write a sample again: when a format changes, add a folder of new ones and 
 
 import json
 import shutil
+import sqlite3
+from contextlib import closing
 from pathlib import Path
 
 import msgpack
@@ -17,6 +19,7 @@ from shoal.backends.host.device import Artifact
 from shoal.backends.host.plugins import Plugin
 from shoal.graph.interpreter import Interpreter
 from shoal.graph.serialization import loads
+from shoal.jobs.sinks.record import VERSION
 
 from support import readers
 from support.readers import SAMPLES, contents, sample
@@ -32,6 +35,26 @@ def test_a_job_resumes_under_a_later_release(results, monkeypatch):
     monkeypatch.setattr(shoal, "__version__", "99.0")
     summary = readers.resume(results, sample(f"{results}.resume"))
     assert (summary.total, summary.failed, summary.ran) == (3, 1, 0)
+    assert contents(Path(results)) == contents(SAMPLES / results)
+
+
+@pytest.mark.parametrize("results", readers.JOBS)
+def test_a_record_of_version_1_is_migrated_and_its_job_goes_on(results):
+    def version():
+        with closing(sqlite3.connect(f"{results}.resume")) as record:
+            return record.execute("PRAGMA user_version").fetchone()[0]
+
+    Path(f"{results}.resume").write_bytes(old := sample(f"{results}.resume"))
+    assert version() == 1
+    readers.resume(results, old)
+    shutil.copy(min(Path("photos").iterdir()), "photos/new.png")
+    assert readers.resume(results, old).ran == 1
+    assert version() == VERSION
+    summary = readers.resume(results, migrated := Path(f"{results}.resume").read_bytes())
+    assert (summary.ran, summary.rows) == (0, 4)
+    assert contents(Path(results)) != contents(SAMPLES / results)
+    Path("photos/new.png").unlink()
+    readers.resume(results, migrated, prune=True)
     assert contents(Path(results)) == contents(SAMPLES / results)
 
 

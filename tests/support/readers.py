@@ -131,7 +131,7 @@ def network():
     return shoal.load(SAMPLES / "net.onnx")
 
 
-def resume(results, record):
+def resume(results, record, **flags):
     """Runs the samples' job again, on its results and this record."""
     if not Path("photos").exists():
         for photo in shutil.copytree(SAMPLES / "photos", Path("photos")).iterdir():
@@ -140,7 +140,7 @@ def resume(results, record):
     Path(f"{results}.resume-wal").unlink(missing_ok=True)
     Path(f"{results}.resume").write_bytes(record)
     options = {"in_process": True, "backends": ["CpuRef"], "mean": 128, "std": 128}
-    return shoal.run_job(network(), "photos", results, **JOBS[results], **options)
+    return shoal.run_job(network(), "photos", results, **JOBS[results], **options, **flags)
 
 
 def resume_record(results, record):

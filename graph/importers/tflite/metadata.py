@@ -16,14 +16,16 @@ _SCHEMA = Schema(
     {
         "Model": "_name:string _description:string _version:string subgraphs:[SubGraph]",
         "SubGraph": "_name:string _description:string inputs:[Tensor] outputs:[Tensor]",
-        "Tensor": """name:string _description:string _dimensions:[uint] _content:uint
+        "Tensor": """name:string _description:string _dimensions:[uint] content:Content
             process_units:[ProcessUnit] _stats:uint files:[File]""",
+        "Content": "properties:Properties",
+        "Audio": "sample_rate:uint",
         "ProcessUnit": "options:Options",
         "Normalization": "mean:[float] std:[float]",
         "File": "name:string _description:string type:byte",
     },
     {},
-    {"Options": {1: "Normalization"}},
+    {"Options": {1: "Normalization"}, "Properties": {4: "Audio"}},
 )
 _LABEL_FILES = 2, 3  # the types of those that name an axis's entries, or a tensor's values
 _LONGEST_LABEL_FILE = 64 << 20
@@ -43,7 +45,15 @@ def read_metadata(file: File, outputs: Sequence[Tensor]) -> Metadata:
         std,
         {name: value for name, value in labels.items() if value},
         {name: value for name, value in names.items() if value},
+        _sound_properties(subgraphs[0].inputs),
     )
+
+
+def _sound_properties(inputs: Sequence[Table]) -> dict[str, str]:
+    """Under the name that ONNX files give it."""
+    audio = inputs[0].content and inputs[0].content.properties if inputs else None
+    is_given = audio and audio.table_name == "Audio" and audio.sample_rate
+    return {"sample_rate": str(audio.sample_rate)} if audio and is_given else {}
 
 
 def _normalization(inputs: Sequence[Table]) -> tuple[tuple[float, ...], tuple[float, ...]]:

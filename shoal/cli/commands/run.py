@@ -1,3 +1,4 @@
+import shlex
 import sys
 from contextlib import nullcontext, redirect_stdout
 from typing import Any
@@ -6,6 +7,23 @@ import click
 
 from shoal.cli import options
 from shoal.cli.status import Status
+
+
+def _then_options(
+    context: click.Context, parameter: click.Parameter, text: str | None
+) -> dict[str, Any] | None:
+    """Those of this command's flags that the text gives."""
+    if text is None:
+        return None
+    flags = [flag for flag in context.command.params if not flag.required]
+    parser = click.Command("--then-options", params=flags, add_help_option=False)
+    try:
+        parsed = parser.make_context("--then-options", shlex.split(text))
+    except (ValueError, click.UsageError) as error:
+        cause = error.format_message() if isinstance(error, click.UsageError) else str(error)
+        raise click.BadParameter(cause) from error
+    typed = click.core.ParameterSource.COMMANDLINE
+    return {n: v for n, v in parsed.params.items() if parsed.get_parameter_source(n) is typed}
 
 
 @click.command()
@@ -34,6 +52,28 @@ from shoal.cli.status import Status
 @click.option(
     "--crops", metavar="DIR", help="Write what each box holds, in a folder for each class."
 )
+@click.option("--then", metavar="MODEL", help="Run this model on what each box holds.")
+@click.option(
+    "--then-options",
+    metavar="'FLAGS'",
+    callback=_then_options,
+    help="The second model's own flags, such as --labels, --mean, --std and --backends.",
+)
+@click.option(
+    "--sample-rate", type=int, metavar="HZ", help="The model's rate.  [default: what it says]"
+)
+@click.option(
+    "--window", type=float, metavar="SECONDS", help="Of sound, where the model takes any length."
+)
+@click.option(
+    "--hop",
+    type=float,
+    metavar="SECONDS",
+    help="From one window of sound to the next.  [default: a window]",
+)
+@click.option(
+    "--every", type=float, metavar="SECONDS", help="Take a video's frames only this often."
+)
 @click.option(
     "--task",
     type=click.Choice(["auto", "classify", "detect", "segment", "pose", "obb", "embed", "raw"]),
@@ -53,11 +93,12 @@ from shoal.cli.status import Status
     help="Report accuracy against a table of classes, or mAP against COCO annotations.",
 )
 @click.option("--softmax", is_flag=True, help="Turn the scores into probabilities.")
+@click.option("--sigmoid", is_flag=True, help="Likewise, for many labels at once.")
 @click.option(
     "--min-score",
     type=float,
     metavar="S",
-    help="Drop weaker boxes.  [default: the family's, or 0.5]",
+    help="Drop weaker boxes or classes.  [default: for boxes the family's, or 0.5]",
 )
 @click.option(
     "--iou",
@@ -120,12 +161,13 @@ from shoal.cli.status import Status
 @options.in_process
 @options.plugin_dirs
 def command(detach: bool, **flags: Any) -> Status:
-    """Run a model over photos, text, arrays or tables, as a job that resumes.
+    """Run a model over photos, sound, video, text or arrays, as a job that resumes.
 
     MODEL is a .tflite or .onnx file, a Hugging Face or timm folder, or hf:OWNER/NAME to download.
 
-    An INPUT is a folder, a photo, a quoted glob, a .txt list of files, or a .npy or .npz file
-    whose axis 0 is items. For a text model, each line of a .txt file is an item. With --column,
+    An INPUT is a folder, a file, a quoted glob, a .txt list of files, or a .npy or .npz file
+    whose axis 0 is items. A recording gives a row for each window, and a video for each frame.
+    For a text model, each line of a .txt file is an item. With --column,
     an INPUT is a CSV, JSON Lines or Parquet table. Run the same command again to continue, or to
     pick up new files.
 

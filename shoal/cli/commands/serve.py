@@ -11,8 +11,9 @@ from shoal.cli.commands import run
 
 # The flags of `shoal run` that decide what a file's row holds.
 ROW_FLAGS = [
-    *("task", "decoder", "top_k", "labels", "softmax", "min_score", "iou", "classes", "max_boxes"),
-    *("output", "resize", "crop_fraction", "mean", "std", "bgr", "preprocess", "postprocess"),
+    *("task", "decoder", "top_k", "labels", "softmax", "sigmoid", "min_score", "iou", "classes"),
+    *("max_boxes", "output", "resize", "crop_fraction", "mean", "std", "bgr"),
+    *("preprocess", "postprocess"),
 ]
 FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 

@@ -32,6 +32,15 @@ class PhotoInput:
 
 
 @dataclass(frozen=True)
+class SoundInput:
+    rate: int | None = None
+    origin: str = ""  # what gives the rate
+    standardizes: bool = False
+    window: float | None = None  # in seconds, for an input of any length
+    context: float = 0.0
+
+
+@dataclass(frozen=True)
 class Description:
     """With no fields given, it is that of a model that says nothing."""
 

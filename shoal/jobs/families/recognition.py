@@ -29,6 +29,8 @@ def describe(model: Model, options: JobOptions, notify: Notify, *, arrays: bool)
             return Description()
         family = next((family for family in FAMILIES if family.recognises(model)), None)
         described: Description = family.describe(model) if family else Description()
+        if (arrays or options.preprocess is not None) and not (described.photo or described.text):
+            return Description()  # a model of sound is described only where Shoal feeds it
         return described
     except (ModelError, InputError) as error:
         if options.decoder:

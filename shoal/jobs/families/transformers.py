@@ -5,7 +5,7 @@ from dataclasses import replace
 from shoal.graph.errors import ModelError
 from shoal.graph.ir import Tensor
 from shoal.graph.model import Model
-from shoal.jobs.families import detr, image_processors, text_models
+from shoal.jobs.families import detr, image_processors, sound, text_models
 from shoal.jobs.families.config import Config, Folder
 from shoal.jobs.families.description import Description, activation, check_classes, shapes
 from shoal.jobs.postprocess.embedding import Embed
@@ -17,6 +17,7 @@ TASKS = {
     "ForImageClassification": "classify",
     "ForImageClassificationWithTeacher": "classify",
     "ForSequenceClassification": "classify",
+    "ForAudioClassification": "classify",
     "ForObjectDetection": "detect",
     "ForSemanticSegmentation": "segment",
     "LMHeadModel": None,
@@ -41,8 +42,10 @@ def describe(model: Model) -> Description:
         described = Description(text=text_models.encoder(model, folder, config))
     elif image_processors.takes_photos(model, folder):
         described = Description(photo=image_processors.photo_input(model, folder, config))
+    elif sound.waveform_input(model) and folder.mentions(image_processors.FILE, "sampling_rate"):
+        described = Description()
     else:
-        return Description()  # sound, say
+        return Description()  # a spectrogram, say
     architecture = next(iter(config.labels("architectures")), None) or "Model"
     task = next((task for end, task in TASKS.items() if architecture.endswith(end)), None)
     names = {tensor.name for tensor in model.outputs}
@@ -86,6 +89,8 @@ def _embedding(model: Model, folder: Folder, config: Config, described: Descript
         return Embed(tensor)
     if described.text:
         return Embed(tensor, *text_models.pooling(folder))
+    if not described.photo:  # sound
+        return Embed(tensor, ("mean",))
     # A convolutional network has no class token, and neither has Swin or SigLIP.
     kind = config.text("model_type")
     averages = tensor.rank == 4 or kind.startswith(("swin", "siglip"))

@@ -11,6 +11,7 @@ from PIL import Image
 from shoal.jobs.postprocess.drawing import JPEG_SIDE, Drawing
 from shoal.jobs.postprocess.tasks import Answer, Outputs, SideFile, Task
 from shoal.jobs.preprocess.decoding.photo import Size, decode
+from shoal.jobs.preprocess.interpolation import as_image
 from shoal.jobs.preprocess.resize import Photo
 
 COMMENT = b"Made by Shoal"  # in each JPEG, so that starting over removes no other
@@ -30,11 +31,10 @@ class WithPictures:
         return answer._replace(files=(*answer.files, *self._pictures(answer, context)))
 
     def _pictures(self, answer: Answer, context: Photo) -> Iterator[SideFile]:
-        assert context.data is not None
         boxes = answer.fields.get("boxes", [])
         if not (self.draws or boxes):
             return
-        photo, size = decode(context.data, "RGB", self.max_pixels, self._scale)
+        photo, size = self._photo(context)
         if self.crops:
             for at, box in enumerate(boxes):
                 yield SideFile("crop", _jpeg(_crop(photo, box, photo.width / size[0])), at)
@@ -44,6 +44,15 @@ class WithPictures:
                 drawing.add_mask(Image.open(io.BytesIO(mask.data)), answer.fields["classes"])
             drawing.add_boxes(boxes)
             yield SideFile("drawing", _jpeg(drawing.image))
+
+    def _photo(self, context: Photo) -> tuple[Image.Image, Size]:
+        """It is decoded again only if the model got it reduced, or in grey."""
+        if context.image is None:
+            assert context.data is not None
+            return decode(context.data, "RGB", self.max_pixels, self._scale)
+        photo = as_image(context.image)
+        # A batch that runs again must find it as it was.
+        return photo.copy() if self.draws and photo is context.image else photo, photo.size
 
     def _scale(self, size: Size) -> float:
         """A JPEG over the limit on pixels can be read only at a reduced size."""

@@ -77,17 +77,21 @@ class Classify(Task):
     name = "classify"
     scores: Tensor
     labels: Labels
-    top_k: int
+    top_k: int | None  # None for all that score at least `min_score`
     activation: Activation | None
+    min_score: float | None = None
 
     def __call__(self, outputs: Outputs, context: Any) -> Answer:
         scores = without_nan(real(self.scores, outputs).ravel())
-        ranking = best(scores, max(self.top_k, RANKED))
+        ranking = best(scores, max(self.top_k or len(scores), RANKED))
         if self.activation:
             scores = softmax(scores) if self.activation == "softmax" else sigmoid(scores)
+        count = self.top_k or len(scores)
+        if self.min_score is not None:
+            count = min(count, int((scores.astype(np.float64) >= self.min_score).sum()))
         top = [
             {"index": index, "label": self.labels[index], "score": float(scores[index])}
-            for index in ranking[: self.top_k]
+            for index in ranking[:count]
         ]
         return Answer({"top": top}, tuple(ranking[:RANKED]))
 

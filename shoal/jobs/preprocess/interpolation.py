@@ -14,14 +14,22 @@ WEIGHT_ONE = 2048  # OpenCV's weights have 11 fractional bits
 STRIP_ROWS = 32  # so that the temporary arrays stay in the cache
 
 
+def size_of(image: Image.Image | Array) -> Size:
+    return image.size if isinstance(image, Image.Image) else (image.shape[1], image.shape[0])
+
+
+def as_image(image: Image.Image | Array) -> Image.Image:
+    return image if isinstance(image, Image.Image) else Image.fromarray(image)
+
+
 def resample(
-    image: Image.Image, size: Size, box: tuple[float, float, float, float], filter: str
+    image: Image.Image | Array, size: Size, box: tuple[float, float, float, float], filter: str
 ) -> Array:
     """The part of the picture in `box`, at this size."""
     if filter != OPENCV_LINEAR:
-        return np.asarray(image.resize(size, Image.Resampling[filter.upper()], box))
+        return np.asarray(as_image(image).resize(size, Image.Resampling[filter.upper()], box))
     pixels = np.asarray(image)
-    return pixels if image.size == size and box == (0, 0, *size) else _linear(pixels, size, box)
+    return pixels if size_of(image) == size and box == (0, 0, *size) else _linear(pixels, size, box)
 
 
 def _linear(pixels: Array, size: Size, box: tuple[float, float, float, float]) -> Array:

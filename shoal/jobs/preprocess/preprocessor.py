@@ -1,6 +1,8 @@
 """From an item as it travels to the model's inputs. It runs beside the backend."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
+from types import GeneratorType
 from typing import Any
 
 import numpy as np
@@ -12,8 +14,9 @@ from shoal.graph.ir import Array, Tensor
 from shoal.jobs.hooks import Hook
 from shoal.jobs.preprocess.numbers import Numbers
 from shoal.jobs.preprocess.pixels import Normalizer
-from shoal.jobs.preprocess.resize import Photo, Resizer
+from shoal.jobs.preprocess.resize import Picture, Resizer
 from shoal.jobs.preprocess.tokenizer import TextEncoder
+from shoal.jobs.preprocess.waveform import Waveform, Window
 
 
 @dataclass(frozen=True)
@@ -25,26 +28,52 @@ class Preprocessor:
     encoder: TextEncoder | None = None
     numbers: Numbers | None = None
     hook: Hook | None = None
-    keeps_photo: bool = False  # whether the task gets the file too
+    waveform: Waveform | None = None
+    keeps_photo: bool = False  # whether the task gets the photo too
 
     def __call__(self, item: Any) -> Prepared:
-        """`item` is a file's bytes, text, an array's row, or the error from reading it."""
+        """`item` is a file's bytes, text, an array's row, a video's frame, a window of sound, or
+        the error from reading it."""
         if isinstance(item, InputError):
             raise item
-        if isinstance(item, bytes) and self.resizer and self.normalize:
-            pixels, frame = self.resizer(item)
-            height, width = pixels.shape[:2]
-            masks = (_whole_mask(tensor, height, width) for tensor in self.tensors[1:])
-            photo = Photo(frame, (width, height), item if self.keeps_photo else None)
+        if isinstance(item, bytes | Picture) and self.resizer and self.normalize:
+            pixels, photo = self.resizer.prepared(item, self.keeps_photo)
+            masks = (_whole_mask(tensor, *pixels.shape[:2]) for tensor in self.tensors[1:])
             return Prepared([self.normalize(pixels), *masks], photo)
         if isinstance(item, str | bytes) and self.encoder:
             return self.encoder(item)
-        made = self.hook(item) if self.hook else item
+        if isinstance(item, Window) and self.waveform:
+            return self._checked(self.waveform(item.samples))
+        return self._checked(self.hook(_for_hook(item)) if self.hook else item)
+
+    @property
+    def yields(self) -> bool:
+        return bool(self.hook and self.hook.yields)
+
+    def each(self, item: Any) -> Iterator[Prepared | InputError]:
+        """For a hook that yields. What does not fit the model is an error in its own place."""
+        assert self.hook
+        if isinstance(item, InputError):
+            raise item
+        for made in self.hook.each(_for_hook(item)):
+            try:
+                yield self._checked(made)
+            except InputError as error:
+                yield error
+
+    def _checked(self, made: Any) -> Prepared:
         inputs, context = made if isinstance(made, Prepared) else (made, None)
+        if isinstance(inputs, GeneratorType):
+            raise InputError("--preprocess returned a generator: write `yield from` for `return`")
         values = self.check.values(inputs)
         if self.numbers:
             values = list(map(self.numbers, values, self.tensors))
         return Prepared(list(map(quantized, values, self.tensors)), context)
+
+
+def _for_hook(item: Any) -> Any:
+    """A copy, since windows overlap and a hook may write to what it gets."""
+    return np.array(item[0]) if isinstance(item, Window | Picture) else item
 
 
 def _whole_mask(tensor: Tensor, height: int, width: int) -> Array:

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import simplejpeg
@@ -14,7 +14,7 @@ from shoal.graph.limits import PIXELS
 from shoal.jobs.options import Resize
 from shoal.jobs.preprocess.decoding.jpeg import Jpeg
 from shoal.jobs.preprocess.decoding.photo import Size, decode
-from shoal.jobs.preprocess.interpolation import POINT_FILTERS, resample
+from shoal.jobs.preprocess.interpolation import POINT_FILTERS, resample, size_of
 
 EXIF_MARKER = b"\xff\xe1"  # which a JPEG's compressed data never holds
 PROGRESSIVE_MARKER = b"\xff\xc2"
@@ -45,7 +45,19 @@ class Photo(NamedTuple):
 
     frame: Frame
     input_size: Size
-    data: bytes | None = None  # the file, for a job that draws or crops
+    # For a job that draws or crops:
+    data: bytes | None = None  # the file
+    image: Image.Image | Array | None = None  # in RGB, if it has been decoded at its full size
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Between the stages of a lane, a file travels encoded."""
+        return Photo, self[:3] if self.data else tuple(self)
+
+
+class Picture(NamedTuple):
+    """One that is decoded already, such as a video's frame."""
+
+    pixels: Array  # upright RGB: [height, width, 3]
 
 
 class Placement(NamedTuple):
@@ -67,7 +79,25 @@ class Resizer:
 
     def __call__(self, data: bytes) -> tuple[Array, Frame]:
         """Pixels [height, width] or [height, width, 3], from the bytes of a file."""
-        return self._cut(data) or self._resample(data)
+        return self._cut(data) or self._resample(*self._decode(data))
+
+    def prepared(self, item: bytes | Picture, keeps_photo: bool) -> tuple[Array, Photo]:
+        """The pixels, and what the task needs to know of the photo."""
+        source: Image.Image | Array
+        kept: tuple[Any, ...] = ()
+        if isinstance(item, Picture):
+            source = (
+                item.pixels if self.mode == "RGB" else Image.fromarray(item.pixels).convert("L")
+            )
+            pixels, frame = self._resample(source, size_of(source))
+            kept = None, item.pixels
+        elif keeps_photo:
+            source, whole = self._decode(item)
+            pixels, frame = self._resample(source, whole)
+            kept = item, source if source.size == whole and self.mode == "RGB" else None
+        else:
+            pixels, frame = self(item)
+        return pixels, Photo(frame, size_of(pixels), *kept * keeps_photo)
 
     def _cut(self, data: bytes) -> tuple[Array, Frame] | None:
         """The same pixels, a quarter cheaper, for a plain JPEG that is at the model's scale."""
@@ -88,14 +118,18 @@ class Resizer:
             return None
         return pixels[top : cut[3], left : cut[2]], Frame((width, height), cut)
 
-    def _resample(self, data: bytes) -> tuple[Array, Frame]:
-        image, whole = decode(data, self.mode, self.max_pixels, self._scale)
+    def _decode(self, data: bytes) -> tuple[Image.Image, Size]:
+        return decode(data, self.mode, self.max_pixels, self._scale)
+
+    def _resample(self, image: Image.Image | Array, whole: Size) -> tuple[Array, Frame]:
+        """`whole` is the photo's size, from which the image may have been reduced."""
         source, target, size = self.place(whole)
-        across, down = image.width / whole[0], image.height / whole[1]
+        held = size_of(image)
+        across, down = held[0] / whole[0], held[1] / whole[1]
         left, top, right, bottom = source
         width, height = target[2] - target[0], target[3] - target[1]
         reduced = (left * across, top * down, right * across, bottom * down)
-        pixels = resample(image, (width, height), _within(reduced, image), self.filter)
+        pixels = resample(image, (width, height), _within(reduced, held), self.filter)
         if (width, height) != size:
             padded = np.empty((size[1], size[0], *pixels.shape[2:]), np.uint8)
             padded[:] = self.fill if len(self.fill) > 1 else self.fill[0]
@@ -142,5 +176,5 @@ def _centred(shape: Size, outer: Size, fraction: float) -> Box:
     return left, top, left + width, top + height
 
 
-def _within(box: tuple[float, ...], image: Image.Image) -> tuple[float, float, float, float]:
-    return box[0], box[1], min(box[2], image.width), min(box[3], image.height)
+def _within(box: tuple[float, ...], size: Size) -> tuple[float, float, float, float]:
+    return box[0], box[1], min(box[2], size[0]), min(box[3], size[1])

@@ -35,7 +35,7 @@ class Coco(Document):
                 for id, name in self.categories(rows).items()
             ),
             "images": (
-                {"id": id, "file_name": row["id"], "width": row["width"], "height": row["height"]}
+                {"id": id, "file_name": row["id"], **_some(row, "frame", "time", "width", "height")}
                 for id, row in photos()
             ),
             "annotations": (
@@ -43,7 +43,7 @@ class Coco(Document):
                 for id, (image, box) in enumerate(boxes(), 1)
             ),
             "failed": (
-                {"file_name": row["id"], "error": row["error"]}
+                {"file_name": row["id"], **_some(row, "frame", "time", "error")}
                 for row in parsed(rows)
                 if "error" in row
             ),
@@ -57,6 +57,10 @@ def keypoints(box: Mapping[str, Any]) -> list[tuple[float, float, int]]:
     return [(*seen[at], VISIBLE) if at in seen else (0, 0, 0) for at in range(count)]
 
 
+def _some(fields: Row, *names: str) -> Row:
+    return {name: fields[name] for name in names if name in fields}
+
+
 def _annotation(box: Row) -> Row:
     bbox = corner_and_size(box["box"])
     polygon = np.array(box.get("polygon", ()))
@@ -66,6 +70,7 @@ def _annotation(box: Row) -> Row:
         "score": box["score"],
         "area": round(area(polygon) if polygon.size else bbox[2] * bbox[3], 2),
         "iscrowd": 0,
+        **_some(box, "then"),
     }
     if polygon.size:
         annotation["segmentation"] = [polygon.ravel()]

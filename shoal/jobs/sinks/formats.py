@@ -17,6 +17,7 @@ from shoal.jobs.sources.items import Id
 
 Rows = Callable[[], Iterable[bytes]]  # every encoded row, in order, as often as it is called
 
+CLASS_FIELDS = ("index", "label", "score")
 SIDES = ("left", "top", "right", "bottom")
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
@@ -73,20 +74,28 @@ class JsonLines(TextFormat):
 
 
 class Csv(TextFormat):
-    """One line for each item; for a detector, one for each box."""
+    """One line for each row; for a detector, one for each box; with no --top-k, for each class."""
 
     opening = b"id,"
 
-    def __init__(self, task: Task, pictures: Sequence[str] = ()) -> None:
-        """`pictures` are the fields that name drawings and crops."""
-        self._task, self._pictures = task, pictures
+    def __init__(
+        self,
+        task: Task,
+        pictures: Sequence[str] = (),
+        places: Sequence[str] = (),
+        then: Task | None = None,
+    ) -> None:
+        """`pictures` are the fields that name drawings and crops, and `places` those that tell an
+        input's rows apart. `then` is the task of a second model."""
+        self._task, self._pictures, self._places = task, pictures, places
+        self._then_columns = [] if then is None else ["then"]  # as JSON
+        if isinstance(then, Classify) and then.top_k:
+            self._then_columns = [f"then_{name}" for name in _ranked_columns(then.top_k)]
         match task:
             case Classify(top_k=top_k):
-                parts = ("index", "label", "score")
-                self._columns = [f"{part}_{n + 1}" for n in range(top_k) for part in parts]
+                self._columns = _ranked_columns(top_k) if top_k else list(CLASS_FIELDS)
             case Detect():
-                self._columns = ["index", "label", "score", *SIDES]
-                self._columns += BOX_FIELDS[task.name]
+                self._columns = [*CLASS_FIELDS, *SIDES, *BOX_FIELDS[task.name], *self._then_columns]
                 self._columns += ["photo_width", "photo_height"] * task.gives_size
             case Segment():
                 self._columns = ["mask", "labels"]
@@ -96,16 +105,18 @@ class Csv(TextFormat):
                 what = "embeddings" if task.name == "embed" else "raw tensors"
                 raise InputError(f"{what} do not fit a .csv file: use .jsonl or .npz")
         self._columns += pictures
-        self.header = _csv([["id", *self._columns, "error"]])
+        self.header = _csv([["id", *places, *self._columns, "error"]])
 
     def encode(self, id: Id, fields: Mapping[str, Any]) -> bytes:
         error = fields.get("error")
+        place = list(map(fields.get, self._places))
         lines = list(self._lines(fields)) if error is None else []
-        return _csv([id, *cells, error] for cells in lines or [[None] * len(self._columns)])
+        width = len(self._columns)
+        return _csv([id, *place, *_filled(cells, width), error] for cells in lines or [[]])
 
     def renamed(self, row: bytes, old: Id, new: Id) -> bytes:
         before, after = (b"\r\n" + _csv([[id, None]]).removesuffix(b"\r\n") for id in (old, new))
-        lines = -1 if isinstance(self._task, Detect) else 1
+        lines = -1 if "index" in self._columns else 1
         return (b"\r\n" + row).replace(before, after, lines)[2:]
 
     def decode(self, row: bytes) -> dict[str, Any]:
@@ -113,7 +124,8 @@ class Csv(TextFormat):
         cells = (
             map(_unguarded, line) for line in csv.reader(io.StringIO(row.decode(), newline=""))
         )
-        lines = [dict(zip(["id", *self._columns, "error"], line, strict=True)) for line in cells]
+        names = ["id", *self._places, *self._columns, "error"]
+        lines = [dict(zip(names, line, strict=True)) for line in cells]
         fields: dict[str, Any] = {name: cell for name, cell in lines[0].items() if cell}
         if "photo_width" in fields:
             fields |= {side: int(fields[f"photo_{side}"]) for side in ("width", "height")}
@@ -131,14 +143,17 @@ class Csv(TextFormat):
 
     def _lines(self, fields: Mapping[str, Any]) -> Iterator[list[Any]]:
         match self._task:
+            case Classify(top_k=None):
+                yield from (list(entry.values()) for entry in fields["top"])
             case Classify():
-                yield [value for entry in fields["top"] for value in entry.values()]
+                yield _ranked_cells(fields)
             case Detect(name=name, gives_size=gives_size):
                 size = [fields.get("width"), fields.get("height")] * gives_size
                 for box in fields["boxes"]:
                     added = (box[key] for key in BOX_FIELDS[name])
                     cells = (to_json(v) if isinstance(v, list) else v for v in added)
                     found = [box["index"], box["label"], box["score"], *box["box"], *cells]
+                    found += self._then_cells(box["then"]) if self._then_columns else ()
                     yield [*found, *size, *map((fields | box).get, self._pictures)]
                 if not fields["boxes"]:
                     known = [*size, *map(fields.get, self._pictures)]
@@ -147,9 +162,26 @@ class Csv(TextFormat):
                 names = (entry["label"] or str(entry["index"]) for entry in fields["classes"])
                 yield [fields["mask"], "; ".join(names), *map(fields.get, self._pictures)]
             case _:
-                result = fields["result"] if fields.keys() == {"result"} else fields
+                own = {name: value for name, value in fields.items() if name not in self._places}
+                result = own["result"] if own.keys() == {"result"} else own
                 is_plain = isinstance(result, str | int | float | np.generic)
                 yield [result if is_plain else to_json(result)]
+
+    def _then_cells(self, answer: Mapping[str, Any]) -> list[Any]:
+        width = len(self._then_columns)
+        return [to_json(answer)] if width == 1 else _filled(_ranked_cells(answer), width)
+
+
+def _ranked_columns(top_k: int) -> list[str]:
+    return [f"{name}_{n + 1}" for n in range(top_k) for name in CLASS_FIELDS]
+
+
+def _ranked_cells(fields: Mapping[str, Any]) -> list[Any]:
+    return [value for entry in fields["top"] for value in entry.values()]
+
+
+def _filled(cells: list[Any], width: int) -> list[Any]:
+    return cells + [None] * (width - len(cells))
 
 
 def to_json(value: Any) -> str:

@@ -35,7 +35,8 @@ class Npy(JsonLines):
     def encode(self, id: Id, fields: Mapping[str, Any]) -> bytes:
         if "error" in fields:
             return super().encode(id, fields)
-        return super().encode(id, {}) + np.asarray(fields["embedding"], FLOAT).tobytes()
+        place = {name: value for name, value in fields.items() if name != "embedding"}
+        return super().encode(id, place) + np.asarray(fields["embedding"], FLOAT).tobytes()
 
     def decode(self, row: bytes) -> dict[str, Any]:
         return super().decode(row.partition(b"\n")[0])

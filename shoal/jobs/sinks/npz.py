@@ -4,7 +4,7 @@ import io
 import math
 import zipfile
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import IO, Any
 
@@ -54,18 +54,22 @@ class Npz:
 
     appends = False
 
-    def __init__(self, task: Task) -> None:
+    def __init__(self, task: Task, places: Sequence[str] = ()) -> None:
+        """`places` are the fields that tell an input's rows apart. A photo's `frame` is -1."""
         if not isinstance(task, Raw | Embed | HookTask):
             raise InputError(f"a .npz file holds raw tensors: for {task.name}, use .jsonl or .csv")
         self._raw = isinstance(task, Raw)
+        self._places = places
 
     def encode(self, id: Id, fields: Mapping[str, Any]) -> bytes:
         if "error" in fields:
             row = {"failed_ids": _pack(id), "errors": _pack(fields["error"])}
         else:
             row = {"ids": _pack(id)}
+            row |= {name: _pack(fields.get(name, -1)) for name in self._places}
             for name, value in (fields["outputs"] if self._raw else fields).items():
-                member = f"outputs/{name}" if name in OWN_NAMES else str(name)
+                is_taken = name in OWN_NAMES or (self._raw and name in self._places)
+                member = f"outputs/{name}" if is_taken else str(name)
                 row[member] = _pack(value, squeeze=self._raw)
         return bytes(msgpack.packb(row))
 

@@ -6,13 +6,12 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple, get_args
 
-from shoal.destinations import check_distinct
+from shoal.destinations import STANDARD_OUTPUT, check_distinct
 from shoal.graph.errors import InputError, ShoalError
 from shoal.jobs.options import FileName, FormatName
 from shoal.jobs.sinks.npz import is_results
 
 SUFFIXES = (".jsonl", ".csv", ".parquet", ".npz", ".npy")
-STANDARD_OUTPUT = "-"
 
 
 class Paths(NamedTuple):

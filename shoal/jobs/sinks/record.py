@@ -7,7 +7,7 @@ import json
 import os
 import sqlite3
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from itertools import chain
 from pathlib import Path
@@ -19,8 +19,16 @@ from shoal.graph.errors import InputError, ShoalError
 from shoal.jobs.sources.items import Id
 
 APPLICATION_ID = int.from_bytes(b"SHOL")
-VERSION = 2
+VERSION = 3
 
+PIECES = """
+CREATE TABLE pieces (
+    id NOT NULL, number INTEGER NOT NULL, count INTEGER NOT NULL, errors INTEGER NOT NULL,
+    is_last INTEGER NOT NULL, made_by TEXT, crc INTEGER, rows BLOB NOT NULL, state BLOB,
+    UNIQUE (id, number)
+);
+"""
+PIECE_COLUMNS = "id, number, count, errors, is_last, made_by, rows, state, crc"
 SCHEMA = f"""
 PRAGMA application_id = {APPLICATION_ID};
 PRAGMA user_version = {VERSION};
@@ -29,10 +37,10 @@ CREATE TABLE rows (
     id UNIQUE NOT NULL, stamp TEXT NOT NULL, ranking TEXT, row BLOB NOT NULL, crc INTEGER,
     made_by TEXT
 );
+{PIECES}
 """
-FROM_VERSION_1 = f"""
-BEGIN; ALTER TABLE rows ADD COLUMN made_by TEXT; PRAGMA user_version = {VERSION}; COMMIT;
-"""
+# From each version to the next.
+MIGRATIONS = {1: "ALTER TABLE rows ADD COLUMN made_by TEXT;", 2: PIECES}
 # Unlike REPLACE, it leaves a row in its place among the others.
 ADD_ROW = """
 INSERT INTO rows (id, stamp, ranking, row, made_by, crc) VALUES (?, ?, ?, ?, ?, ?)
@@ -40,14 +48,49 @@ ON CONFLICT (id) DO UPDATE SET
     stamp = excluded.stamp, ranking = excluded.ranking, row = excluded.row,
     made_by = excluded.made_by, crc = excluded.crc
 """
+ADD_PIECE = f"REPLACE INTO pieces ({PIECE_COLUMNS}) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)"
+ROW_OF = "SELECT row FROM rows WHERE id = ?"
+DROP_PIECES = "DELETE FROM pieces WHERE id = ?"
+
+
+class PieceRows(NamedTuple):
+    number: int
+    is_last: bool
+    is_retried: bool = False  # the file could not be read further, so the next run tries again
+    state: bytes | None = None  # a stateful model's, after it
+    rows: Sequence[bytes] = ()
+    errors: int = 0  # among the rows
+
+
+class StoredPiece(NamedTuple):
+    number: int
+    size: int  # in rows
+    errors: int
+    is_last: bool
+    made_by: str | None
+    has_state: bool
+
+
+class Stored(NamedTuple):
+    stamp: str
+    failed: bool
+    made_by: str | None
+    has_pieces: bool
 
 
 class Entry(NamedTuple):
+    """An input's one row; or, with no `row`, one of its pieces."""
+
     id: Id
     stamp: str
     ranking: tuple[int, ...] | None  # None for an item that failed
     row: bytes
     made_by: str | None = None  # each stage's BOARD/BACKEND, with commas between
+    piece: PieceRows | None = None
+
+    @property
+    def rows(self) -> Sequence[bytes]:
+        return self.piece.rows if self.piece else (self.row,)
 
 
 class NotARecord(InputError):
@@ -90,11 +133,17 @@ class Record:
             return False
         if self._pragma("integrity_check(1)") != "ok":
             return False
-        if self._version not in (1, VERSION):  # `settings` refuses it, with the reason
+        if not self._is_known:  # `settings` refuses it, with the reason
             return True
         settings = self._db.execute("SELECT name, value, crc FROM settings")
         rows = self._db.execute(f"SELECT id, stamp, ranking, row, {self._made_by}, crc FROM rows")
-        return all(stored == _sealed(*stored[:-1]) for stored in chain(settings, rows))
+        query = f"SELECT {PIECE_COLUMNS} FROM pieces"
+        pieces = self._db.execute(query) if self._version == VERSION else ()
+        return all(stored == _sealed(*stored[:-1]) for stored in chain(settings, rows, pieces))
+
+    @property
+    def _is_known(self) -> bool:
+        return self._version in (*MIGRATIONS, VERSION)
 
     @property
     def _made_by(self) -> str:
@@ -125,7 +174,7 @@ class Record:
         return not self._db.execute("SELECT count(*) FROM sqlite_master").fetchone()[0]
 
     def settings(self) -> dict[str, Any]:
-        if self._version not in (1, VERSION):
+        if not self._is_known:
             raise InputError(
                 f"{self.path} has format {self._version}, and this Shoal reads {VERSION}: "
                 "use the Shoal that wrote it, or --overwrite to start over"
@@ -139,8 +188,8 @@ class Record:
             self._db.execute("PRAGMA journal_mode = WAL")
             if afresh:
                 self._empty()
-            elif self._version == 1:
-                self._db.executescript(FROM_VERSION_1)
+            elif steps := "".join(map(MIGRATIONS.__getitem__, range(self._version, VERSION))):
+                self._db.executescript(f"BEGIN; {steps} PRAGMA user_version = {VERSION}; COMMIT")
             self._version = VERSION
         self.update(settings)
 
@@ -149,7 +198,9 @@ class Record:
         values = [_sealed(name, json.dumps(value)) for name, value in settings.items()]
         with self._guard(), self._db:
             self._db.executemany("REPLACE INTO settings VALUES (?, ?, ?)", values)
-            self._db.executemany("DELETE FROM rows WHERE id = ?", ((_key(id),) for id in dropped))
+            keys = [(_key(id),) for id in dropped]
+            self._db.executemany("DELETE FROM rows WHERE id = ?", keys)
+            self._db.executemany(DROP_PIECES, keys)
 
     def _empty(self) -> None:
         """Copies an empty record over it: to drop a table, SQLite must trust the old pages."""
@@ -159,39 +210,90 @@ class Record:
 
     def add(self, entries: Iterable[Entry]) -> None:
         """All of them or none, and on the disk when it returns."""
+        entries = list(entries)
         values = (
-            _sealed(_key(id), stamp, _text(ranking), row, made_by)
-            for id, stamp, ranking, row, made_by in entries
+            _sealed(_key(id), stamp, _text(ranking), row, None if piece else made_by)
+            for id, stamp, ranking, row, made_by, piece in entries
         )
         with self._guard(), self._db:
+            if self._db.execute("SELECT 1 FROM pieces LIMIT 1").fetchone():
+                replacing = [(_key(entry.id),) for entry in entries if self._replaces(entry)]
+                self._db.executemany(DROP_PIECES, replacing)
             self._db.executemany(ADD_ROW, values)
+            pieces = (_sealed_piece(entry, entry.piece) for entry in entries if entry.piece)
+            self._db.executemany(ADD_PIECE, pieces)
 
-    def entry(self, id: Id) -> Entry:
+    def _replaces(self, entry: Entry) -> bool:
+        """Whether it takes the place of all of its input's pieces."""
+        return not entry.piece or next(self._look_up("stamp", [entry.id])) != (entry.stamp,)
+
+    def entries(self, id: Id) -> Iterator[Entry]:
+        """The input's row, or each of its pieces."""
         ((stamp, row, made_by),) = self._look_up(f"stamp, row, {self._made_by}", [id])
-        (ranking,) = self.rankings([id])
-        return Entry(id, stamp, None if ranking is None else tuple(ranking), row, made_by)
+        if row:
+            (ranking,) = self.rankings([id])
+            yield Entry(id, stamp, None if ranking is None else tuple(ranking), row, made_by)
+        for number, _, errors, is_last, made_by, _ in () if row else self.pieces(id):
+            rows, state = self._piece_rows(id, number), self.state(id, number)
+            piece = PieceRows(number, is_last, False, state, rows, errors)
+            yield Entry(id, stamp, (), b"", made_by, piece)
 
     def ids(self) -> Iterator[Id]:
-        """In the order in which they first got a row, as `all_rows` is."""
+        """In the order in which they first got a row."""
         with self._guard():
             for (key,) in self._db.execute("SELECT id FROM rows ORDER BY rowid"):
-                yield key if isinstance(key, int) else os.fsdecode(key)
+                yield _id(key)
 
-    def states(self, ids: Iterable[Id]) -> Iterator[tuple[str, bool, str | None] | None]:
-        """The stamp of each id's row, whether it failed, and what made it; or None for no row."""
-        return self._look_up(f"stamp, ranking IS NULL, {self._made_by}", ids)
+    def states(self, ids: Iterable[Id]) -> Iterator[Stored | None]:
+        """None for an id with no row."""
+        columns = f"stamp, ranking IS NULL, {self._made_by}, NOT length(row)"
+        return (found and Stored(*found) for found in self._look_up(columns, ids))
+
+    def pieces(self, id: Id) -> list[StoredPiece]:
+        columns = "number, count, errors, is_last, made_by, typeof(state) != 'null'"
+        query = f"SELECT {columns} FROM pieces WHERE id = ? ORDER BY number"
+        with self._guard():
+            return [StoredPiece(*found) for found in self._db.execute(query, (_key(id),))]
+
+    def state(self, id: Id, number: int) -> bytes | None:
+        return self._of_piece("state", id, number)
+
+    def _piece_rows(self, id: Id, number: int) -> list[bytes]:
+        return list(msgpack.unpackb(self._of_piece("rows", id, number)))
+
+    def _of_piece(self, column: str, id: Id, number: int) -> bytes | None:
+        query = f"SELECT {column} FROM pieces WHERE id = ? AND number = ?"
+        with self._guard():
+            value: bytes | None = self._db.execute(query, (_key(id), number)).fetchone()[0]
+        return value
 
     def rankings(self, ids: Iterable[Id]) -> Iterator[list[int] | None]:
         with self._guard():
             for (text,) in self._look_up("ranking", ids):
                 yield None if text is None else list(map(int, text.split()))
 
-    def rows(self, ids: Iterable[Id]) -> Iterator[bytes]:
-        return (row for (row,) in self._look_up("row", ids))
+    def rows(self, wanted: Iterable[tuple[Id, Iterable[int] | None]]) -> Iterator[bytes]:
+        """Of each id, the rows of those pieces, or all that it has."""
+        with self._guard():
+            for id, numbers in wanted:
+                (row,) = self._db.execute(ROW_OF, (_key(id),)).fetchone()
+                if row:
+                    yield row
+                    continue
+                for number in [p.number for p in self.pieces(id)] if numbers is None else numbers:
+                    yield from self._piece_rows(id, number)
+
+    def owned_rows(self) -> Iterator[tuple[Id, int | None, bytes]]:
+        """Every row, after its id and its piece."""
+        with self._guard():
+            for key, row in self._db.execute("SELECT id, row FROM rows WHERE length(row)"):
+                yield _id(key), None, row
+            query = "SELECT id, number, rows FROM pieces"
+            for key, number, rows in self._db.execute(query) if self._version == VERSION else ():
+                yield from ((_id(key), number, row) for row in msgpack.unpackb(rows))
 
     def all_rows(self) -> Iterator[bytes]:
-        with self._guard():
-            yield from (row for (row,) in self._db.execute("SELECT row FROM rows ORDER BY rowid"))
+        return (row for _, _, row in self.owned_rows())
 
     def __len__(self) -> int:
         with self._guard():
@@ -218,6 +320,11 @@ def _sealed(*values: object) -> tuple[object, ...]:
     return *values, zlib.crc32(msgpack.packb(values[:-1] if values[-1] is None else values))
 
 
+def _sealed_piece(entry: Entry, piece: PieceRows) -> tuple[object, ...]:
+    counts = piece.number, len(piece.rows), piece.errors, int(piece.is_last)
+    return _sealed(_key(entry.id), *counts, entry.made_by, msgpack.packb(piece.rows), piece.state)
+
+
 def _text(ranking: tuple[int, ...] | None) -> str | None:
     return None if ranking is None else " ".join(map(str, ranking))
 
@@ -225,3 +332,7 @@ def _text(ranking: tuple[int, ...] | None) -> str | None:
 def _key(id: Id) -> int | bytes:
     """A file's name need not be valid text."""
     return id if isinstance(id, int) else os.fsencode(id)
+
+
+def _id(key: int | bytes) -> Id:
+    return key if isinstance(key, int) else os.fsdecode(key)

@@ -2,38 +2,33 @@
 
 import shutil
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from enum import IntEnum
-from functools import cache
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import chain, islice
 from typing import Any
 
 from shoal.backends.files import replacing
 from shoal.graph.errors import InputError
 from shoal.jobs.postprocess.tasks import Answer
+from shoal.jobs.preprocess.splitter import Place
 from shoal.jobs.settings import START_OVER, Settings
 from shoal.jobs.sinks.folders import MASKS, Folder
 from shoal.jobs.sinks.formats import Format
 from shoal.jobs.sinks.npy import write_ids
 from shoal.jobs.sinks.paths import Paths, writing
-from shoal.jobs.sinks.record import Entry, Record
-from shoal.jobs.sinks.side_files import SideFiles
+from shoal.jobs.sinks.record import Entry, Record, StoredPiece
+from shoal.jobs.sinks.side_files import Owner, SideFiles
+from shoal.jobs.sinks.sink import Resuming, Saved, Sink, State
 from shoal.jobs.sources.inputs import Inputs
 from shoal.jobs.sources.items import Id, Item, is_absent, is_same_file
-from shoal.scheduler.plan import Route
 
 
-class State(IntEnum):
-    LEFT = 0
-    DONE = 1
-    FAILED = 2
-
-
-class Results:
+class Results(Sink):
     """Locks the files, and changes nothing in them until `start`.
 
     A row leaves the record only when another replaces it, or when it is pruned.
     """
+
+    takes_any_order = True
 
     def __init__(
         self,
@@ -42,42 +37,37 @@ class Results:
         format: Format,
         folders: Sequence[Folder],
         settings: Settings,
-        *,
-        overwrite: bool,
-        prune: bool,
+        resuming: Resuming,
     ) -> None:
-        self.states = bytearray(len(inputs))  # a State for each item
-        self.changed = 0  # items to run again, as their content is not what their row was made from
-        self.redone = 0  # items to run again for the backend that made their rows
-        self.outdated = 0  # such items beyond the limit, which keep their rows
-        self.missing: list[Id] = []  # rows whose input is gone or out of reach
-        self.prune = prune
+        super().__init__(len(inputs), format)
         self._paths = paths
         self._inputs = inputs
         self._settings = settings
+        self._resuming = resuming
         self._folders = folders
         self._files = SideFiles(paths.results.parent, folders)
-        self._format = format
         self._afresh = True
         self._has_good_row = bytearray(len(inputs))  # in the record, whatever the state
+        self._earlier_pieces: dict[int, list[StoredPiece]] = {}  # of the inputs that are left
+        self._replaced: set[Id] = set()  # changed inputs, whose pieces' files are still there
         self._old_ids: dict[Id, Id] = {}  # by new id, where an INPUT is now spelled otherwise
         self._unlisted: dict[Id | None, list[Id]] = {}  # rows of no item, by the item before them
         self._dropped: list[Id] = []
-        self._last = -1  # a row before this position cannot be appended
+        self._last = -1, 0  # a position and a piece: what comes before them cannot be appended
         self._needs_rewrite = False
         for folder in folders:
-            folder.check(overwrite=overwrite)
+            folder.check(overwrite=resuming.overwrite)
         with writing(paths.results):
             paths.results.parent.mkdir(parents=True, exist_ok=True)
-        self._record = Record(paths.record, overwrite=overwrite)
+        self._record = Record(paths.record, overwrite=resuming.overwrite)
 
-    def resume(
-        self, total: int, *, retry_failed: bool, keep_rows: bool, redo: Collection[str] = ()
-    ) -> None:
-        """Takes up the rows of an earlier run, to go on with the first `total` items."""
-        if not self._has_earlier_run():
+    def __exit__(self, *_: object) -> None:
+        self._record.close()
+
+    def resume(self, total: int) -> None:
+        if self._resuming.overwrite or not self._has_earlier_run():
             return
-        record = self._record
+        record, keep_rows = self._record, self._resuming.keep_rows
         self._settings.take_over(record.settings(), self._paths.results, keep_rows=keep_rows)
         with self._paths.results.open("rb") as file:
             if not self._format.wrote(file, record.all_rows):
@@ -85,13 +75,12 @@ class Results:
                     f"{self._paths.results} holds what Shoal did not write: {START_OVER}"
                 )
         self._afresh = False
-        if self._folders:
-            for id, row in zip(record.ids(), record.all_rows(), strict=True):
-                self._files.adopt(id, self._format.decode(row))
+        for id, piece, row in record.owned_rows() if self._folders else ():
+            self._files.adopt((id, piece), self._format.decode(row))
         self._old_ids = self._settings.old_ids(record.ids(), (item.id for item in self._inputs))
         for new, old in self._old_ids.items():
             self._files.rename(old, new)
-        if self._take_states(total, retry_failed or keep_rows, redo) < len(record):
+        if self._take_states(total) < len(record):
             self._find_unlisted()
 
     def _has_earlier_run(self) -> bool:
@@ -105,38 +94,73 @@ class Results:
             raise InputError(f"{taken[0]} exists, with no record that Shoal wrote it: {START_OVER}")
         return False
 
-    def _take_states(self, total: int, retry_failed: bool, redo: Collection[str]) -> int:
+    def _take_states(self, total: int) -> int:
         """Returns how many items have a row."""
         found = 0
-        stored = self._record.states(self._old_ids.get(item.id, item.id) for item in self._inputs)
-        for position, (item, state) in enumerate(zip(self._inputs, stored, strict=True)):
-            if state is None:
+        states = self._record.states(self._old_ids.get(item.id, item.id) for item in self._inputs)
+        for position, (item, stored) in enumerate(zip(self._inputs, states, strict=True)):
+            if stored is None:
                 continue
             found += 1
-            stamp, failed, made_by = state
+            stamp, failed, made_by, has_pieces = stored
             is_same = is_same_file(stamp, item.stamp)
-            if (
-                is_same and is_absent(item.stamp) and not is_absent(stamp)
-            ):  # a list names it, but it is not there
+            self._has_good_row[position] = is_same and not failed
+            old_id = self._old_ids.get(item.id, item.id)
+            pieces = self._record.pieces(old_id) if has_pieces else []
+            if is_same and is_absent(item.stamp) and not is_absent(stamp):  # a list names it
                 self.missing.append(item.id)
-                again = self.prune
+                again = self._resuming.prune
             elif position >= total:
                 self.outdated += stamp != item.stamp
                 again = False
             elif stamp != item.stamp:
                 self.changed += bool(stamp)
+                self._replaced.update([item.id] if pieces else ())
                 again = True
-            elif redo and _is_made_by(made_by, redo):
-                self.redone += 1
-                again = True
-            elif failed:
-                again = retry_failed
+            elif pieces:
+                again = self._take_pieces(position, item.id, pieces)
             else:
-                again = self._files.need_repair(item.id)
-            self._has_good_row[position] = is_same and not failed
-            if not again:
+                again = self._must_run((item.id, None), 1, failed, made_by)
+            if pieces and not again:
+                self.states[position] = State.MANY
+                self._count(pieces if position < total else ())
+            elif not again:
                 self.states[position] = State.FAILED if failed else State.DONE
         return found
+
+    def _must_run(self, owner: Owner, rows: int, failed: bool, made_by: str | None) -> bool:
+        """For rows whose input has not changed."""
+        resuming = self._resuming
+        if resuming.redo and _is_made_by(made_by, resuming.redo):
+            self.redone += rows
+            return True
+        if failed and (resuming.retry_failed or resuming.keep_rows):
+            return True
+        return bool(self._folders) and self._files.need_repair(owner)
+
+    def _take_pieces(self, position: int, id: Id, pieces: list[StoredPiece]) -> bool:
+        """Returns whether any is left. With state, so are all those after the first that is."""
+        last = pieces[-1]
+        kept = [
+            p for p in pieces if not self._must_run((id, p.number), p.size, p.errors > 0, p.made_by)
+        ]
+        if last.errors and not last.is_last:  # it may only say that the file was out of reach
+            kept = [piece for piece in kept if piece is not last]
+        if any(piece.has_state for piece in pieces):
+            kept = [piece for at, piece in enumerate(kept) if piece.number == at]
+        if last.is_last and len(kept) > last.number:
+            return False
+        if last.is_last and last in kept:
+            self._last_pieces[position] = last.number
+        self._earlier_pieces[position] = pieces
+        self.finished_pieces[position] = {piece.number for piece in kept}
+        self._count(kept)
+        return True
+
+    def _count(self, pieces: Iterable[StoredPiece]) -> None:
+        for piece in pieces:
+            self.piece_rows += piece.size
+            self.piece_errors += piece.errors
 
     def _find_unlisted(self) -> None:
         listed = {item.id for item in self._inputs}
@@ -145,12 +169,12 @@ class Results:
         for id in self._record.ids():
             if id in listed or id in new_ids:
                 before = new_ids.get(id, id)
-            elif self._record.entry(id)[1:3] == ("", None):  # it only says "out of reach"
+            elif next(self._record.entries(id))[1:3] == ("", None):  # it only says "out of reach"
                 self._dropped.append(id)
             else:
                 unlisted[before].append(id)
         self.missing += chain.from_iterable(unlisted.values())
-        self._unlisted = {} if self.prune else unlisted
+        self._unlisted = {} if self._resuming.prune else unlisted
 
     def start(self) -> None:
         """From here on, the file holds the rows that are finished, and only those.
@@ -168,53 +192,77 @@ class Results:
         record.start(settings if self._afresh else {}, afresh=self._afresh)
         for folder in self._folders:
             folder.claim()
-        record.add(self._renamed(old, new) for new, old in self._old_ids.items())
-        dropped = [*self._dropped, *self._old_ids.values(), *(self.missing if self.prune else ())]
+        record.add(e for new, old in self._old_ids.items() for e in self._renamed(old, new))
+        pruned = self.missing if self._resuming.prune else ()
+        dropped = [*self._dropped, *self._old_ids.values(), *pruned]
         if self._format.appends or self._afresh or dropped:
             self._rewrite()
         else:
             self._needs_rewrite = True
         for id in dropped:
-            self._files.remove(id)
+            for owner in self._files.owners(id):
+                self._files.remove(owner)
         record.update(settings, dropped)
-        finished = self.states.rstrip(bytes([State.LEFT]))
-        self._last = len(self.states if self._unlisted else finished)
+        end = len(self.states if self._unlisted else self.states.rstrip(bytes([State.LEFT])))
+        begun = ((at, max(pieces)) for at, pieces in self.finished_pieces.items() if pieces)
+        self._last = max([(end, 0), *begun])
 
-    def _renamed(self, old: Id, new: Id) -> Entry:
-        entry = self._record.entry(old)
-        return entry._replace(id=new, row=self._format.renamed(entry.row, old, new))
+    def _renamed(self, old: Id, new: Id) -> Iterator[Entry]:
+        for entry in self._record.entries(old):
+            rows = [self._format.renamed(row, old, new) for row in entry.rows]
+            if entry.piece:
+                yield entry._replace(id=new, piece=entry.piece._replace(rows=rows))
+            else:
+                yield entry._replace(id=new, row=rows[0])
 
-    def keep(self, position: int) -> bool:
-        """For an item that cannot be read now: gives it back its earlier row, if it has one."""
-        if self.prune or not self._has_good_row[position]:
+    def keep(self, position: int, piece: int = 0) -> bool:
+        earlier = self._earlier_pieces.get(position, [])
+        is_past_them = piece > (earlier[-1].number if earlier else 0)
+        if self._resuming.prune or not self._has_good_row[position] or is_past_them:
             return False
-        self.states[position] = State.DONE
+        counted = self.finished_pieces.get(position, ())
+        self._count(p for p in earlier if p.number >= piece and p.number not in counted)
+        self._close_pieces(position)
+        self.states[position] = State.MANY if earlier else State.DONE
         self._needs_rewrite = True
         return True
 
-    def entry(self, item: Item, answer: Answer, route: Route) -> Entry:
-        """Raises TypeError or ValueError for an answer that cannot be stored."""
-        fields = answer.fields
-        if self._folders and not answer.failed:
-            fields = self._files.write(item.id, fields, answer.files)
-        row = self._format.encode(item.id, fields)
-        ranking = None if answer.failed else answer.ranking
-        return Entry(item.id, item.stamp, ranking, row, _named(route))
+    def state_after(self, id: Id, piece: int) -> bytes | None:
+        return self._record.state(self._old_ids.get(id, id), piece)
 
-    def save(self, entries: Mapping[int, Entry]) -> None:
-        """Takes rows by position. Side files reach the disk, then the record, then the file."""
-        failed = [entry.id for entry in entries.values() if entry.ranking is None]
-        self._files.sync(entry.id for entry in entries.values() if entry.ranking is not None)
-        self._record.add(entries.values())
-        for position, entry in entries.items():
-            self.states[position] = State.FAILED if entry.ranking is None else State.DONE
-        if not self._format.appends or min(entries) < self._last:
-            self._needs_rewrite = True
+    def _remove_files(self, item: Item, piece: int | None) -> None:
+        if not self._folders:
+            return
+        replaces_all = piece is None or item.id in self._replaced
+        self._replaced.discard(item.id)
+        for owner in self._files.owners(item.id) if replaces_all else [(item.id, piece)]:
+            self._files.remove(owner, keeps_corrections=True)
+
+    def _with_files(
+        self, id: Id, piece: int | None, place: Place, answer: Answer
+    ) -> dict[str, Any]:
+        if not answer.files:
+            return answer.fields
+        return self._files.write((id, piece), _stem(id, place), answer.fields, answer.files)
+
+    def save(self, entries: Saved) -> None:
+        """Side files reach the disk, then the record, then the file."""
+        owners = [
+            ((entry.id, entry.piece and entry.piece.number), entry.ranking is None)
+            for _, entry in (entries if self._folders else ())
+        ]
+        self._files.sync(owner for owner, failed in owners if not failed)
+        self._record.add(entry for _, entry in entries)
+        super().save(entries)
+        for position, entry in entries:
+            place = position, entry.piece.number if entry.piece else 0
+            self._needs_rewrite |= place < self._last or not self._format.appends
+            self._last = max(self._last, place)
         if self._format.appends:
             with writing(self._paths.results), self._paths.results.open("ab") as file:
-                file.write(b"".join(entry.row for entry in entries.values()))
-        for id in failed:
-            self._files.remove(id)
+                file.write(b"".join(row for _, entry in entries for row in entry.rows))
+        for owner in (owner for owner, failed in owners if failed):
+            self._files.remove(owner)
 
     def finish(self) -> None:
         """Puts rows that came late, such as those of new files, where they belong."""
@@ -226,31 +274,30 @@ class Results:
                 self._rewrite()
 
     def rankings(self, count: int) -> Iterator[list[int] | None]:
-        """None for an item that failed, or whose scores could not be ranked."""
         stored = self._record.rankings(item.id for item in islice(self._inputs, count))
         return (ranking or None for ranking in stored)
 
     def rows(self, count: int) -> Iterator[dict[str, Any]]:
-        stored = self._record.rows(item.id for item in islice(self._inputs, count))
+        stored = self._record.rows((item.id, None) for item in islice(self._inputs, count))
         return map(self._format.decode, stored)
 
-    def close(self) -> None:
-        self._record.close()
-
-    def _ids(self) -> Iterator[Id]:
-        """Of the rows that the file is to hold, in order."""
-        yield from self._unlisted.get(None, ())
-        end = None if self._unlisted else len(self.states.rstrip(bytes([State.LEFT])))
-        for item, state in islice(zip(self._inputs, self.states, strict=True), end):
-            if state:
-                yield item.id
-            yield from self._unlisted.get(item.id, ())
+    def _wanted(self) -> Iterator[tuple[Id, list[int] | None]]:
+        """The ids that the file is to hold, in order; with the pieces, if not all are done."""
+        yield from ((id, None) for id in self._unlisted.get(None, ()))
+        end = len(self.states if self._unlisted else self.states.rstrip(bytes([State.LEFT])))
+        end = max([end, *(position + 1 for position in self.finished_pieces)])
+        for position, item in enumerate(islice(self._inputs, end)):
+            if self.states[position]:
+                yield item.id, None
+            elif pieces := self.finished_pieces.get(position):
+                yield item.id, sorted(pieces)
+            yield from ((id, None) for id in self._unlisted.get(item.id, ()))
 
     def _rewrite(self) -> None:
         results, draft, ids = self._paths.results, self._paths.draft, self._paths.ids
 
         def rows() -> Iterator[bytes]:
-            return self._record.rows(self._ids())
+            return self._record.rows(self._wanted())
 
         with writing(results):
             draft.unlink(missing_ok=True)  # it may be a link to another file
@@ -266,9 +313,10 @@ class Results:
         self._needs_rewrite = False
 
 
-@cache
-def _named(route: Route) -> str | None:
-    return ",".join(f"{board}/{backend}" for board, backend in route) or None
+def _stem(id: Id, place: Place) -> Id:
+    """The files of an input's many rows lie in a folder of its name."""
+    numbers = [f"{value:06}" for name, value in place.items() if name in ("frame", "part")]
+    return "/".join([str(id), *numbers]) if numbers else id
 
 
 def _is_made_by(made_by: str | None, names: Collection[str]) -> bool:

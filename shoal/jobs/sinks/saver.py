@@ -1,10 +1,11 @@
 """Saves rows a few times a second, even while the job waits for a slow item."""
 
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Self
 
 from shoal.jobs.sinks.record import Entry
+from shoal.jobs.sinks.sink import Saved
 
 PERIOD_SECONDS = 0.25
 MOST_BYTES = 4 * 2**20
@@ -15,13 +16,11 @@ class Saver:
     """Calls `save` on a thread of its own, which Ctrl-C does not reach. `add` waits while too
     much is unsaved, and raises what `save` raised."""
 
-    def __init__(
-        self, save: Callable[[Mapping[int, Entry]], None], tick: Callable[[], None]
-    ) -> None:
+    def __init__(self, save: Callable[[Saved], None], tick: Callable[[], None]) -> None:
         self._save = save
         self._tick = tick
         self._changed = threading.Condition()
-        self._rows: dict[int, Entry] = {}  # by position
+        self._rows: list[tuple[int, Entry]] = []
         self._room = 0  # in bytes; none at first, so that the first row shows at once
         self._closing = False
         self._error: Exception | None = None
@@ -33,8 +32,8 @@ class Saver:
 
     def add(self, position: int, entry: Entry) -> None:
         with self._changed:
-            self._rows[position] = entry
-            self._room -= len(entry.row)
+            self._rows.append((position, entry))
+            self._room -= sum(map(len, entry.piece.rows)) if entry.piece else len(entry.row)
             if self._is_full():
                 self._changed.notify_all()
                 self._changed.wait_for(lambda: self._error or not self._is_full())
@@ -57,7 +56,7 @@ class Saver:
         while not closing:
             with self._changed:
                 self._changed.wait_for(lambda: self._closing or self._is_full(), PERIOD_SECONDS)
-                rows, self._rows, closing = self._rows, {}, self._closing
+                rows, self._rows, closing = self._rows, [], self._closing
                 if rows:
                     self._room = MOST_BYTES
                 self._changed.notify_all()

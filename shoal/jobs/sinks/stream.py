@@ -1,41 +1,36 @@
 """A job's rows as JSON Lines on standard output. No record is kept, so nothing resumes."""
 
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from contextlib import redirect_stdout
+from typing import Self
 
-from shoal.graph.errors import ShoalError
-from shoal.jobs.postprocess.tasks import Answer
+from shoal.graph.errors import InputError, ShoalError
+from shoal.jobs.sinks.folders import Folder
 from shoal.jobs.sinks.formats import JsonLines
-from shoal.jobs.sinks.record import Entry
-from shoal.jobs.sinks.results import State
-from shoal.jobs.sources.items import Id, Item
-from shoal.scheduler.plan import Route
+from shoal.jobs.sinks.sink import Saved, Sink
 
 
-class Stream:
-    """It takes the place of `Results`, as those of a job with no earlier rows."""
-
-    changed = outdated = 0
-    missing: Sequence[Id] = ()
-    prune = False
-
-    def __init__(self, count: int) -> None:
-        self.states = bytearray(count)
-        self._format = JsonLines()
+class Stream(Sink):
+    def __init__(self, count: int, folders: Sequence[Folder]) -> None:
+        if folders:
+            raise InputError("masks are kept beside the results, so they need a file, not -o -")
+        super().__init__(count, JsonLines())
         self._out = sys.stdout
+        self._redirect = redirect_stdout(sys.stderr)  # what a hook prints is no row
+
+    def __enter__(self) -> Self:
+        self._redirect.__enter__()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._redirect.__exit__(None, None, None)
 
     def start(self) -> None:
         self._out.flush()
 
-    def keep(self, position: int) -> bool:
-        return False
-
-    def entry(self, item: Item, answer: Answer, route: Route) -> Entry:
-        row = self._format.encode(item.id, answer.fields)
-        return Entry(item.id, item.stamp, None if answer.failed else answer.ranking, row)
-
-    def save(self, entries: Mapping[int, Entry]) -> None:
-        data = b"".join(entry.row for entry in entries.values())
+    def save(self, entries: Saved) -> None:
+        data = b"".join(row for _, entry in entries for row in entry.rows)
         try:
             if hasattr(self._out, "buffer"):  # UTF-8 in any locale
                 self._out.buffer.write(data)
@@ -44,11 +39,4 @@ class Stream:
             self._out.flush()
         except OSError as error:
             raise ShoalError(f"cannot write standard output: {error.strerror}") from error
-        for position, entry in entries.items():
-            self.states[position] = State.FAILED if entry.ranking is None else State.DONE
-
-    def finish(self) -> None:
-        pass
-
-    def close(self) -> None:
-        pass
+        super().save(entries)

@@ -5,7 +5,7 @@ import itertools
 import os
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
@@ -13,19 +13,17 @@ from pathlib import Path
 from shoal.graph.errors import InputError
 from shoal.jobs.sources.arrays import ArraySource
 from shoal.jobs.sources.items import FileSource, InputFile, Item, LineSource, Source, listed_file
+from shoal.jobs.sources.kinds import (
+    ARRAY_SUFFIXES,
+    LIST_SUFFIXES,
+    Reads,
+    chosen_suffixes,
+    suffix_of,
+)
 from shoal.jobs.sources.tables.rows import Columns
 from shoal.jobs.sources.tables.source import TABLE_SUFFIXES, Table, TableSource
 from shoal.jobs.text import read_text
 from shoal.wording import Notify, count, listing
-
-PHOTO_SUFFIXES: tuple[str, ...] = (
-    *(".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".heic", ".heif", ".hif", ".avif"),
-    *(".png", ".apng", ".gif", ".bmp", ".webp", ".tif", ".tiff"),
-)
-ARRAY_SUFFIXES = (".npy", ".npz")
-LIST_SUFFIXES = (".txt", ".lst", ".list")
-# Files that go with a folder's items, and may outnumber them.
-SIDECAR_SUFFIXES = ("", ".txt", ".csv", ".json", ".xml", ".xmp", ".aae")
 
 # It marks a folder of drawings, crops or labels, and names the results that they belong to.
 OWNER_FILE = ".shoal"
@@ -66,6 +64,11 @@ class Inputs:
             self.origins, self.paths.values(), self.table.files() if self.table else ()
         )
 
+    def has_suffix(self, suffixes: Collection[str]) -> bool:
+        """Whether an item is such a file."""
+        paths = self.table.files() if self.table else self.paths.values()
+        return any(suffix_of(path) in suffixes for path in paths)
+
     @property
     def table(self) -> TableSource | None:
         """A job over tables has no other source."""
@@ -94,30 +97,33 @@ class Inputs:
 
 def find_inputs(
     arguments: Sequence[str],
+    reads: Reads,
     *,
-    any_file: bool,
     own: Sequence[Path],
     notify: Notify,
     columns: Columns | None = None,
 ) -> Inputs:
-    """`any_file` says that the job brings its own decoding. `own` are the paths that it writes.
+    """`own` are the paths that the job writes.
 
     With `columns`, the inputs are tables, and their rows are the items.
     """
-    finder = Finder(len(arguments) > 1, any_file, own, columns)
+    finder = Finder(len(arguments) > 1, reads, own, columns)
     for argument in arguments:
         finder.add(argument)
     if columns and finder.tables:
-        finder.inputs.sources.append(TableSource(finder.tables, columns, reads_text=any_file))
+        finder.inputs.sources.append(TableSource(finder.tables, columns, reads_text=reads.any_file))
         notify(f"table: {finder.inputs.table}")
-    elif arguments and all(_suffix(a) in TABLE_SUFFIXES and a in finder.named for a in arguments):
-        if not any_file:
+    elif arguments and all(suffix_of(a) in TABLE_SUFFIXES and a in finder.named for a in arguments):
+        if not reads.any_file:
             raise InputError(f"{arguments[0]} is a table: say which column to read, with --column")
         notify("each table is one item, as a whole file; with --column, each row would be")
     skipped = f"{describe_skipped(finder.inputs.skipped)}: {listing(finder.skipped)}"
     if not len(finder.inputs):
+        kinds = (
+            f"{'recordings' if reads.sound else 'photos'}{', videos' * reads.video} or array rows"
+        )
         raise InputError(
-            f"no {'tables' if columns else 'photos or array rows'} in {listing(list(arguments))}"
+            f"no {'tables' if columns else kinds} in {listing(list(arguments))}"
             + (f" (skipped {skipped})" if finder.skipped else "")
         )
     if finder.skipped:
@@ -139,7 +145,7 @@ def _is_written(folder: str | Path) -> bool:
 
 class Finder:
     def __init__(
-        self, several: bool, any_file: bool, own: Sequence[Path], columns: Columns | None
+        self, several: bool, reads: Reads, own: Sequence[Path], columns: Columns | None
     ) -> None:
         self.inputs = Inputs()
         self.skipped: list[str] = []
@@ -148,7 +154,7 @@ class Finder:
         self.tables: list[Table] = []
         self._columns = columns
         self._several = several
-        self._any_file = any_file
+        self._reads = reads
         self._own = {str(path.resolve()) for path in own}
 
     def add(self, argument: str) -> None:
@@ -168,7 +174,7 @@ class Finder:
         elif self._columns:
             self._add_table(InputFile.at(argument, name), name if self._several else None)
             self._add_origin(path, f"{name}#" if self._several else "")
-        elif suffix in ARRAY_SUFFIXES or (suffix == ".txt" and self._any_file):
+        elif suffix in ARRAY_SUFFIXES or (suffix == ".txt" and self._reads.any_file):
             if self._is_new(InputFile.at(argument, name)):
                 source = ArraySource if suffix in ARRAY_SUFFIXES else LineSource
                 self.inputs.sources.append(source(path, name if self._several else None))
@@ -245,30 +251,16 @@ class Finder:
                 yield from self._walk(real, id + "/", (*above, folder))
 
     def _choose(self, files: list[InputFile]) -> list[InputFile]:
-        """The photos; failing those, the arrays; failing those, what the job's own code reads."""
-        kinds = Counter(_suffix(file.id) for file in files)
-        wanted = next((s for s in (PHOTO_SUFFIXES, ARRAY_SUFFIXES) if kinds.keys() & s), ())
-        if self._columns:
-            wanted, kinds = TABLE_SUFFIXES, Counter()  # nothing else could be meant
-        if not wanted and self._any_file:
-            return files
-        taken = sum(kinds[suffix] for suffix in wanted)
-        for suffix, number in kinds.items():
-            is_usable = suffix in ARRAY_SUFFIXES or self._any_file
-            if is_usable and number > taken and suffix not in SIDECAR_SUFFIXES:
-                own = next(kind for kind in kinds if kind in wanted)
-                raise InputError(
-                    f"the input has more {suffix} files than {own} files, and either could be "
-                    f"meant: choose with a glob, such as 'FOLDER/**/*{suffix}'"
-                )
+        found = Counter(suffix_of(file.id) for file in files)
+        wanted = TABLE_SUFFIXES if self._columns else chosen_suffixes(found, self._reads)
         chosen = []
         for file in files:
             if file.id.endswith("/") and wanted in (ARRAY_SUFFIXES, TABLE_SUFFIXES):
                 raise InputError(f"cannot read the folder {file.path}")
-            if _suffix(file.id) in wanted or file.id.endswith("/"):
+            if suffix_of(file.id) in wanted or file.id.endswith("/"):
                 chosen.append(file)
             else:
-                self._skip(file.id, _suffix(file.id) or "without extension")
+                self._skip(file.id, suffix_of(file.id) or "without extension")
         return chosen
 
     def _skip(self, id: str, kind: str) -> None:
@@ -280,7 +272,7 @@ class Finder:
         self.inputs.origins[origin.resolve()] = "" if has_own_ids else prefix
 
     def _add_table(self, file: InputFile, name: str | None) -> None:
-        if _suffix(file.path) not in TABLE_SUFFIXES:
+        if suffix_of(file.path) not in TABLE_SUFFIXES:
             raise InputError(f"--column reads {', '.join(TABLE_SUFFIXES)} files, not {file.path}")
         if self._is_new(file):
             self.tables.append(Table(Path(file.path), name))
@@ -308,7 +300,3 @@ class Finder:
             raise InputError(f"{earlier} and {file.path} would both get the id {file.id}")
         self.repeated.append(file.id)
         return False
-
-
-def _suffix(name: str) -> str:
-    return os.path.splitext(name)[1].lower()  # noqa: PTH122 - a Path costs more than the call

@@ -21,6 +21,7 @@ class Item(NamedTuple):
     id: Id
     stamp: str  # changes when the content does
     read: Callable[[], Any]
+    path: str | None = None  # if it is a file, which may be too long to read whole
 
 
 class Source(Protocol):
@@ -53,23 +54,27 @@ class FileSource:
         return len(self.files)
 
     def __iter__(self) -> Iterator[Item]:
-        return (Item(id, stamp, partial(read_file, path)) for id, path, stamp in self.files)
+        return (Item(id, stamp, partial(read_file, path), path) for id, path, stamp in self.files)
 
 
 def read_file(name: str) -> bytes:
     """The driver reads every item, so a Path and a buffer would lower a fast job's ceiling."""
     try:
         status = os.stat(name)  # noqa: PTH116
-        if stat.S_ISDIR(status.st_mode):
-            _check_folder(name)
-        if not stat.S_ISREG(status.st_mode):
-            raise InputError("not a regular file")
+        check_is_file(name, status)
         if status.st_size > FILE_BYTES.value:
             raise InputError(f"the file is {FILE_BYTES.refusal(FILE_BYTES.value)}")
         with io.FileIO(name) as file:
             return file.readall()
     except OSError as error:
         raise InputError(f"cannot read the file: {error.strerror}") from error
+
+
+def check_is_file(name: str, status: os.stat_result) -> None:
+    if stat.S_ISDIR(status.st_mode):
+        _check_folder(name)
+    if not stat.S_ISREG(status.st_mode):
+        raise InputError("not a regular file")
 
 
 def _check_folder(name: str) -> None:

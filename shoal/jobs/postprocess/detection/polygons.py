@@ -3,7 +3,6 @@
 import math
 
 import numpy as np
-from contourpy import FillType, LineType, SerialContourGenerator, ZInterp
 
 from shoal.graph.ir import Array
 from shoal.jobs.postprocess.tasks import without_nan
@@ -39,6 +38,9 @@ def mask_polygon(coefficients: Array, prototypes: Array, box: Array, size: Size)
 
 def _zero_contours(xs: Array, ys: Array, heights: Array) -> list[Array]:
     """`contour_generator` takes longer to check its arguments than this takes to draw."""
+    # Only jobs with masks load it.
+    from contourpy import FillType, LineType, SerialContourGenerator, ZInterp
+
     generator = SerialContourGenerator(
         xs, ys, heights, np.zeros(heights.shape, bool), corner_mask=False, quad_as_tri=False,
         line_type=LineType.Separate, fill_type=FillType.OuterOffset, z_interp=ZInterp.Linear,

@@ -46,9 +46,10 @@ class TableSource:
     def __init__(self, tables: Sequence[Table], columns: Columns, *, reads_text: bool) -> None:
         self.columns = columns
         self._tables = tables
-        self.type = columns.type or cells.guess_type(list(self._sample()), reads_text=reads_text)
+        sample = list(self._sample()) if columns.type in (None, "array") else []
+        self.type = columns.type or cells.guess_type(sample, reads_text=reads_text)
         # Decided for the whole column, as some programs write 1.0 as 1.
-        self.has_floats = self.type == "array" and any(map(cells.has_floats, self._sample()))
+        self.has_floats = self.type == "array" and any(map(cells.has_floats, sample))
         self._index = Index()
         for table, number, row in self._rows():
             self._index.add(self._listed(table, number, row))
@@ -110,7 +111,8 @@ class TableSource:
     def __iter__(self) -> Iterator[Item]:
         rows = enumerate(row for _, _, row in self._rows())  # not read until an item is
         for position, listed in enumerate(self._index):
-            yield Item(listed.id, listed.stamp, partial(self._read, listed, position, rows))
+            read = partial(self._read, listed, position, rows)
+            yield Item(listed.id, listed.stamp, read, listed.path or None)
 
     def _read(self, listed: Listed, position: int, rows: Iterator[tuple[int, TableRow]]) -> Any:
         """Items must be read in order, though any may be passed over."""
