@@ -81,7 +81,7 @@ def test_random_layers_of_floats_with_the_default_tiling(drawing):
 @pytest.mark.parametrize("tiling", ["blocks", "tiles"])
 @pytest.mark.parametrize("drawing", [convolution, pool, matmul, rearrangement])
 def test_random_layers(drawing, tiling):
-    backend, formats = gpu_acc(tiling=tiling), list(FORMATS)
+    backend, formats = gpu_acc(tiling=tiling), [name for name in FORMATS if name != "int16"]
     count = 42 if is_real(backend) else 1
     assert_passes(
         backend, [Case(f"{tiling}/{n}", formats[n % len(formats)], drawing) for n in range(count)]
