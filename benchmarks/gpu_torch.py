@@ -128,7 +128,7 @@ def peers(name: str, pixels: Array) -> tuple[dict[str, list[Round]], Array]:
 
 
 def ours(net: shoal.CompiledNetwork, pixels: Array) -> tuple[dict[str, Round], Array]:
-    (executable,), items = net.executables, [[photo[None]] for photo in pixels]
+    (executable,), items = net.executables, [[photo[None].copy()] for photo in pixels]
     workspace = executable.program.workspace(len(items))
     workspace.start(items)
     results = np.concatenate([outputs[0] for outputs in workspace.collect()])

@@ -1,18 +1,13 @@
 """The buffers through which a batch's inputs and outputs pass between the host and the device."""
 
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 
 import pyopencl as cl
 
+from shoal.backends.gpu_acc.gather import gather
 from shoal.backends.gpu_acc.gpu import Gpu
 from shoal.backends.gpu_acc.storage import BatchTensor
 from shoal.graph.ir import Array
-
-CHUNK_BYTES = 2 << 20
-
-# One core copies at a fraction of the rate of PCIe. Threads start only when they are first used.
-_copiers = ThreadPoolExecutor(4, "shoal-upload")
 
 
 class MappedBuffer:
@@ -26,7 +21,8 @@ class MappedBuffer:
     def write(self, arrays: Sequence[Array]) -> None:
         flags = cl.map_flags.WRITE_INVALIDATE_REGION
         rows = _map(self._queue, self.buffer, self._slot, len(arrays), flags)
-        _fill(rows, arrays)
+        for row, array in zip(rows, arrays, strict=True):
+            row.reshape(array.shape)[...] = array
         self.events = [_unmap(self._queue, rows)]
 
     def request(self, count: int) -> None:
@@ -47,25 +43,12 @@ class StagedBuffer:
         self.events: list[cl.Event] = []  # pyopencl waits for a copy whose event is dropped
         pinned = gpu.allocate(capacity * slot.nbytes, for_host=True)
         self._rows = _map(queue, pinned, slot, capacity, cl.map_flags.WRITE)  # never unmapped
-        self._queue, self._item_bytes = queue, slot.nbytes
+        self._queue = queue
 
     def write(self, arrays: Sequence[Array]) -> None:
-        """In chunks, each of which is uploaded while later ones are staged."""
-        step = max(CHUNK_BYTES // self._item_bytes, 1)
-
-        def stage(first: int) -> Array:
-            rows = self._rows[first : min(first + step, len(arrays))]
-            _fill(rows, arrays[first : first + step])
-            return rows
-
-        firsts = range(0, len(arrays), step)
-        chunks = (_copiers.map if len(firsts) > 1 else map)(stage, firsts)
-        self.events = [
-            cl.enqueue_copy(
-                self._queue, self.buffer, rows, dst_offset=at * self._item_bytes, is_blocking=False
-            )
-            for at, rows in zip(firsts, chunks, strict=True)
-        ]
+        rows = self._rows[: len(arrays)]
+        gather(rows, arrays)
+        self.events = [cl.enqueue_copy(self._queue, self.buffer, rows, is_blocking=False)]
 
     def request(self, count: int) -> None:
         rows = self._rows[:count]
@@ -73,7 +56,7 @@ class StagedBuffer:
 
     def read(self, count: int) -> list[Array]:
         self.events.clear()
-        return [row.copy() for row in self._rows[:count]]
+        return list(self._rows[:count].copy())  # each copy would wait for the GIL
 
 
 def _map(
@@ -86,8 +69,3 @@ def _map(
 def _unmap(queue: cl.CommandQueue, rows: Array) -> cl.Event:
     assert isinstance(rows.base, cl.MemoryMap)
     return rows.base.release(queue)
-
-
-def _fill(rows: Array, arrays: Sequence[Array]) -> None:
-    for row, array in zip(rows, arrays, strict=True):
-        row.reshape(array.shape)[...] = array

@@ -13,6 +13,7 @@ import shoal
 from shoal.backends import CpuRef, DeviceLost, Unavailable
 from shoal.backends.conformance.check import assert_same
 from shoal.backends.gpu_acc import GpuAcc, device_count, discovery, gpu, program
+from shoal.backends.gpu_acc.gather import gather
 from shoal.backends.gpu_acc.target import GpuTarget
 from shoal.testing import cases
 
@@ -128,6 +129,18 @@ def test_long_batches_from_many_threads_keep_their_order(backend, is_unified, mo
         for results in pool.map(compiled.batch, [ITEMS] * 6):
             assert_all_right(results)
     assert compiled.batch([]) == []
+
+
+@pytest.mark.parametrize("size", [1, 15, 16, 37, 1000])
+def test_gathering_equals_stacking_and_writes_nothing_else(size):
+    values = np.random.default_rng(size).random((size, 5), np.float32)
+    arrays = [*values.T[:3], values[:, 3].astype(np.float64), values[:, 4].copy()[None]]
+    memory = np.full((7, size), -1, np.float32)
+    gather(memory[1:6], arrays)
+    np.testing.assert_array_equal(memory, np.pad(values.T, [(1, 1), (0, 0)], constant_values=-1))
+    for wrong in (arrays[1:], [np.zeros(size + 1)] * 5):
+        with pytest.raises(ValueError, match="cannot reshape"):
+            gather(memory[1:6], wrong)
 
 
 def test_a_batch_is_one_launch_for_each_layer(backend, monkeypatch):
