@@ -1,5 +1,6 @@
 """Recordings as inputs, against a plain loop over PyAV."""
 
+import gc
 import struct
 import sys
 import tracemalloc
@@ -291,6 +292,20 @@ def test_memory_does_not_grow_with_a_recordings_length(monkeypatch):
     monkeypatch.setattr(chunks, "CHUNK_BYTES", 1 << 20)  # so that both fill the read-ahead
     model = echo((1, 5 * RATE), properties={"sample_rate": str(RATE)})
     assert peak(2)[0] < peak(1 / 6)[0] + 30e6  # the longer one holds 230 MB of samples
+
+
+def test_resamplers_do_not_wait_for_a_collection():
+    def count():
+        return sum(type(value) is av.filter.Graph for value in gc.get_objects())
+
+    path = save_sound("a.wav", chirp(8, 2 * RATE), 2 * RATE)
+    gc.disable()
+    try:
+        before = count()
+        assert job(MODEL, path, top_k=1).rows == 32
+        assert count() <= before + 2  # another thread's collection may have found one in use
+    finally:
+        gc.enable()
 
 
 def test_yamnet_hears_the_same_speech_in_any_format():

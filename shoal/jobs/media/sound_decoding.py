@@ -1,5 +1,6 @@
 """Decodes a piece of a recording, mixes it down, resamples it, and cuts it into windows."""
 
+import gc
 import math
 from collections.abc import Iterator
 from itertools import groupby
@@ -13,6 +14,8 @@ from shoal.jobs.media.container import as_packet
 from shoal.jobs.media.sound_cutting import SoundPiece, reach
 from shoal.jobs.preprocess.splitter import Place
 from shoal.jobs.preprocess.waveform import Window, Windows
+
+BLOCK_SAMPLES = 1 << 15  # that are converted at a time, so that they stay in the cache
 
 
 def decode_sound(
@@ -65,7 +68,7 @@ def _mono(piece: SoundPiece, start: int, stop: int) -> tuple[Array, list[tuple[i
         if data is None:
             joins = damage and damage[-1][1] == position
             damage.append((damage.pop()[0] if joins else position, position + length))
-        if run.end != position:
+        if run.end != position or run.end - run.start >= BLOCK_SAMPLES:
             run = run.flush(samples, start, position)
         for frame in frames:
             if not run.add(frame):
@@ -80,7 +83,7 @@ class _Run:
     """Consecutive frames of one layout. They become an array together, which is much cheaper."""
 
     def __init__(self, start: int) -> None:
-        self._start = self.end = start
+        self.start = self.end = start
         self._frames = av.AudioFifo()
 
     def add(self, frame: av.AudioFrame) -> bool:
@@ -93,9 +96,9 @@ class _Run:
 
     def flush(self, samples: Array, offset: int, position: int) -> "_Run":
         """Writes itself among `samples`, which start at `offset`. Returns a run from `position`."""
-        low, high = max(self._start, offset), min(self.end, position, offset + len(samples))
+        low, high = max(self.start, offset), min(self.end, position, offset + len(samples))
         if low < high and (frame := self._frames.read()):
-            part = slice(low - self._start, high - self._start)
+            part = slice(low - self.start, high - self.start)
             samples[low - offset : high - offset] = _mixed(frame)[part]
         return _Run(position)
 
@@ -116,10 +119,15 @@ def _mixed(frame: av.AudioFrame) -> Array:
 def _resampled(samples: Array, rate: int, new_rate: int) -> Array:
     if rate == new_rate or not len(samples):
         return samples
-    frame = av.AudioFrame.from_ndarray(samples[np.newaxis], "flt", "mono")
-    frame.sample_rate = rate
-    resampler = av.AudioResampler("flt", "mono", new_rate, threads=1)
-    frames = [*resampler.resample(frame), *resampler.resample(None)]
+    resampler, frames = av.AudioResampler("flt", "mono", new_rate, threads=1), []
+    for start in range(0, len(samples), BLOCK_SAMPLES):
+        block = samples[np.newaxis, start : start + BLOCK_SAMPLES]
+        frame = av.AudioFrame.from_ndarray(block, "flt", "mono")
+        frame.sample_rate = rate
+        frames += resampler.resample(frame)
+    frames += resampler.resample(None)
+    del resampler
+    gc.collect(1)  # its filters refer to each other, and hold megabytes that Python does not count
     return np.concatenate([samples[:0], *(made.to_ndarray()[0] for made in frames)])
 
 
