@@ -162,7 +162,7 @@ class _Track:
         repeated = 0
         while wanted:
             most = max(PIECE_FRAMES * 4 // 3, wanted[0].packet // 2)
-            count = most if len(wanted) > 1.5 * most else len(wanted)
+            count = most if len(wanted) > 2 * most else len(wanted)
             own, wanted = wanted[:count], wanted[count:]
             end = max(frame.packet for frame in own) + 1 + MOST_REORDERING * self._is_ranked
             yield Clip(packets[:end], own, repeated)

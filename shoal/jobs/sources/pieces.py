@@ -8,7 +8,7 @@ from typing import IO, Any, NamedTuple
 from shoal.graph.errors import InputError
 from shoal.jobs.sources.items import Item, check_is_file
 
-CUTTING = 1  # the version of where files are cut, which a job's record keeps
+CUTTING = 2  # the version of where files are cut, which a job's record keeps
 
 Cutter = Callable[[IO[bytes]], Iterator[Callable[[], Any]]]
 """Yields what makes each piece. An InputError says that the file breaks off after them."""
