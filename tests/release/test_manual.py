@@ -4,23 +4,21 @@ import doctest
 import json
 import re
 import runpy
-import shlex
 import shutil
 import sys
 from pathlib import Path
 
 import click
-import numpy as np
 import pytest
 
 import shoal
 from shoal import cli, demo
 
 from support.jobs import echo, job, rows, write
+from support.manual import PAGES, blocks, commands
 from support.needs import ROOT, corpus, require, tool
 from support.opencl import gpu_acc
 
-PAGES = {path.name: path for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
 # What a page's examples take from the corpus.
 MODELS = {
     "models.md": {
@@ -39,17 +37,6 @@ HURRY = {
     "--max-p99": "--max-p99 1e6 --rate 100",
     "--baseline": "--tolerance 1e9",
 }
-
-
-def blocks(page, language):
-    return re.findall(rf"^```(?:{language})\n(.*?)^```", PAGES[page].read_text(), re.M | re.S)
-
-
-def commands(page):
-    """The arguments of each `shoal` command in the page's shell blocks."""
-    text = "".join(blocks(page, "sh|console")).replace("\\\n", "")
-    lines = re.findall(r"(?:^|^\$ |\| )shoal ([^&\n]*)", text, re.M)
-    return [shlex.split(line, comments=True) for line in lines]
 
 
 def anchors(path):
@@ -127,9 +114,9 @@ def test_the_page_on_jobs_names_what_is_in_a_photo(tmp_path, monkeypatch, embedd
 
 def test_the_hooks_of_the_page_on_jobs_run(folder):
     write("hooks.py", blocks("jobs.md", "python")[1])
-    write("in/a.raw", np.arange(16000, dtype=np.int16).tobytes())
-    job(echo((15600,)), "in", preprocess="hooks.py:prepare", postprocess="hooks.py:describe")
-    assert rows() == [{"id": "a.raw", "best": 15599, "bytes": 32000}]
+    write("in/a.raw", b"banana")
+    job(echo((256,)), "in", preprocess="hooks.py:prepare", postprocess="hooks.py:describe")
+    assert rows() == [{"id": "a.raw", "best": ord("a"), "bytes": 6}]
 
 
 def test_the_edge_tpu_plug_in_loads_and_looks_for_its_library(folder):
@@ -148,7 +135,8 @@ def test_every_command_that_is_named_takes_its_flags():
                 command = command.get_command(click.Context(command), words.pop(0))
                 assert command, f"{page} names an unknown command"
             flags = {"--help", *(f for p in command.params for f in p.opts + p.secondary_opts)}
-            assert {word for word in words if word.startswith("--")} <= flags, (page, command.name)
+            named = {word.split()[0] for word in words if word.startswith("--")}
+            assert named <= flags, (page, command.name)
 
 
 def test_examples_import_only_public_names():
