@@ -303,7 +303,7 @@ def test_resamplers_do_not_wait_for_a_collection():
     try:
         before = count()
         assert job(MODEL, path, top_k=1).rows == 32
-        assert count() <= before + 2  # another thread's collection may have found one in use
+        assert count() == before
     finally:
         gc.enable()
 

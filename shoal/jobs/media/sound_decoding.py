@@ -126,9 +126,17 @@ def _resampled(samples: Array, rate: int, new_rate: int) -> Array:
         frame.sample_rate = rate
         frames += resampler.resample(frame)
     frames += resampler.resample(None)
-    del resampler
-    gc.collect(1)  # its filters refer to each other, and hold megabytes that Python does not count
+    _break_cycles(resampler)
     return np.concatenate([samples[:0], *(made.to_ndarray()[0] for made in frames)])
+
+
+def _break_cycles(resampler: av.AudioResampler) -> None:
+    """Its graph and filters refer to each other, and PyAV cannot close them. They hold megabytes
+    that Python does not count, so a collection would come far too late."""
+    graphs = (held for held in gc.get_referents(resampler) if isinstance(held, av.filter.Graph))
+    for filters in gc.get_referents(*graphs):
+        if isinstance(filters, dict | list):
+            filters.clear()
 
 
 def _padded(samples: Array, low: int, high: int) -> Array:
