@@ -175,6 +175,14 @@ def test_damage_costs_one_row_and_shifts_no_other(suffix):
     assert rows()[-1]["outputs"] == kept[-1]["outputs"]
 
 
+def test_vorbis_with_blocks_of_two_sizes():
+    """The file is a gated tone, from the reference encoder. PyAV's own uses one size."""
+    path = Path(__file__).parent / "sounds" / "libvorbis.ogg"
+    found, _, errors = heard(path)
+    assert errors == []
+    np.testing.assert_array_equal(found[:-1], windows(whole_sound(path, RATE))[:-1])
+
+
 def test_a_file_that_is_no_recording_costs_one_row():
     save_sound("in/a.wav", chirp(0.5, RATE), RATE)
     write("in/b.wav", "")

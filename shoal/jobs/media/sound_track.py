@@ -25,6 +25,7 @@ INDEPENDENT = (*UNPACKED[:2], "flac", "alac")  # their packets decode without th
 MOST_LEADING_JUNK = 100  # packets
 # These count samples exactly, so a jump means that damaged packets were dropped.
 EXACT_DEMUXERS = ("flac", "ogg")
+LEAST_LOSS = 1024  # samples; a Vorbis packet's timestamp may be less than that too late
 LEAST_PAUSE, LONGEST_GAP = 0.25, 600  # seconds; a longer one is a wrong timestamp
 
 
@@ -73,7 +74,7 @@ class SoundTrack:
 
     def __iter__(self) -> Iterator[tuple[int, Content]]:
         """Each length, and what fills it. Raises InputError where the sample rate changes."""
-        lengths: dict[tuple[int, int], int] = {}
+        lengths: dict[object, int] = {}
         tick = float(self.rate * (self._stream.time_base or 0))  # in samples
         is_exact = self._demuxer in EXACT_DEMUXERS
         origin, last, length = None, None, 0
@@ -81,7 +82,7 @@ class SoundTrack:
         following = next(packets)
         while (packet := following) is not None:
             following = next(packets, None)
-            key = packet.duration, packet.size * self._is_unpacked
+            key = self._length_key(last, packet)
             if following is None or key not in lengths:
                 if measured := self._measured(last, packet):
                     lengths[key] = measured
@@ -94,7 +95,7 @@ class SoundTrack:
                 gap = round(late - origin)
                 if not -LEAST_PAUSE < gap / self.rate < LONGEST_GAP:
                     origin = late
-                elif gap > (max(length, 1024) if is_exact else LEAST_PAUSE * self.rate) - 1:
+                elif gap > (max(length, LEAST_LOSS) if is_exact else LEAST_PAUSE * self.rate) - 1:
                     self.end += gap
                     yield gap, None if is_exact else b""
             if following is None:
@@ -102,6 +103,13 @@ class SoundTrack:
             self.end, last = self.end + length, packet
             yield length, packet
         self.is_broken = self._is_cut_short()
+
+    def _length_key(self, last: Any, packet: Any) -> object:
+        """Packets with one key have one length. In Vorbis that follows from the block sizes of two
+        packets, which their first bytes give; FFmpeg's duration is wrong at the start of a page."""
+        if self.codec.name == "vorbis":
+            return None if last is None else memoryview(last)[0], memoryview(packet)[0]
+        return packet.duration, packet.size * self._is_unpacked
 
     def _measured(self, last: SupportsBytes | None, packet: SupportsBytes) -> int:
         if last is not None and not self.is_independent:
