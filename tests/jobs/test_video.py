@@ -43,6 +43,7 @@ def with_sound(file, stream):
         ("a.mp4", {"muxing": {"movflags": "frag_keyframe+empty_moov"}, "g": "20"}),
         ("a.mov", {"codec": "libx265", "x265-params": "keyint=40:log-level=none"}),
         ("a.mov", {"pixel_format": "yuv420p10le", "colorspace": "bt709", "color_range": "pc"}),
+        ("a.mp4", {"x264-params": "keyint=20:intra-refresh=1"}),
         ("a.mkv", OPEN),
         ("a.webm", {"codec": "libvpx-vp9", "g": "60", "cpu-used": "8"}),
         ("a.webm", {"codec": "vp8", "g": "60", "auto-alt-ref": "1", "lag-in-frames": "16"}),

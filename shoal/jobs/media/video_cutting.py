@@ -23,6 +23,7 @@ PIECE_FRAMES = 24
 PIECE_PACKETS = 512
 PIECE_BYTES = 8 << 20
 MOST_REORDERING = 16  # frames, in H.264 and HEVC
+AVC_HEADER = re.compile(rb"\x01...\xff", re.S)  # each unit of a packet follows a 4-byte length
 COPIED = ("width", "height", "extradata", "reorder_depth", "color_range", "colorspace")
 # EXIF's orientation, by the signs of the display matrix's upper left four.
 ORIENTATIONS = {
@@ -95,6 +96,7 @@ class _Track:
         self._depth: int = context.reorder_depth
         is_opaque = context.name in ("h264", "hevc") or _is_packed(context.extradata)
         self._is_ranked = container.format.name == "avi" and is_opaque
+        self._is_avc = context.name == "h264" and bool(AVC_HEADER.match(context.extradata or b""))
         self._orientation: int | None = None
         self._tick = stream.time_base or Fraction(1)
         self._every = Fraction(str(every or 0))
@@ -131,6 +133,8 @@ class _Track:
             if self._is_ranked or packet.pts is None:
                 packet.pts = last + 1 if packet.dts is None else packet.dts
             last = packet.pts
+            if packet.is_keyframe and self._is_avc and _is_predicted(bytes(packet)):
+                packet.is_keyframe = False
             yield packet
 
     def _orientation_of(self, key: Any) -> int | None:
@@ -183,6 +187,16 @@ def _groups(packets: Iterable[Any]) -> Iterator[list[Any]]:
                 raise InputError(f"a stretch with no key frame is {FILE_BYTES.refusal(limit)}")
     if group:
         yield group
+
+
+def _is_predicted(units: bytes) -> bool:
+    """H.264 with intra refresh marks P-frames as key frames, though they do not decode alone."""
+    at = 0
+    while at + 6 <= len(units):
+        if units[at + 4] & 0x1F == 1:  # a slice: its first macroblock, 0, and its type, 0 or 5
+            return f"{units[at + 5]:08b}".startswith(("11", "100110"))
+        at += 4 + int.from_bytes(units[at : at + 4])
+    return False
 
 
 def _is_packed(extradata: bytes | None) -> bool:
