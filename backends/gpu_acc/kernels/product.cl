@@ -8,7 +8,6 @@
 #define QUADS CEIL_DIV(COLUMNS, 4)
 #define ROW(row) min((uint)(row), (uint)(ROWS - 1))
 #define QUAD(quad) min((uint)(quad), (uint)(QUADS - 1))
-#define IN_DEPTH(k) (DEPTH % STEP == 0 || (k) < DEPTH)
 
 // Four operands are read as they are stored, and become factors later: converting them at once
 // would wait for the load. Four halves are two words.
@@ -26,26 +25,6 @@
 #define TO_FACTORS
 #endif
 
-// Four steps of depth in one row.
-#define LEFT_OR_EDGE(type, value, row, k) \
-    (IN_DEPTH(k) ? INSIDE(row, k) ? value : (type)PADDING : (type)0)
-#if LEFT_WIDTH == 4
-#define LEFT4(row, k) LEFT_OR_EDGE(STORED4, FOUR(LEFT(row, k)), row, k)
-#else
-#define LEFT1(row, k) ((STORED)LEFT_OR_EDGE(STORED, LEFT(row, k), row, k))
-#define LEFT4(row, k) FOUR((LEFT1(row, k), LEFT1(row, k + 1), LEFT1(row, k + 2), LEFT1(row, k + 3)))
-#endif
-
-// One step of depth in one quad.
-#if RIGHT_WIDTH == 4
-#define RIGHT4(k, quad) (IN_DEPTH(k) ? FOUR(RIGHT(k, (quad) * 4)) : (STORED4)0)
-#else
-#define RIGHT1(k, column) ((STORED)(IN_DEPTH(k) && (column) < COLUMNS ? RIGHT(k, column) : 0))
-#define RIGHT4(k, quad) \
-    FOUR((RIGHT1(k, (quad) * 4), RIGHT1(k, (quad) * 4 + 1), RIGHT1(k, (quad) * 4 + 2), \
-          RIGHT1(k, (quad) * 4 + 3)))
-#endif
-
 #define EACH_ROW UNROLLED for (uint i = 0; i < BLOCK_ROWS; i++)
 #define EACH_QUAD UNROLLED for (uint j = 0; j < BLOCK_QUADS; j++)
 
@@ -60,14 +39,14 @@
 #define DECLARE_TOTALS \
     UNIT4 totals[BLOCK_ROWS][BLOCK_QUADS]; \
     EACH_ROW EACH_QUAD totals[i][j] = 0;
-#define START_STEP(k) if ((k) % RUN < STEP) EACH_ROW EACH_QUAD { \
+#define START_RUN EACH_ROW EACH_QUAD { \
     totals[i][j] += TO_TOTAL(sums[i][j]); \
     sums[i][j] = 0; \
 }
 #define PRODUCTS (totals[i][j] + TO_TOTAL(sums[i][j]))
 #else
 #define DECLARE_TOTALS
-#define START_STEP(k)
+#define START_RUN {}
 #define PRODUCTS TO_TOTAL(sums[i][j])
 #endif
 
@@ -90,11 +69,11 @@
         EACH_QUAD sums[i][j] = 0; \
     }
 
-// Four steps of depth: `left` is those of row i, and `right` is step d of quad j.
-#define ACCUMULATE(left, right) { \
+// Up to four steps of depth: `left` is those of row i, and `right` is step d of quad j.
+#define ACCUMULATE(steps, left, right) { \
     FACTOR4 lefts[BLOCK_ROWS]; \
     EACH_ROW lefts[i] = left; \
-    UNROLLED for (uint d = 0; d < 4; d++) { \
+    UNROLLED for (uint d = 0; d < steps; d++) { \
         EACH_ROW ADD_TO_ROW_SUM \
         EACH_QUAD { \
             const FACTOR4 rights = right; \

@@ -3,12 +3,13 @@
 import math
 from collections.abc import Callable
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
 from shoal.backends.compiler.operands import BYTES, are_constant_when_bound, are_quantized_bytes
 from shoal.backends.gpu_acc.kernels import depthwise, tiling
-from shoal.backends.gpu_acc.kernels.code import ClCode
+from shoal.backends.gpu_acc.kernels.code import ClCode, ClPointer
 from shoal.backends.gpu_acc.kernels.indexing import lanes_for, offset
 from shoal.backends.gpu_acc.kernels.kernel import ClKernel, Macros
 from shoal.backends.gpu_acc.kernels.sums import (
@@ -29,6 +30,17 @@ from shoal.graph.ops.window import Window
 KINDS = (Conv, ConvTranspose, Dense, MatMul)
 
 Finish = Callable[[ClCode, int, Array | None], None]
+
+
+class _Operand(NamedTuple):
+    """One side of a product, as C expressions."""
+
+    at: str  # an index, of `row` and `k`, or of `k` and `column`
+    load: Callable[[str], str]  # from an index
+
+    @property
+    def element(self) -> str:
+        return self.load(self.at)
 
 
 def refusal(node: Node) -> str | None:
@@ -88,32 +100,47 @@ def layer(code: ClCode, x: Tensor, weights: Tensor, finish: Finish = finish_sums
         (x_zero, x_flip), (right_zero, _) = _signed_zero(x), _signed_zero(weights)
         correction = -x_zero * values.sum(1, dtype=np.int64)
         values = np.ascontiguousarray(values + right_zero, np.int8).view(np.int32)
-        left, padding = f"({pointer.load(index, width)} ^ {_repeated(x_flip)})", _repeated(x_zero)
+        left = _Operand(index, lambda at: f"({pointer.load(at, width)} ^ {_repeated(x_flip)})")
+        padding = _repeated(x_zero)
     else:
-        left = pointer.load(index, width) if are_halves else term(pointer, x, index, width)
+        left = _Operand(index, _loader(pointer, x, width, are_halves))
         padding, right_zero, correction = "0", 0, None
         values = values.view(np.int16) if are_halves else values
     depth, packed = values.shape[1], _depth_major(values, groups)
-    right, place = code.table(packed), f"(matrix * {depth} + (k)) * {packed.shape[-1]} + (column)"
+    place = f"(matrix * {depth} + (k)) * {packed.shape[-1]} + (column)"
+    right = _Operand(place, _loader(code.table(packed), None, 4, are_halves))
 
     finish(code, lanes_for(columns), correction)
     macros = {
         "MATRICES": groups,
         "ONE_MATRIX": int(groups == 1),
         "ROWS": f"(items * {rows})",
-        "LEFT(row, k)": left,
+        "LEFT(row, k)": left.element,
         "LEFT_WIDTH": width,
         "INSIDE(row, k)": access.inside,
         "PADDING": padding,
-        "RIGHT(k, column)": right.load(place, 4) if are_halves else term(right, None, place, 4),
+        "RIGHT(k, column)": right.element,
         "RIGHT_WIDTH": 4,
         "RIGHT_ZERO": f"({right_zero})",
         "FIRST_CHANNEL": f"matrix * {columns}",
         "ROW_START(row)": f"(row) * {channels}",
     }
-    gemm = tiling.GemmShape(rows, columns, depth, groups, stacks_rows=True)
     operands: Operands = "packed bytes" if is_packed else "halves" if are_halves else "plain"
-    return _kernel(code, gemm, Arithmetic(unit_of(x), operands), macros)
+    max_block = _max_block(code, operands, access.reads_padding, right_zero != 0)
+    gemm = tiling.GemmShape(rows, columns, depth, groups, stacks_rows=True, max_block=max_block)
+    steps = _stepping(left, sliding.depth, right, packed.shape[-1])
+    return _kernel(code, gemm, Arithmetic(unit_of(x), operands), macros, steps)
+
+
+def _max_block(
+    code: ClCode, operands: Operands, has_padding: bool, has_row_sums: bool
+) -> tuple[int, int]:
+    """The largest for which Mesa does not spill the 64 registers of a Mali-G610."""
+    if operands == "packed bytes" and code.target.dot == "none":
+        return 2, 1  # each word becomes four floats
+    if has_row_sums and code.epilogue:
+        return 2, 1
+    return (2, 2) if has_padding or has_row_sums else (4, 1)
 
 
 def _matrices(code: ClCode) -> ClKernel:
@@ -125,40 +152,65 @@ def _matrices(code: ClCode) -> ClKernel:
         code.is_halved(code.strided(t).source) for t in (a, b)
     )
 
-    def read(tensor: Tensor, row: str, column: str) -> str:
+    def read(tensor: Tensor, row: str, column: str) -> _Operand:
         layout, width = code.strided(tensor), lanes_for(tensor.dims[-1])
         pointer = code.pointer(layout.source, np.int16 if are_halves else None)
         *strides, pitch, _ = layout.broadcast(len(leading) + 2)
         start = offset("matrix", leading, strides, pointer.item_stride)
         index = f"{layout.origin} + {start} + ({row}) * {pitch} + ({column})"
-        return pointer.load(index, width) if are_halves else term(pointer, tensor, index, width)
+        return _Operand(index, _loader(pointer, tensor, width, are_halves))
 
     finish_sums(code, lanes_for(columns))
+    left, right = read(a, "row", "k"), read(b, "k", "column")
     macros = {
         "MATRICES": f"(items * {count})",
         "ONE_MATRIX": 0,
         "ROWS": rows,
-        "LEFT(row, k)": read(a, "row", "k"),
+        "LEFT(row, k)": left.element,
         "LEFT_WIDTH": lanes_for(depth),
         "INSIDE(row, k)": 1,
         "PADDING": 0,
-        "RIGHT(k, column)": read(b, "k", "column"),
+        "RIGHT(k, column)": right.element,
         "RIGHT_WIDTH": lanes_for(columns),
         "RIGHT_ZERO": 0,
         "FIRST_CHANNEL": 0,
         "ROW_START(row)": f"(matrix * {rows} + (row)) * {columns}",
     }
     gemm = tiling.GemmShape(rows, columns, depth, count, stacks_rows=False)
-    return _kernel(code, gemm, Arithmetic(unit_of(a), "halves" if are_halves else "plain"), macros)
+    method = Arithmetic(unit_of(a), "halves" if are_halves else "plain")
+    steps = _stepping(left, depth, right, code.strided(b).strides[-2])
+    return _kernel(code, gemm, method, macros, steps)
 
 
-def _kernel(code: ClCode, gemm: tiling.GemmShape, method: Arithmetic, macros: Macros) -> ClKernel:
+def _stepping(left: _Operand, span: int, right: _Operand, pitch: int) -> Macros:
+    """What `blocks.cl` needs to find an index once, and then step through the depth from it."""
+    return {
+        "LEFT_INDEX(row, k)": f"({left.at})",
+        "LEFT_AT(index)": left.load("index"),
+        "RIGHT_INDEX(k, column)": f"({right.at})",
+        "RIGHT_AT(index)": right.load("index"),
+        "SPAN": span,
+        "RIGHT_PITCH": pitch,
+    }
+
+
+def _loader(
+    pointer: ClPointer, tensor: Tensor | None, width: int, are_halves: bool
+) -> Callable[[str], str]:
+    """Halves are loaded as they are stored."""
+    return lambda at: pointer.load(at, width) if are_halves else term(pointer, tensor, at, width)
+
+
+def _kernel(
+    code: ClCode, gemm: tiling.GemmShape, method: Arithmetic, macros: Macros, steps: Macros
+) -> ClKernel:
     sizes, parts = {"COLUMNS": gemm.columns, "DEPTH": gemm.depth}, method.parts(code.target)
     return code.kernel(
         {**sizes, **method.macros, **macros, **({"PARTS": parts} if parts else {})},
         partial(tiling.schedules, gemm._replace(parts=parts), code.target),
         code.result.size * gemm.depth * (4 if method.operands == "packed bytes" else 1),
         **method.device_macros(code.target),
+        **steps,
     )
 
 

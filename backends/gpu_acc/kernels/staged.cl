@@ -8,6 +8,27 @@
 #define LEFT_COUNT (TILE_ROWS * FOURS)
 #define RIGHT_COUNT (STEP * TILE_QUADS)
 #define SLICE_SUMS (SLICES > 1 ? SLICES * TILE_ROWS * TILE_QUADS : 0)
+#define IN_DEPTH(k) (DEPTH % STEP == 0 || (k) < DEPTH)
+
+// Four steps of depth in one row.
+#define LEFT_OR_EDGE(type, value, row, k) \
+    (IN_DEPTH(k) ? INSIDE(row, k) ? value : (type)PADDING : (type)0)
+#if LEFT_WIDTH == 4
+#define LEFT4(row, k) LEFT_OR_EDGE(STORED4, FOUR(LEFT(row, k)), row, k)
+#else
+#define LEFT1(row, k) ((STORED)LEFT_OR_EDGE(STORED, LEFT(row, k), row, k))
+#define LEFT4(row, k) FOUR((LEFT1(row, k), LEFT1(row, k + 1), LEFT1(row, k + 2), LEFT1(row, k + 3)))
+#endif
+
+// One step of depth in one quad.
+#if RIGHT_WIDTH == 4
+#define RIGHT4(k, quad) (IN_DEPTH(k) ? FOUR(RIGHT(k, (quad) * 4)) : (STORED4)0)
+#else
+#define RIGHT1(k, column) ((STORED)(IN_DEPTH(k) && (column) < COLUMNS ? RIGHT(k, column) : 0))
+#define RIGHT4(k, quad) \
+    FOUR((RIGHT1(k, (quad) * 4), RIGHT1(k, (quad) * 4 + 1), RIGHT1(k, (quad) * 4 + 2), \
+          RIGHT1(k, (quad) * 4 + 3)))
+#endif
 
 // This work item's share of `count` elements: its n-th is element e.
 #define EACH_OF(count) \

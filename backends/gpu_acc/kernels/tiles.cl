@@ -16,11 +16,11 @@ KERNEL {
         EACH_OF(RIGHT_COUNT) right[e] = TO_FACTORS(next_right[n]);
         barrier(CLK_LOCAL_MEM_FENCE);
         if (k + STEP < DEPTH) FETCH(k + STEP)
-        START_STEP(k)
+        if (k % RUN < STEP) START_RUN
         left += down * PITCH + slice;
         right += slice * 4 * TILE_QUADS + across;
         UNROLLED for (uint four = 0; four < FOURS; four += SLICES)
-            ACCUMULATE(left[i * DOWN * PITCH + four],
+            ACCUMULATE(4, left[i * DOWN * PITCH + four],
                        right[(four * 4 + d) * TILE_QUADS + j * ACROSS])
     }
     FINISH_TILE(SUMS)

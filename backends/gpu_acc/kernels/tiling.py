@@ -21,6 +21,7 @@ class GemmShape(NamedTuple):
     matrices: int
     stacks_rows: bool
     parts: int = 0  # of each operand, if matrix instructions can multiply them
+    max_block: tuple[int, int] = (4, 1)  # the rows and quads that fit a Mali's registers
 
     def tile_count(self, items: int, rows: int, quads: int) -> int:
         """How many tiles of this size cover a batch."""
@@ -46,11 +47,11 @@ class BlockTiling(NamedTuple):
         return Schedule(("product", "blocks"), _macros(self._asdict()), self.group_size, groups)
 
     def cost(self, gemm: GemmShape, target: GpuTarget, items: int) -> float:
-        rows, quads = self[:2]
+        """The instructions of the inner loop, as Mesa compiles it for a Mali-G610."""
+        (rows, quads), (max_rows, max_quads) = self[:2], gemm.max_block
         busy = max(gemm.tile_count(items, rows, quads), 256 * target.units)
-        # Past 16 sums, a Mali runs half as many threads.
-        register_pressure = max(rows * quads / 4, 1)
-        return busy * (4 * rows * quads + 2 * (rows + 4 * quads)) * register_pressure
+        spilling = 4 if rows > max_rows or rows * quads > max_rows * max_quads else 1
+        return busy * (16 * rows * quads + 8 * (rows + 4 * quads)) * spilling
 
 
 @dataclass(frozen=True)

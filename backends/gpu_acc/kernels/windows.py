@@ -13,6 +13,10 @@ class WindowAccess(NamedTuple):
     element: str  # its index in the input
     inside: str  # false in the padding
 
+    @property
+    def reads_padding(self) -> bool:
+        return self.inside != "(1)"
+
 
 class SlidingWindow(NamedTuple):
     """A window over `x [N, *spatial, C]`. Each tap covers `depth` neighbouring channels."""
