@@ -5,7 +5,7 @@ INSTALL ?= $(BIN)/pip install
 # The tests start many Pythons, and each would compile the whole package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint package aarch64 aarch64-peers
+.PHONY: demo test lint package aarch64 aarch64-peers mali
 
 demo: $(VENV)/.shoal
 	$(BIN)/shoal demo
@@ -30,6 +30,11 @@ aarch64: $(VENV)/.test
 # For benchmarks/arm/estimate.py.
 aarch64-peers: AARCH64_WHEELS = $(shell $(BIN)/pip freeze | grep -E '^(ai.edge.litert|onnx|onnxruntime)==')
 aarch64-peers: aarch64
+
+# Mesa's Mali compiler, for the tests that build GpuAcc's kernels with it. It needs the same.
+mali:
+	rm -rf build/mali
+	tools/mali_sysroot.sh build/mali
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
