@@ -1,7 +1,7 @@
 """Reads the items of a `map`, a bounded chunk at a time."""
 
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from copy import copy, deepcopy
 from dataclasses import dataclass, field, is_dataclass
@@ -15,7 +15,6 @@ import numpy as np
 
 from shoal.backends.host.failures import Failure, FailureKind
 from shoal.graph.errors import InputError
-from shoal.graph.ir import Array
 
 CHUNK_BYTES = 16 << 20
 CHUNK_SECONDS = 0.02  # a slow source, such as a camera, must not hold back what it has given
@@ -38,11 +37,6 @@ class Chunk:
 
 Take = Callable[[Any], tuple[Any, int]]
 """Gives a copy of an item, and its size in bytes. It may raise `InputError`."""
-
-
-def take_inputs(check: Callable[[Any], Sequence[Array]], item: Any) -> tuple[list[Array], int]:
-    arrays = [array.copy() for array in check(item)]
-    return arrays, sum([array.nbytes for array in arrays])
 
 
 def take_copy(item: Any) -> tuple[Any, int]:

@@ -33,6 +33,8 @@ class ItemChecker:
         self._pick = itemgetter(*self._names) if len(inputs) > 1 else None
         # The type and shape that each input had last. Nearly every item has them again.
         self._last: list[tuple[DType, tuple[int, ...]] | None] = [None] * len(inputs)
+        # Likewise of an array that was a whole item, and whether it had its leading 1.
+        self._lone: tuple[DType | None, tuple[int, ...], bool] = None, (), True
 
     def __call__(self, item: Any) -> Sequence[Array]:
         arrays: list[Array] = []
@@ -45,6 +47,17 @@ class ItemChecker:
                 value = value[None] if last[1] == (1, *value.shape) else self._conform(value, at)
             arrays.append(value)
         return arrays
+
+    def take(self, item: Any) -> tuple[Sequence[Array], int]:
+        """Copies of the inputs, and their bytes."""
+        if type(item) is np.ndarray:
+            dtype, shape, is_whole = self._lone
+            if item.dtype is dtype and item.shape == shape:
+                return ((item if is_whole else item[None]).copy(),), item.nbytes
+        arrays = [array.copy() for array in self(item)]
+        if type(item) is np.ndarray and arrays[0].dtype is item.dtype:
+            self._lone = item.dtype, item.shape, item.ndim == arrays[0].ndim
+        return arrays, sum([array.nbytes for array in arrays])
 
     def values(self, item: Any) -> Sequence[Any]:
         """The item's value for each input, unchecked."""

@@ -10,7 +10,7 @@ from typing import Any
 
 from numpy import ndarray
 
-from shoal.api.chunks import take_copy, take_inputs
+from shoal.api.chunks import take_copy
 from shoal.api.items import ItemChecker, Outputs, check_map_arguments, delivered
 from shoal.api.layout import Layout
 from shoal.api.local_calls import LocalCalls
@@ -99,7 +99,7 @@ class CompiledNetwork(Network):
     def submit(self, item: Any) -> Future[Outputs]:
         if self._stream:
             return self._stream.submit(item)
-        return self._calls.request_pool().submit(self.run, take_inputs(self._check, item)[0])
+        return self._calls.request_pool().submit(self.run, self._check.take(item)[0])
 
     def map(
         self,
@@ -143,7 +143,7 @@ class CompiledNetwork(Network):
         self, items: Iterator[Any], task: StageTask, hook_timeout: float
     ) -> Iterator[tuple[Any, Route]]:
         threads = self._calls.threads
-        take = take_copy if task.preprocess else partial(take_inputs, self._check)
+        take = take_copy if task.preprocess else self._check.take
         pool = HookPool(threads if task.preprocess or task.postprocess else 0, hook_timeout)
         # The pool closes first, so that no batch is left waiting for a hook.
         with ThreadPoolExecutor(min(2, threads)) as batches, closing(pool):

@@ -5,14 +5,13 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import closing
-from functools import partial
 from operator import itemgetter
 from time import perf_counter
 from typing import Any
 
 from numpy import ndarray
 
-from shoal.api.chunks import read_chunk, take_copy, take_inputs
+from shoal.api.chunks import read_chunk, take_copy
 from shoal.api.items import ItemChecker, Outputs, check_map_arguments, delivered
 from shoal.api.layout import Layout
 from shoal.api.local_calls import LocalCalls
@@ -67,7 +66,7 @@ class LocalStream(Stream):
     def submit(self, item: Any) -> Future[Outputs]:
         self._check_open()
         pool, request = self._calls.request_pool(), Future[Outputs]()
-        self._requests.append((request, take_inputs(self._check, item)[0]))
+        self._requests.append((request, self._check.take(item)[0]))
         pool.submit(self._run_request)
         return request
 
@@ -148,7 +147,7 @@ class LocalStream(Stream):
         """Hooks run on several items at once. Without them, nothing is read ahead."""
         calls, size = self._calls, 1
         threads = calls.threads if hooks.preprocess or hooks.postprocess else 0
-        take = take_copy if hooks.preprocess else partial(take_inputs, self._check)
+        take = take_copy if hooks.preprocess else self._check.take
         with closing(HookPool(threads, hook_timeout)) as pool:
             while True:
                 chunk, start = read_chunk(source, size, take), perf_counter()

@@ -10,7 +10,7 @@ from typing import Any
 
 from shoal.api.arguments import PathLike, Priority, check_choice, check_hook_timeout, seconds
 from shoal.api.buffers import Buffer, Contents, targets
-from shoal.api.chunks import size_of, take_inputs
+from shoal.api.chunks import size_of
 from shoal.api.items import ItemChecker, Outputs, check_map_arguments, conform, delivered, error_for
 from shoal.api.layout import Layout
 from shoal.api.map_window import MapWindow
@@ -138,7 +138,7 @@ class RemoteEndpoint(Endpoint):
             waits_for_checks=True,
         )
         submit = partial(self._submit, RemoteQueue(self._deployment, options))
-        take = _take_pickle if preprocess else partial(take_inputs, self._check)
+        take = _take_pickle if preprocess else self._check.take
         results = window.results(iter(items), take, submit)
         return self._mapped(window, hooks, delivered(results, errors, with_routes))
 
