@@ -8,7 +8,7 @@ from typing import NamedTuple
 from shoal.backends.host.code_transfer import code_kind
 from shoal.backends.host.device import Device
 from shoal.backends.host.failures import describe
-from shoal.backends.host.resources import machine_memory
+from shoal.backends.host.resources import machine_memory, usable_cores
 
 POWER_CLASSES = {"accelerator": 1, "cpu": 2, "gpu": 3}
 
@@ -35,6 +35,7 @@ class Advert:
     concurrency: int = 1  # batches that it works on at once
     memory: int | None = None  # bytes, if the device has a limit of its own
     board_memory: int | None = None
+    cores: int = 1  # of its board
     power_class: int = 1
     fp16: bool = False
     # Work each second, as `graph.work` counts it. None until the backend has run something.
@@ -68,6 +69,7 @@ def advertise(device: Device, board: str, speed: float | None) -> Advert:
         concurrency=1 if device.is_built_in else max(1, backend.concurrency),
         memory=backend.memory,
         board_memory=board_memory(),
+        cores=usable_cores(),
         power_class=backend.power_class or POWER_CLASSES.get(backend.device_type, 1),
         fp16=backend.fp16,
         speed=speed,

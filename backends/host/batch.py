@@ -2,10 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from shoal.backends.host.cpu_time import CpuSeconds
 from shoal.backends.host.failures import Failure
 from shoal.graph.ir import Array
 
@@ -74,7 +76,7 @@ class BatchData:
     seconds_left: dict[int, float] = field(default_factory=dict)  # until its deadline
     # By stage:
     spans: dict[int, Span] = field(default_factory=dict)
-    hook_seconds: dict[int, float] = field(default_factory=dict)  # CPU time for each core
+    cpu_seconds: dict[int, CpuSeconds] = field(default_factory=dict)
     check_seconds: dict[int, float] = field(default_factory=dict)  # for one item, if they passed
     # For items with parts: those parts between stages, and in a round each one's item and label.
     rounds: list["BatchData"] = field(default_factory=list)
@@ -95,6 +97,10 @@ class BatchData:
         pickles = (data for data in self.objects if isinstance(data, bytes))
         return sum(getattr(array, "nbytes", 0) for array in arrays) + sum(map(len, pickles))
 
+    def add_cpu_seconds(self, stage: int, hooks: float = 0.0, device: float = 0.0) -> None:
+        before = self.cpu_seconds.get(stage, CpuSeconds())
+        self.cpu_seconds[stage] = CpuSeconds(before.hooks + hooks, before.device + device)
+
     def merge(self, other: Self) -> None:
         self.columns |= other.columns
         self.objects = self.objects or other.objects
@@ -102,7 +108,7 @@ class BatchData:
         self.failures |= other.failures
         self.seconds_left |= other.seconds_left
         self.spans |= other.spans
-        self.hook_seconds |= other.hook_seconds
+        self.cpu_seconds |= other.cpu_seconds
         self.check_seconds |= other.check_seconds
         for own, theirs in zip(self.rounds, other.rounds, strict=False):
             own.merge(theirs)
@@ -113,8 +119,7 @@ class BatchData:
 
 def stacked(values: Sequence[Any]) -> Column:
     """One array if all have the same shape, since each array costs a pickle."""
-    if len(values) > 1 and all(type(value) is np.ndarray for value in values):
-        shape = values[0].shape
-        if shape and all(value.shape == shape for value in values):
-            return np.array(values)
+    is_arrays = len(values) > 1 and set(map(type, values)) == {np.ndarray}
+    if is_arrays and values[0].shape and len(set(map(attrgetter("shape"), values))) == 1:
+        return np.array(values)
     return values

@@ -9,6 +9,7 @@ from typing import Any
 from shoal.backends.host.advert import Advert
 from shoal.backends.host.batch import BatchData, Span, StageTask
 from shoal.backends.host.checking import check, take_samples
+from shoal.backends.host.cpu_time import DEVICE_CLOCK
 from shoal.backends.host.device import Executable
 from shoal.backends.host.failures import Failure, FailureKind
 from shoal.backends.host.hook_pool import HookPool
@@ -23,7 +24,7 @@ class BatchRunner:
     def __init__(self, advert: Advert) -> None:
         self.advert = advert
         self._cores = usable_cores()
-        self._last_computed = 0.0
+        self._last_computed = self._last_cpu = 0.0
 
     def run(
         self, batch: BatchData, task: StageTask, executable: Executable, pool: HookPool
@@ -39,7 +40,7 @@ class BatchRunner:
         samples = take_samples(batch, reference, task.samples) if reference and task.samples else {}
         decoded = time()
         with executable.device.run_lock:
-            began = time()
+            began, cpu_began = time(), DEVICE_CLOCK.read()
             for at, seconds in batch.seconds_left.items():
                 if began - arrived >= seconds:
                     batch.failures.setdefault(
@@ -52,7 +53,12 @@ class BatchRunner:
             if self.advert.concurrency == 1:  # where batches overlap, that time counts once
                 began = max(began, self._last_computed)
             self._last_computed = computed = time()
-        check(batch, executable, samples, task.stage)
+            cpu_began, self._last_cpu = max(cpu_began, self._last_cpu), DEVICE_CLOCK.read()
+            cpu = max(self._last_cpu - cpu_began, 0.0)
+        batch.add_cpu_seconds(task.stage, device=cpu / self._cores)
+        if samples:
+            with DEVICE_CLOCK.apart():
+                check(batch, executable, samples, task.stage)
         if task.postprocess:
             self._postprocess(batch, task, pool)
         times = arrived, decoded, began, computed, time()
@@ -91,9 +97,6 @@ class BatchRunner:
         hook: Callable[..., Any],
         *columns: Sequence[Any],
     ) -> list[Any]:
-        # The planner needs the hooks' CPU time only for a device that is not the CPU.
-        if self.advert.device_type == "cpu":
-            return pool.apply(name, hook, *columns)
         spent: list[float] = []
 
         def timed(*arguments: Any) -> Any:
@@ -103,8 +106,7 @@ class BatchRunner:
             return result
 
         results = pool.apply(name, timed, *columns)
-        earlier = batch.hook_seconds.get(task.stage, 0.0)
-        batch.hook_seconds[task.stage] = earlier + sum(spent) / self._cores
+        batch.add_cpu_seconds(task.stage, hooks=sum(spent) / self._cores)
         return results
 
 

@@ -8,6 +8,7 @@ from contextlib import suppress
 from queue import Empty, SimpleQueue
 from typing import Any
 
+from shoal.backends.host.cpu_time import DEVICE_CLOCK
 from shoal.backends.host.failures import Failure, FailureKind
 
 HOOK_TIMEOUT = 60.0
@@ -92,7 +93,7 @@ class HookPool:
         threading.Thread(target=self._work, name="shoal-hooks", daemon=True).start()
 
     def _work(self) -> None:
-        with suppress(_Stopped):
+        with suppress(_Stopped), DEVICE_CLOCK.apart():
             while calls := self._queue.get():
                 if not self._take_part(calls):
                     return

@@ -120,7 +120,7 @@ def _read(
             reader.has_ended = True
         taken += ((at, part) for part in reader.take())
     spent = sum(reader.seconds for reader in readers.values()) / usable_cores()
-    batch.hook_seconds[stage] = batch.hook_seconds.get(stage, 0.0) + spent
+    batch.add_cpu_seconds(stage, hooks=spent)
     return taken
 
 
@@ -149,7 +149,7 @@ def _add_times(batch: BatchData, parts: BatchData, first: int, arrived: float) -
             decoded=began - span.queue - (before.queue if before else 0.0),
             began=began,
         )
-    for stage, seconds in parts.hook_seconds.items():
-        batch.hook_seconds[stage] = batch.hook_seconds.get(stage, 0.0) + seconds
+    for stage, seconds in parts.cpu_seconds.items():
+        batch.add_cpu_seconds(stage, *seconds)
     batch.check_seconds |= parts.check_seconds
-    parts.spans, parts.hook_seconds, parts.check_seconds = {}, {}, {}
+    parts.spans, parts.cpu_seconds, parts.check_seconds = {}, {}, {}

@@ -177,8 +177,7 @@ class DispatchThread:
         if not data.failures:
             for at, (stage, span) in enumerate(zip(call.stages, call.trip.spans, strict=True)):
                 if span.items:  # items with parts may have none
-                    hooks = data.hook_seconds.get(at, 0.0)
-                    reconciler.measured(stage, span.compute, span.items, hooks)
+                    reconciler.measured(stage, span.compute, span.items, data.cpu_seconds[at])
         if batch.lane.first_checked is not None:
             batch.result_bytes = data.nbytes
         checked = sum(data.check_seconds.values()) if data.check_seconds else None

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import NamedTuple
 
+from shoal.backends.host.cpu_time import CpuSeconds
 from shoal.graph.ir import Graph
 from shoal.graph.work import nbytes, work
 from shoal.scheduler.plan import Lane, Stage
@@ -54,7 +55,6 @@ class MovingAverage:
     items: float = 0.0
     batches: int = 0
     was_outlier: bool = False
-    least: float = math.inf  # that `each` has been
 
     def add(self, seconds: float, items: int) -> None:
         """One very slow batch may have met a compile or a pause. Two in a row count in full."""
@@ -65,16 +65,10 @@ class MovingAverage:
         self.seconds = kept * self.seconds + seconds
         self.items = kept * self.items + items
         self.batches += 1
-        self.least = min(self.least, self.each)
 
     @property
     def each(self) -> float:
         return max(self.seconds / self.items, 1e-9)
-
-    @property
-    def slowdown(self) -> float:
-        """How many times slower than at its best it is now."""
-        return self.each / self.least if self.batches else 1.0
 
 
 class PricedLane(NamedTuple):
@@ -109,7 +103,8 @@ class CostModel:
         self._pieces: dict[Assignment, list[_Piece]] = {}
         self._measured: dict[str, dict[tuple[int, ...], MovingAverage]] = {}  # by actor, then nodes
         self._measured_speeds: dict[str, float] = {}
-        self._hooks: dict[str, MovingAverage] = {}  # by actor
+        # As `_measured`, with a meter for each field of `CpuSeconds`.
+        self._cpu: dict[str, dict[tuple[int, ...], list[MovingAverage]]] = {}
         self._ceilings: dict[str, float] = {}  # of a last resort's speed, by resource
         self._fallback_speed = DEFAULT_SPEED
         self._calls_per_item = 1.0
@@ -119,17 +114,24 @@ class CostModel:
         meters = self._measured.setdefault(stage.actor, {})
         return meters.setdefault(stage.nodes, MovingAverage())
 
-    def hook_meter(self, actor: str) -> MovingAverage:
-        """Where the time for which its hooks keep all its board's cores busy is to be recorded."""
-        return self._hooks.setdefault(actor, MovingAverage())
+    def add_cpu_seconds(self, stage: Stage, spent: CpuSeconds, items: int) -> None:
+        stages = self._cpu.setdefault(stage.actor, {})
+        meters = stages.setdefault(stage.nodes, [MovingAverage() for _ in spent])
+        for meter, seconds in zip(meters, spent, strict=True):
+            meter.add(seconds, items)
 
-    def hook_seconds(self, actor: str) -> float:
+    def cpu_seconds(self, stage: Stage) -> CpuSeconds | None:
         """For each item. The first batch does not count, since it imports the hooks."""
-        meter = self.hook_meter(actor)
-        return meter.each if meter.batches > 1 else 0.0
+        meters = self._cpu.get(stage.actor, {}).get(stage.nodes)
+        return CpuSeconds(*(m.each for m in meters)) if meters and meters[0].batches > 1 else None
+
+    def all_cpu_seconds(self, actor: str) -> float:
+        measured = (self.cpu_seconds(Stage(actor, nodes)) for nodes in self._cpu.get(actor, ()))
+        return sum(map(sum, filter(None, measured)))
 
     def forget(self, actor: str) -> None:
         self._measured.pop(actor, None)
+        self._cpu.pop(actor, None)
         self._measured_speeds.pop(actor, None)
 
     def refresh(self, candidates: Sequence[Candidate], batched: bool) -> None:

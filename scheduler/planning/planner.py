@@ -48,7 +48,7 @@ class Planner:
         self._costs.refresh(candidates, batched=self._preference != "latency")
         ranked = sorted(candidates, key=self._rank)
         speeds = {candidate.actor: self._costs.speed(candidate) for candidate in ranked}
-        speeds |= {f"{actor} hooks": self._costs.hook_seconds(actor) for actor in speeds}
+        speeds |= {f"{actor} cores": self._costs.all_cpu_seconds(actor) for actor in speeds}
         lanes = _rated([self._repriced(lane, ranked) for lane in running.lanes]) if running else []
         if not lanes or any(_has_moved(speeds[at], self._speeds[at]) for at in speeds):
             self._speeds, found = speeds, self._search(ranked)

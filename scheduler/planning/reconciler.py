@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from shoal.backends.host.advert import Advert, Room
+from shoal.backends.host.cpu_time import CpuSeconds
 from shoal.backends.host.device import Refusals
 from shoal.backends.host.failures import Failure, FailureKind
 from shoal.graph.errors import PlacementError
@@ -99,11 +100,9 @@ class Reconciler:
         if all(self._stages.values()) or stage.device_type == "gpu":
             self._next_replan = -math.inf
 
-    def measured(self, stage: Stage, seconds: float, items: int, hooks: float = 0.0) -> None:
-        """`hooks` is the CPU time of its decoding and post-processing, over the board's cores."""
+    def measured(self, stage: Stage, seconds: float, items: int, cpu: CpuSeconds) -> None:
         self.costs.meter(stage).add(seconds, items)
-        if stage.device_type != "cpu":
-            self.costs.hook_meter(stage.actor).add(hooks, items)
+        self.costs.add_cpu_seconds(stage, cpu, items)
         self._crashes.pop((stage.actor, stage.nodes), None)
         self._has_measured = True
 

@@ -7,6 +7,7 @@ from scipy.optimize import linprog
 from shoal import PlacementError
 from shoal.backends.host.advert import POWER_CLASSES, Advert
 from shoal.graph.work import work
+from shoal.scheduler.plan import Stage
 from shoal.scheduler.planning.cost_model import CostModel, Link
 from shoal.scheduler.planning.offers import Candidate, Constraints, Offer
 from shoal.scheduler.planning.planner import Planner
@@ -52,10 +53,14 @@ def test_cpu_backends_share_their_cores():
 
 
 def test_cores_that_would_add_little_are_left_to_feed_their_own_gpu():
-    gpu = device("a/GpuAcc", 0.01, kind="gpu")
+    def beside_gpu(*others):
+        costs = CostModel(GRAPH)
+        costs.meter(Stage("a/GpuAcc", WHOLE)).add(0.01, 1)
+        return Planner(costs).plan([device("a/GpuAcc", 0.01, kind="gpu"), *others])
+
     slow, far = (device(f"{board}/CpuAcc", 0.1, kind="cpu") for board in "ab")
-    assert routes(plan(gpu, slow, far)) == [[("a/GpuAcc", WHOLE)], [("b/CpuAcc", WHOLE)]]
-    assert len(plan(gpu, device("a/CpuAcc", 0.03, kind="cpu")).lanes) == 2
+    assert routes(beside_gpu(slow, far)) == [[("a/GpuAcc", WHOLE)], [("b/CpuAcc", WHOLE)]]
+    assert len(beside_gpu(device("a/CpuAcc", 0.03, kind="cpu")).lanes) == 2
 
 
 def test_named_backends_are_taken_in_order_whatever_they_cost():

@@ -94,6 +94,17 @@ def test_the_cores_run_a_lane_only_if_decoding_for_an_npu_can_spare_them(decodin
     assert rate(Device("a", "CpuAcc", 3e-3, device_type="cpu", decoding=decoding)) >= gain * rate()
 
 
+@pytest.mark.parametrize(("driving", "gain"), [(0.0, 1.03), (0.001, 1.01), (0.04, 0.99)])
+def test_a_device_that_takes_the_cores_for_itself_never_lowers_the_rate(driving, gain):
+    def rate(*others):
+        simulation = Simulation(GRAPH, [Device("a", "CpuAcc", 4e-3, device_type="cpu"), *others])
+        simulation.map(simulation.prepare())
+        simulation.run(2)
+        return simulation.rate(4)
+
+    assert rate(Device("a", "Npu", 0.09, driving=driving)) >= gain * rate()
+
+
 def test_a_lane_that_slows_down_loses_share_within_two_seconds():
     devices = [Device("a", "A", 0.01), Device("b", "A", 0.01)]
     simulation = Simulation(GRAPH, devices)

@@ -12,6 +12,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from shoal.backends.host.advert import POWER_CLASSES, Advert
+from shoal.backends.host.cpu_time import CpuSeconds
 from shoal.graph.work import work
 from shoal.scheduler.dispatch.dispatcher import Deliver, Dispatcher, FailItem, Send
 from shoal.scheduler.dispatch.state import PRIORITIES, ItemQueue, NetworkState, WorkItem
@@ -32,6 +33,7 @@ class Device:
     board_memory: int | None = None
     # Of all its board's cores, to decode an item. A busy CPU backend leaves that half of them.
     decoding: float = 0.0
+    driving: float = 0.0  # of all its board's cores, for an item, if it is not the CPU's backend
     load_seconds: float = 0.0
     calibrated: float | None = None  # what `seconds` seems to be, until a stage is tried out
     is_frozen: bool = False
@@ -65,6 +67,7 @@ class Simulation:
         self.devices = {}
         self.dispatcher = Dispatcher(lane_timeout, self.driver.call_seconds)
         self.finished = []
+        self._shares_cores = False
         self._work = [work(node) for node in graph.nodes]
         self._links, self._reconcilers, self._feeders = {}, {}, []
         self._events, self._serials = [], itertools.count()
@@ -91,6 +94,7 @@ class Simulation:
 
     def join(self, device):
         self.devices[device.name] = device
+        self._shares_cores |= bool(device.decoding or device.driving)
         self._links[device.board] = Link(self.driver.call_seconds, self.driver.bandwidth)
         for reconciler in self._reconcilers.values():
             self._introduce(device, reconciler)
@@ -183,15 +187,20 @@ class Simulation:
     def _share(self, stage):
         return sum(self._work[node] for node in stage.nodes) / sum(self._work)
 
+    def _cpu_seconds(self, stage, count):
+        device = self.devices[stage.actor]
+        own = device.seconds if device.device_type == "cpu" else device.driving
+        return CpuSeconds(count * device.decoding, count * self._share(stage) * own)
+
     def _item_seconds(self, device, stage):
         """With decoding, which overlaps a device's work but not a CPU's."""
         seconds = self._share(stage) * device.seconds
-        if not device.decoding:
+        if not self._shares_cores:
             return seconds
         mates = (d for d in self.devices.values() if d.board == device.board and d is not device)
         busy = [mate for mate in mates if max(mate.free_at) > self.now]
         if device.device_type == "cpu":
-            taken = sum(mate.decoding / max(mate.decoding, mate.seconds) for mate in busy)
+            taken = sum((m.decoding + m.driving) / max(m.decoding, m.seconds) for m in busy)
             return (seconds + device.decoding) / max(1 - taken, 0.5)
         is_crowded = any(mate.device_type == "cpu" for mate in busy)
         return max(seconds, device.decoding * (2 if is_crowded else 1))
@@ -218,7 +227,7 @@ class Simulation:
         self._driver_free = max(self._driver_free, self.now) + busy
         on_the_wire = count * driver.item_bytes / driver.bandwidth
         self._link_free = max(self._link_free, self._driver_free) + on_the_wire
-        decoding = [self.devices[stage.actor].decoding for stage in stages]
+        cpu = [self._cpu_seconds(stage, count) for stage in stages]
         spent, start = {}, self._link_free + driver.latency
 
         def arrive(at):
@@ -242,8 +251,8 @@ class Simulation:
                     self._at(self.now + driver.call_seconds + moving, lambda at=at: arrive(at))
             if len(spent) == len(stages) and batch in self.dispatcher.in_flight:
                 for at, stage in enumerate(stages):
-                    hooks = count * decoding[at]
-                    self._reconcilers[batch.queue.network].measured(stage, spent[at], count, hooks)
+                    reconciler = self._reconcilers[batch.queue.network]
+                    reconciler.measured(stage, spent[at], count, cpu[at])
                 self.dispatcher.returned(batch, {}, self.now, start - batch.sent)
 
         for at, stage in enumerate(stages):
