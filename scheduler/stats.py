@@ -92,6 +92,8 @@ class StatsCollector:
         return self._backends[board, backend]
 
     def add(self, trip: Trip, stages: Sequence[Stage], delivered: int) -> None:
+        if (calls := trip.spans[-1].items) > trip.items:  # such items count as their calls
+            delivered = round(delivered * calls / trip.items)
         for stage in stages:
             self.nodes[stage.board, stage.backend].update(stage.nodes)
         self.items[tuple((span.board, span.backend) for span in trip.spans)] += delivered

@@ -16,6 +16,7 @@ from shoal.backends.host.hook_pool import HookPool
 from shoal.backends.host.in_order import compute_in_order
 from shoal.backends.host.parts import run_parts
 from shoal.backends.host.resources import usable_cores
+from shoal.backends.host.slices import Slice, run_slices
 
 
 class BatchRunner:
@@ -113,9 +114,14 @@ class BatchRunner:
 def _compute(batch: BatchData, executable: Executable, stage: int) -> int:
     live = batch.live
     columns = [batch.columns.get(tensor.name, ()) for tensor in executable.inputs]
-    results = executable.run([[column[at] for column in columns] for at in live]) if live else ()
+    items = [[column[at] for column in columns] for at in live]
+    results: Sequence[Any]
+    if items and Slice in map(type, items[0]):
+        results, calls = run_slices(executable, items)
+    else:
+        results, calls = executable.run(items) if live else (), len(live)
     _store(batch, [tensor.name for tensor in executable.outputs], live, results, stage)
-    return len(live)
+    return calls
 
 
 def _store(

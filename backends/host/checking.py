@@ -11,6 +11,7 @@ from shoal.backends.host.batch import BatchData
 from shoal.backends.host.device import Device, Executable
 from shoal.backends.host.failures import Failure, FailureKind
 from shoal.backends.host.registry import BUILT_IN, shipped_class, start
+from shoal.backends.host.slices import last_call
 from shoal.graph.errors import BackendError
 from shoal.graph.ir import Array, Graph, Tensor
 
@@ -49,8 +50,11 @@ def sampled(live: Sequence[int], count: int) -> Sequence[int]:
 
 def take_samples(batch: BatchData, reference: Executable, count: int) -> Samples:
     """They are copies, since a plug-in may write to its inputs."""
-    positions = sampled(batch.live, count)
-    return {at: [np.array(batch.columns[t.name][at]) for t in reference.inputs] for at in positions}
+    positions, columns = sampled(batch.live, count), batch.columns
+    return {
+        at: [np.array(last_call(columns[tensor.name][at])) for tensor in reference.inputs]
+        for at in positions
+    }
 
 
 def check(batch: BatchData, executable: Executable, samples: Samples, stage: int) -> None:
@@ -67,7 +71,7 @@ def check(batch: BatchData, executable: Executable, samples: Samples, stage: int
             batch.failures[at] = replace(expected, stage=stage)
             continue
         for tensor, wanted in zip(reference.outputs, expected, strict=True):
-            got = batch.columns[tensor.name][at]
+            got = last_call(batch.columns[tensor.name][at])
             if found := difference(got, wanted, tensor, executable.tolerance):
                 message = f"it failed a check against {reference.device.id}: {found}"
                 wrong = Failure(FailureKind.WRONG, message, stage)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from shoal.backends.host.failures import Failure, FailureKind, describe
+from shoal.backends.host.slices import PreparedSlices
 from shoal.graph.errors import InputError
 from shoal.graph.ir import Array, Tensor
 
@@ -65,7 +66,7 @@ class Hooks:
             made = self.preprocess(item) if self.preprocess else item
         except (Exception, SystemExit) as error:
             return Failure(FailureKind.HOOK, describe(error))
-        return self._checked(made)
+        return made if type(made) is PreparedSlices else self._checked(made)
 
     def _parts(self, split: FanOut, item: Any) -> Iterator[Part]:
         try:
