@@ -1,9 +1,8 @@
-"""The photo job of jobs.py as one would write it with LiteRT, and no Shoal.
+"""The jobs of jobs.py as one would write them with LiteRT, and no Shoal.
 
-python benchmarks/jobs_peers.py pool|ray-data MODEL FOLDER RESULTS.jsonl
+python benchmarks/jobs_peers.py pool|ray-data|loop MODEL INPUT RESULTS.jsonl
 """
 
-import io
 import json
 import multiprocessing
 import os
@@ -13,6 +12,7 @@ from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
+import simplejpeg
 from ai_edge_litert.interpreter import Interpreter
 from PIL import Image
 
@@ -20,7 +20,7 @@ CORES = len(os.sched_getaffinity(0))
 
 
 class Classifier:
-    """One thread of XNNPACK. The photos' short side is 256, so a crop needs no resizing."""
+    """One thread of XNNPACK. libjpeg-turbo decodes at the least size that leaves 256 pixels."""
 
     def __init__(self, model: str, folder: str) -> None:
         self.folder = folder
@@ -30,9 +30,13 @@ class Classifier:
         (self.output,) = self.interpreter.get_output_details()
 
     def row(self, path: str, data: bytes) -> str:
-        photo = Image.open(io.BytesIO(data))
-        left, top = (photo.width - 224) // 2, (photo.height - 224) // 2
-        pixels = np.asarray(photo.crop((left, top, left + 224, top + 224)).convert("RGB"))
+        pixels = simplejpeg.decode_jpeg(data, min_height=256, min_width=256)
+        height, width, _ = pixels.shape
+        side = round(min(height, width) * 224 / 256)
+        left, top = (width - side) // 2, (height - side) // 2
+        pixels = pixels[top : top + side, left : left + side]
+        if side != 224:
+            pixels = np.asarray(Image.fromarray(pixels).resize((224, 224), Image.BILINEAR))
         self.interpreter.set_tensor(self.input["index"], pixels[None])
         self.interpreter.invoke()
         scores = self.interpreter.get_tensor(self.output["index"])[0] / 256
@@ -56,7 +60,7 @@ def classify(model: str, folder: str, path: Path) -> str:
 def pool(model: str, folder: str) -> Iterator[str]:
     paths = sorted(Path(folder).rglob("*.jpg"))
     with multiprocessing.Pool(CORES) as workers:
-        yield from workers.imap(partial(classify, model, folder), paths, chunksize=16)
+        yield from workers.imap(partial(classify, model, folder), paths, chunksize=8)
 
 
 def ray_data(model: str, folder: str) -> Iterator[str]:
@@ -80,8 +84,23 @@ def ray_data(model: str, folder: str) -> Iterator[str]:
         yield from batch["row"]
 
 
+def loop(model: str, rows: str) -> Iterator[str]:
+    """One thread over the rows of a .npy file."""
+    interpreter = Interpreter(model, num_threads=1)
+    interpreter.allocate_tensors()
+    (given,), (output,) = interpreter.get_input_details(), interpreter.get_output_details()
+    scale, zero = output["quantization"]
+    for number, row in enumerate(np.load(rows)):
+        interpreter.set_tensor(given["index"], row[None])
+        interpreter.invoke()
+        scores = (interpreter.get_tensor(output["index"])[0].astype(np.float32) - zero) * scale
+        best, values = np.argsort(-scores, kind="stable")[:5].tolist(), scores.tolist()
+        top_5 = [{"index": index, "label": None, "score": values[index]} for index in best]
+        yield json.dumps({"id": number, "top": top_5})
+
+
 if __name__ == "__main__":
     peer, model, folder, results = sys.argv[1:]
-    with Path(results).open("w", buffering=1) as file:
-        for row in {"pool": pool, "ray-data": ray_data}[peer](model, folder):
+    with Path(results).open("w", buffering=-1 if peer == "loop" else 1) as file:
+        for row in {"pool": pool, "ray-data": ray_data, "loop": loop}[peer](model, folder):
             print(row, file=file)

@@ -16,13 +16,15 @@ from shoal.jobs.postprocess.tasks import Answer
 from shoal.jobs.preprocess.splitter import Encoded
 from shoal.jobs.sinks.record import Entry, PieceRows
 from shoal.jobs.sinks.saver import Saver
-from shoal.jobs.sinks.sink import Sink, State
+from shoal.jobs.sinks.sink import Saved, Sink, State
+from shoal.jobs.slices import FEWEST_ROWS, SLOWEST_CALL, Rows, SliceHooks, call_seconds, cut
 from shoal.jobs.sources.items import FileSource, Id, Item
 from shoal.jobs.sources.pieces import Cutter, pieces
 from shoal.jobs.stateful import File, Step, Streams
 from shoal.jobs.steps import Job
 from shoal.jobs.summary import Progress
 from shoal.jobs.then import Placed
+from shoal.jobs.time_left import TimeLeft
 from shoal.scheduler.plan import Route
 from shoal.wording import count, listing
 
@@ -61,7 +63,7 @@ class Run:
         self._rows_made = 0
         self._whole = PieceRows(0, is_last=True) if job.preprocessor.yields else None
         self._resumed = _resumed_states(job, sink) if job.is_stateful else {}
-        self._share = self._resumed_share = 0.0
+        self._share, self._time_left = 0.0, TimeLeft()
         self._tell_of_missing(sink.missing)
         if kept := len(sink.states) - total - sink.states.count(State.LEFT, total):
             outdated = f" ({sink.outdated:,} changed since)" if sink.outdated else ""
@@ -86,10 +88,12 @@ class Run:
         left, failed, many = (
             sink.states.count(state, 0, total) for state in (State.LEFT, State.FAILED, State.MANY)
         )
+        seconds = monotonic() - self._started
         return Progress(
             total, total - left, failed + sink.piece_errors, self.left - left,
-            monotonic() - self._started, total - left - many + sink.piece_rows, self._rows_made,
-            self._share, self._resumed_share,
+            seconds, total - left - many + sink.piece_rows, self._rows_made,
+            self._share,
+            self._time_left.estimate(seconds, max(left - self._share, 0), self._rows_made > 0),
         )  # fmt: skip
 
     def stream(self, networks: Sequence[Network], hook_timeout: float) -> None:
@@ -100,11 +104,10 @@ class Run:
         try:
             with (
                 Saver(sink.save, partial(self._tick, networks[0])) as saver,
-                closing(self._results(networks, hook_timeout)) as results,
+                closing(self._entries(networks, hook_timeout)) as made,
             ):
-                for placed, route in results:
-                    sent = self._sent.popleft()
-                    saver.add(sent.position, self._entry(sent, placed, route))
+                for entries, nbytes in made:
+                    saver.add(entries, nbytes)
         except BaseException:
             with suppress(ShoalError):  # a full disk, say: the first error is the one to tell
                 sink.finish()
@@ -113,12 +116,49 @@ class Run:
         sink.finish()
         self._tell_of_missing(self._unreadable)
 
+    def _entries(
+        self, networks: Sequence[Network], hook_timeout: float
+    ) -> Generator[tuple[Saved, int]]:
+        """Some at a time, with the bytes of their rows."""
+        is_quick = self.left >= FEWEST_ROWS and call_seconds(networks[0]) < SLOWEST_CALL
+        if is_quick and self._job.takes_slices:
+            return self._in_slices(networks[0], hook_timeout)
+        return self._one_by_one(self._results(networks, hook_timeout))
+
+    def _one_by_one(self, results: Generator[tuple[Placed, Route]]) -> Generator[tuple[Saved, int]]:
+        with closing(results):
+            for placed, route in results:
+                entry = self._entry(sent := self._sent.popleft(), placed, route)
+                yield [(sent.position, entry)], sum(map(len, entry.rows))
+
+    def _in_slices(self, network: Network, hook_timeout: float) -> Generator[tuple[Saved, int]]:
+        job, sink, sent = self._job, self._sink, deque[Rows]()
+
+        def contents() -> Iterator[Any]:
+            for rows in cut(job.inputs.arrays, sink.states, self.total, network):
+                sent.append(rows)
+                yield rows.read()
+
+        hooks = SliceHooks(job.preprocessor, job.task, sink.format.encode)
+        run = _mapper(network, hook_timeout)
+        with closing(run(contents(), preprocess=hooks.before, postprocess=hooks.after)) as results:
+            for encoded, route in results:
+                position, source, numbers = sent.popleft()
+                if isinstance(encoded, ItemError):
+                    items = enumerate(map(source.item, numbers), position)
+                    yield from self._one_by_one(self._independently(network, hook_timeout, items))
+                    continue
+                entries = sink.entries(source.ids(numbers), source.stamp, encoded, route)
+                self._rows_made += len(numbers)
+                yield list(enumerate(entries, position)), sum(map(len, encoded.rows))
+
     def _results(
         self, networks: Sequence[Network], hook_timeout: float
     ) -> Generator[tuple[Placed, Route]]:
         """In the order of `_sent`."""
         job = self._job
-        run = self._in_streams if job.is_stateful else self._independently
+        items = enumerate(islice(job.inputs, self.total))
+        run = self._in_streams if job.is_stateful else partial(self._independently, items=items)
         with closing(run(networks[0], hook_timeout)) as results:
             if job.then:
                 yield from job.then.added(results, _mapper(networks[1], hook_timeout))
@@ -126,12 +166,12 @@ class Run:
                 yield from results
 
     def _independently(
-        self, network: Network, hook_timeout: float
+        self, network: Network, hook_timeout: float, items: Iterator[tuple[int, Item]]
     ) -> Generator[tuple[Placed, Route]]:
         job, states = self._job, self._sink.states
 
         def contents() -> Iterator[Any]:
-            for position, item in enumerate(islice(job.inputs, self.total)):
+            for position, item in items:
                 for sent, content in () if states[position] else self._read(position, item):
                     self._sent.append(sent)
                     yield content
@@ -202,8 +242,6 @@ class Run:
         finished, last = set(self._sink.finished_pieces.get(position, ())), -1
         try:
             for number, content, is_last, share in pieces(item, cut, finished):
-                if finished and last < 0:
-                    self._share = self._resumed_share = self._resumed_share or share
                 is_error, last = isinstance(content, InputError), number
                 piece = None if is_error and not number else PieceRows(number, is_last)
                 sent = Sent(position, item, piece, 0.0 if is_last else share)

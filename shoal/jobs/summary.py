@@ -19,19 +19,12 @@ class Progress(NamedTuple):
     rows: int = 0  # one for each finished input, or many for a recording or a video
     rows_made: int = 0  # of those, in this run
     share: float = 0.0  # how much of such a file is done, if one is under way
-    resumed_share: float = 0.0  # how much of one was done before this run
+    seconds_left: float | None = None  # once the job has run for long enough to tell
 
     @property
     def rate(self) -> float:
         """Rows a second."""
         return (self.rows_made or self.ran) / self.seconds if self.seconds else 0.0
-
-    @property
-    def seconds_left(self) -> float | None:
-        done, left = self.ran + self.share - self.resumed_share, self.total - self.finished
-        return (
-            max(left - self.share, 0) * self.seconds / done if done > 0 and self.seconds else None
-        )
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from PIL import Image
 
+from shoal.backends.host.batch import Column
 from shoal.graph.errors import InputError
 from shoal.graph.ir import Array, Tensor
 from shoal.jobs.hooks import Hook
@@ -51,6 +52,11 @@ class Task:
         """`context` is what preprocessing left: a `Photo`, a count of tokens, or a hook's own."""
         raise NotImplementedError
 
+    def many(self, columns: Mapping[str, Column]) -> list[Answer]:
+        """For several items that have no context. An error is that of any one."""
+        items = zip(*columns.values(), strict=True)
+        return [self(dict(zip(columns, arrays, strict=True)), None) for arrays in items]
+
 
 @dataclass(frozen=True)
 class Raw(Task):
@@ -69,7 +75,17 @@ class Raw(Task):
         scores = values[self.scores.name].ravel()
         if not self.has_truth and has_nan(scores):
             return Answer({"outputs": values})  # unranked, so no later --truth scores it
-        return Answer({"outputs": values}, tuple(best(without_nan(scores), RANKED)))
+        return Answer({"outputs": values}, tuple(best(without_nan(scores), RANKED).tolist()))
+
+    def many(self, columns: Mapping[str, Column]) -> list[Answer]:
+        names = [tensor.name for tensor in self.tensors]
+        arrays = [column for name in names if isinstance(column := columns[name], np.ndarray)]
+        if len(arrays) < len(names) or any(map(has_nan, arrays)):
+            return super().many(columns)
+        items = [dict(zip(names, item, strict=True)) for item in zip(*arrays, strict=True)]
+        scores = np.asarray(columns[self.scores.name] if self.scores else [()] * len(items))
+        pairs = zip(items, best(scores.reshape(len(items), -1), RANKED).tolist(), strict=True)
+        return [Answer({"outputs": values}, tuple(ranking)) for values, ranking in pairs]
 
 
 @dataclass(frozen=True)
@@ -82,18 +98,32 @@ class Classify(Task):
     min_score: float | None = None
 
     def __call__(self, outputs: Outputs, context: Any) -> Answer:
-        scores = without_nan(real(self.scores, outputs).ravel())
-        ranking = best(scores, max(self.top_k or len(scores), RANKED))
+        return self._answers(real(self.scores, outputs).reshape(1, -1))[0]
+
+    def many(self, columns: Mapping[str, Column]) -> list[Answer]:
+        column = columns[self.scores.name]
+        if not isinstance(column, np.ndarray) or is_per_channel(self.scores):
+            return super().many(columns)
+        return self._answers(real(self.scores, {self.scores.name: column}).reshape(len(column), -1))
+
+    def _answers(self, scores: Array) -> list[Answer]:
+        """`scores` is [items, classes]."""
+        shown, labels = self.top_k or scores.shape[1], self.labels
+        rankings = best(without_nan(scores), max(shown, RANKED))
         if self.activation:
             scores = softmax(scores) if self.activation == "softmax" else sigmoid(scores)
-        count = self.top_k or len(scores)
+        counts = [shown] * len(scores)
         if self.min_score is not None:
-            count = min(count, int((scores.astype(np.float64) >= self.min_score).sum()))
-        top = [
-            {"index": index, "label": self.labels[index], "score": float(scores[index])}
-            for index in ranking[:count]
-        ]
-        return Answer({"top": top}, tuple(ranking[:RANKED]))
+            counts = (scores.astype(np.float64) >= self.min_score).sum(1).clip(max=shown).tolist()
+        ranked = scores[np.arange(len(scores))[:, None], rankings].astype(np.float64).tolist()
+        answers = []
+        for ranking, values, count in zip(rankings.tolist(), ranked, counts, strict=True):
+            top = [
+                {"index": ranking[at], "label": labels[ranking[at]], "score": values[at]}
+                for at in range(min(count, len(ranking)))
+            ]
+            answers.append(Answer({"top": top}, tuple(ranking[:RANKED])))
+        return answers
 
 
 @dataclass(frozen=True)
@@ -178,6 +208,10 @@ def real(tensor: Tensor, outputs: Outputs) -> Array:
     return tensor.quantization.dequantize(array) if tensor.quantization else array
 
 
+def is_per_channel(tensor: Tensor) -> bool:
+    return bool(tensor.quantization and len(tensor.quantization.scales) > 1)
+
+
 def softmax(scores: Array) -> Array:
     """Along the last axis."""
     highest = scores.max(axis=-1, keepdims=True)
@@ -208,10 +242,9 @@ def check_not_all_nan(outputs: Outputs) -> None:
         raise InputError("the model gave outputs that are all NaN")
 
 
-def best(scores: Array, count: int) -> list[int]:
-    """Highest first, with ties to the lowest index."""
-    order: list[int] = np.argsort(-scores.astype(np.float64), kind="stable")[:count].tolist()
-    return order
+def best(scores: Array, count: int) -> Array:
+    """Along the last axis: highest first, with ties to the lowest index."""
+    return np.argsort(-scores.astype(np.float64), kind="stable")[..., :count]
 
 
 # PASCAL VOC's colours: an index's bits are dealt to red, green and blue in turn, from the top.

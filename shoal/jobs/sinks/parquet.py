@@ -26,7 +26,8 @@ class Parquet(JsonLines):
         self._task = task
         self._misfits = (self._arrow.ArrowException, ValueError, TypeError, OverflowError)
 
-    def encode(self, id: Id, fields: Mapping[str, Any]) -> bytes:
+    @staticmethod  # so that boards need no pyarrow for it
+    def encode(id: Id, fields: Mapping[str, Any]) -> bytes:
         """Unlike a .jsonl file, it keeps NaN and infinity."""
         text = json.dumps({"id": id, **fields}, ensure_ascii=False, default=from_numpy)
         return utf8(text + "\n")

@@ -70,13 +70,13 @@ class Results(Sink):
         record, keep_rows = self._record, self._resuming.keep_rows
         self._settings.take_over(record.settings(), self._paths.results, keep_rows=keep_rows)
         with self._paths.results.open("rb") as file:
-            if not self._format.wrote(file, record.all_rows):
+            if not self.format.wrote(file, record.all_rows):
                 raise InputError(
                     f"{self._paths.results} holds what Shoal did not write: {START_OVER}"
                 )
         self._afresh = False
         for id, piece, row in record.owned_rows() if self._folders else ():
-            self._files.adopt((id, piece), self._format.decode(row))
+            self._files.adopt((id, piece), self.format.decode(row))
         self._old_ids = self._settings.old_ids(record.ids(), (item.id for item in self._inputs))
         for new, old in self._old_ids.items():
             self._files.rename(old, new)
@@ -195,7 +195,7 @@ class Results(Sink):
         record.add(e for new, old in self._old_ids.items() for e in self._renamed(old, new))
         pruned = self.missing if self._resuming.prune else ()
         dropped = [*self._dropped, *self._old_ids.values(), *pruned]
-        if self._format.appends or self._afresh or dropped:
+        if self.format.appends or self._afresh or dropped:
             self._rewrite()
         else:
             self._needs_rewrite = True
@@ -209,7 +209,7 @@ class Results(Sink):
 
     def _renamed(self, old: Id, new: Id) -> Iterator[Entry]:
         for entry in self._record.entries(old):
-            rows = [self._format.renamed(row, old, new) for row in entry.rows]
+            rows = [self.format.renamed(row, old, new) for row in entry.rows]
             if entry.piece:
                 yield entry._replace(id=new, piece=entry.piece._replace(rows=rows))
             else:
@@ -256,9 +256,9 @@ class Results(Sink):
         super().save(entries)
         for position, entry in entries:
             place = position, entry.piece.number if entry.piece else 0
-            self._needs_rewrite |= place < self._last or not self._format.appends
+            self._needs_rewrite |= place < self._last or not self.format.appends
             self._last = max(self._last, place)
-        if self._format.appends:
+        if self.format.appends:
             with writing(self._paths.results), self._paths.results.open("ab") as file:
                 file.write(b"".join(row for _, entry in entries for row in entry.rows))
         for owner in (owner for owner, failed in owners if failed):
@@ -279,7 +279,7 @@ class Results(Sink):
 
     def rows(self, count: int) -> Iterator[dict[str, Any]]:
         stored = self._record.rows((item.id, None) for item in islice(self._inputs, count))
-        return map(self._format.decode, stored)
+        return map(self.format.decode, stored)
 
     def _wanted(self) -> Iterator[tuple[Id, list[int] | None]]:
         """The ids that the file is to hold, in order; with the pieces, if not all are done."""
@@ -304,7 +304,7 @@ class Results(Sink):
             with replacing(results, draft, durable=True) as file:
                 if results.exists():
                     shutil.copymode(results, draft)
-                self._format.write(file, rows)
+                self.format.write(file, rows)
                 if ids:  # after a crash, no list is better than that of another matrix
                     ids.unlink(missing_ok=True)
             if ids:

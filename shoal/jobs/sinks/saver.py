@@ -30,10 +30,10 @@ class Saver:
         self._thread.start()
         return self
 
-    def add(self, position: int, entry: Entry) -> None:
+    def add(self, entries: Saved, nbytes: int) -> None:
         with self._changed:
-            self._rows.append((position, entry))
-            self._room -= sum(map(len, entry.piece.rows)) if entry.piece else len(entry.row)
+            self._rows += entries
+            self._room -= nbytes
             if self._is_full():
                 self._changed.notify_all()
                 self._changed.wait_for(lambda: self._error or not self._is_full())

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterator, Sequence
 from enum import IntEnum
 from functools import cache
+from itertools import repeat
 from typing import Any, NamedTuple, Self
 
 from shoal.jobs.postprocess.tasks import Answer
@@ -20,6 +21,11 @@ class State(IntEnum):
     DONE = 1
     FAILED = 2  # its one row is an error
     MANY = 3  # done, and its rows are counted with its pieces
+
+
+class EncodedRows(NamedTuple):
+    rankings: Sequence[tuple[int, ...]]
+    rows: Sequence[bytes]
 
 
 class Resuming(NamedTuple):
@@ -46,7 +52,7 @@ class Sink:
         # Of the inputs that are left, the pieces that are done.
         self.finished_pieces: dict[int, set[int]] = {}
         self.piece_rows = self.piece_errors = 0  # of all the pieces that are done
-        self._format = format
+        self.format = format
         self._last_pieces: dict[int, int] = {}
 
     def __enter__(self) -> Self:
@@ -86,6 +92,12 @@ class Sink:
         ranking = None if answer.failed else answer.ranking
         return Entry(item.id, item.stamp, ranking, row, _named(route)), answer
 
+    def entries(
+        self, ids: Sequence[Id], stamp: str, encoded: EncodedRows, route: Route
+    ) -> Iterator[Entry]:
+        """For rows that a board has encoded."""
+        return map(Entry, ids, repeat(stamp), *encoded, repeat(_named(route)))
+
     def piece_entry(
         self, item: Item, piece: PieceRows, answers: Sequence[tuple[Place, Answer]], route: Route
     ) -> tuple[Entry, list[Answer]]:
@@ -121,10 +133,10 @@ class Sink:
     ) -> tuple[bytes, Answer]:
         try:
             fields = self._with_files(id, piece, place, answer)
-            return self._format.encode(id, place | fields if place else fields), answer
+            return self.format.encode(id, place | fields if place else fields), answer
         except (TypeError, ValueError) as error:
             answer = Answer.failure(f"the result cannot be stored: {error}")
-            return self._format.encode(id, place | answer.fields), answer
+            return self.format.encode(id, place | answer.fields), answer
 
     def _remove_files(self, item: Item, piece: int | None) -> None:
         """Those of the rows that this one is to replace."""

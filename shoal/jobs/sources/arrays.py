@@ -3,7 +3,7 @@
 import math
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property, partial
 from pathlib import Path
@@ -14,7 +14,7 @@ from numpy.lib import format as npy
 
 from shoal.graph.errors import InputError
 from shoal.graph.ir import Array, DType
-from shoal.jobs.sources.items import InputFile, Item, row_id
+from shoal.jobs.sources.items import Id, InputFile, Item, row_id
 
 BLOCK_BYTES = 4 * 2**20
 DAMAGE = (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error, RuntimeError)
@@ -102,7 +102,7 @@ class ArraySource:
     def __init__(self, path: Path, name: str | None) -> None:
         self.path = path
         self._name = name
-        self._stamp = InputFile.at(str(path), "").stamp
+        self.stamp = InputFile.at(str(path), "").stamp
         self._keyed = path.suffix.lower() == ".npz"
         try:
             self._arrays = self._open()
@@ -115,7 +115,8 @@ class ArraySource:
             found = ", ".join(f"{key} has {length:,}" for key, length in lengths.items())
             raise InputError(f"the arrays of {path} differ in their number of rows: {found}")
         self._count = max(lengths.values())
-        self._block_rows = 1 + BLOCK_BYTES // (1 + sum(map(row_bytes, self._arrays.values())))
+        self.row_bytes = max(sum(map(row_bytes, self._arrays.values())), 1)
+        self._block_rows = 1 + BLOCK_BYTES // self.row_bytes
         self._block_start = -1
         self._block: dict[str, Array] = {}
 
@@ -130,22 +131,37 @@ class ArraySource:
         return self._count
 
     def __iter__(self) -> Iterator[Item]:
-        for number in range(self._count):
-            yield Item(row_id(self._name, number), self._stamp, partial(self.row, number))
+        return map(self.item, range(self._count))
+
+    def item(self, number: int) -> Item:
+        return Item(row_id(self._name, number), self.stamp, partial(self.row, number))
+
+    def ids(self, numbers: range) -> Sequence[Id]:
+        return numbers if self._name is None else [row_id(self._name, n) for n in numbers]
 
     def blank_row(self) -> Array | dict[str, Array]:
         """Zeros with the shapes and types of every row."""
         row = {key: np.zeros(array.shape[1:], array.dtype) for key, array in self._arrays.items()}
         return row if self._keyed else row[""]
 
+    def block_end(self, number: int) -> int:
+        return number - number % self._block_rows + self._block_rows
+
     def row(self, number: int) -> Array | dict[str, Array]:
-        offset = number % self._block_rows
-        if self._block_start != number - offset:
-            self._load(number - offset)
-        row = {key: np.array(block[offset]) for key, block in self._block.items()}
-        if number == self._count - 1:
+        return self._read(number, number + 1, number % self._block_rows)
+
+    def rows(self, numbers: range) -> Array | dict[str, Array]:
+        """They lie in one block."""
+        offset = numbers.start % self._block_rows
+        return self._read(numbers.start, numbers.stop, slice(offset, offset + len(numbers)))
+
+    def _read(self, start: int, stop: int, index: int | slice) -> Array | dict[str, Array]:
+        if self._block_start != (first := start - start % self._block_rows):
+            self._load(first)
+        arrays = {key: np.array(block[index]) for key, block in self._block.items()}
+        if stop == self._count:
             self._block, self._block_start = {}, -1  # a job may have thousands of such files
-        return row if self._keyed else row[""]
+        return arrays if self._keyed else arrays[""]
 
     def _load(self, start: int) -> None:
         stop = min(start + self._block_rows, self._count)
