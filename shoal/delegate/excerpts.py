@@ -37,7 +37,9 @@ class SourceModel:
                 self.weight_makers |= dict.fromkeys(operator.outputs, at)
 
     def is_constant(self, tensor: StoredTensor | None) -> bool:
-        return tensor is None or tensor.value is not None or tensor in self.weight_makers
+        if tensor is None or tensor in self.weight_makers:
+            return True
+        return tensor.value is not None or tensor.blocks is not None
 
     def refusal(self, at: int) -> str | None:
         """Why this operator must stay with LiteRT, whatever the backends can do."""
