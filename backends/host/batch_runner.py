@@ -48,9 +48,9 @@ class BatchRunner:
                         at, Failure(FailureKind.DEADLINE, "the deadline passed")
                     )
             if task.stream:
-                count, samples = compute_in_order(batch, task, executable)
+                (count, samples), is_sliced = compute_in_order(batch, task, executable), False
             else:
-                count = _compute(batch, executable, task.stage)
+                count, is_sliced = _compute(batch, executable, task.stage)
             if self.advert.concurrency == 1:  # where batches overlap, that time counts once
                 began = max(began, self._last_computed)
             self._last_computed = computed = time()
@@ -63,7 +63,8 @@ class BatchRunner:
         if task.postprocess:
             self._postprocess(batch, task, pool)
         times = arrived, decoded, began, computed, time()
-        batch.spans[task.stage] = Span(self.advert.board, self.advert.backend, count, *times)
+        place = self.advert.board, self.advert.backend
+        batch.spans[task.stage] = Span(*place, count, *times, is_sliced)
 
     def _preprocess(self, batch: BatchData, task: StageTask, pool: HookPool) -> None:
         live, hook = batch.live, task.preprocess
@@ -111,17 +112,18 @@ class BatchRunner:
         return results
 
 
-def _compute(batch: BatchData, executable: Executable, stage: int) -> int:
+def _compute(batch: BatchData, executable: Executable, stage: int) -> tuple[int, bool]:
+    """The number of calls, and whether the items are slices."""
     live = batch.live
     columns = [batch.columns.get(tensor.name, ()) for tensor in executable.inputs]
     items = [[column[at] for column in columns] for at in live]
     results: Sequence[Any]
-    if items and Slice in map(type, items[0]):
+    if is_sliced := bool(items) and Slice in map(type, items[0]):
         results, calls = run_slices(executable, items)
     else:
         results, calls = executable.run(items) if live else (), len(live)
     _store(batch, [tensor.name for tensor in executable.outputs], live, results, stage)
-    return calls
+    return calls, is_sliced
 
 
 def _store(

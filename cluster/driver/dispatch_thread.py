@@ -177,7 +177,9 @@ class DispatchThread:
         if not data.failures:
             for at, (stage, span) in enumerate(zip(call.stages, call.trip.spans, strict=True)):
                 if span.items:  # items with parts may have none
-                    reconciler.measured(stage, span.compute, span.items, data.cpu_seconds[at])
+                    reconciler.measured(
+                        stage, span.compute, span.items, data.cpu_seconds[at], span.hooks
+                    )
         if batch.lane.first_checked is not None:
             batch.result_bytes = data.nbytes
         checked = sum(data.check_seconds.values()) if data.check_seconds else None

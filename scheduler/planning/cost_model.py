@@ -105,6 +105,7 @@ class CostModel:
         self._measured_speeds: dict[str, float] = {}
         # As `_measured`, with a meter for each field of `CpuSeconds`.
         self._cpu: dict[str, dict[tuple[int, ...], list[MovingAverage]]] = {}
+        self._hooks: dict[str, MovingAverage] = {}  # by actor
         self._ceilings: dict[str, float] = {}  # of a last resort's speed, by resource
         self._fallback_speed = DEFAULT_SPEED
         self._calls_per_item = 1.0
@@ -113,6 +114,10 @@ class CostModel:
         """Where the stage's batches are to be recorded."""
         meters = self._measured.setdefault(stage.actor, {})
         return meters.setdefault(stage.nodes, MovingAverage())
+
+    def hook_meter(self, actor: str) -> MovingAverage:
+        """Where the time that its batches spend in hooks is to be recorded, waiting included."""
+        return self._hooks.setdefault(actor, MovingAverage())
 
     def add_cpu_seconds(self, stage: Stage, spent: CpuSeconds, items: int) -> None:
         stages = self._cpu.setdefault(stage.actor, {})

@@ -4,6 +4,7 @@ A lane cannot be held to a rate, since it pulls its work. So it either runs or d
 that run divide the cores as the kernel's scheduler would.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -14,6 +15,7 @@ from shoal.scheduler.planning.cost_model import CostModel
 from shoal.scheduler.planning.offers import Candidate
 
 LOSS = 0.02  # the least that is worth giving up a lane for
+BUSY = 0.8  # the share of the cores from which lanes slow each other
 HOST_SHARE = 0.25  # of a host-driven device's time that its driver takes, until that is measured
 
 
@@ -42,6 +44,9 @@ def without_contention(
         measured = (costs.cpu_seconds(s) for t in sharing for s in t.stages if s.board == board)
         hooks = max((seconds.hooks for seconds in measured if seconds), default=0.0)
         demands = [_demand(lane, board, hooks, adverts, costs) for lane in sharing]
+        most = min(_hooks_rate(lane, costs) for lane in sharing)  # all run the same hooks
+        if sum(demand.cores * min(demand.rate, most) for demand in demands) < BUSY:
+            continue
         # The most wasteful go first. One may pay to leave out only along with others.
         demands.sort(key=lambda demand: demand.cores)
         rates = [_total_rate(demands[:count]) for count in range(1, len(demands) + 1)]
@@ -68,6 +73,12 @@ def _demand(
         elif len(lane.stages) == 1 and own:  # its measured pace is that on crowded cores
             rate *= lane.seconds * threads / own
     return _Demand(lane, rate, cores, waiting / lane.seconds)
+
+
+def _hooks_rate(lane: Lane, costs: CostModel) -> float:
+    """The most that its hooks allow. They may wait for other things than the cores."""
+    meters = [costs.hook_meter(stage.actor) for stage in lane.stages]
+    return min((lane.depth / meter.each for meter in meters if meter.batches), default=math.inf)
 
 
 def _total_rate(demands: Sequence[_Demand]) -> float:

@@ -100,7 +100,10 @@ class Reconciler:
         if all(self._stages.values()) or stage.device_type == "gpu":
             self._next_replan = -math.inf
 
-    def measured(self, stage: Stage, seconds: float, items: int, cpu: CpuSeconds) -> None:
+    def measured(
+        self, stage: Stage, seconds: float, items: int, cpu: CpuSeconds, hooks: float = 0.0
+    ) -> None:
+        self.costs.hook_meter(stage.actor).add(hooks, items)
         self.costs.meter(stage).add(seconds, items)
         self.costs.add_cpu_seconds(stage, cpu, items)
         self._crashes.pop((stage.actor, stage.nodes), None)

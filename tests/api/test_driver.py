@@ -39,7 +39,7 @@ def test_a_runtime_describes_itself(shared):
 
 def test_capabilities_hold_operators_types_and_measured_speeds(shared):
     found = {capability.advert.backend: capability for capability in shared.capabilities()}
-    assert list(found["Denser"].operators) == ["Dense", "Reshape"]
+    assert list(found["Denser"].operators) == ["BlockDense", "Dense", "Reshape"]  # in parts
     assert {"float32", "int8", "uint8"} <= set(found["CpuAcc"].operators["Conv"])
     advert = found["CpuAcc"].advert
     assert advert.device_type == "cpu" and advert.speed > 0 and advert.board_memory > 0

@@ -59,7 +59,8 @@ def test_parts_cross_the_stages_of_a_lane(prepare, model):
     network = prepare(model, ["Npu", "CpuRef"], supports="node.name in ('n0', 'n2', 'left')")
     counts = [2, 0, 1600, 5, 0]
     assert results(network, counts) == expected(model, counts)
-    assert network.stats().items_by_backend == {"Npu": 5, "CpuRef": 5}
+    calls = 2 + 1499 + 4  # without each fourth part, and those after the error
+    assert network.stats().items_by_backend == {"Npu": calls, "CpuRef": calls}
 
 
 @pytest.mark.parametrize("running", ["", "return [arrays[0] * 0]"], ids=["right", "wrong"])

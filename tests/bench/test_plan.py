@@ -24,7 +24,7 @@ AWKWARD = r'<b>"\N]&amp;[red]'
 
 
 def plan(capsys, monkeypatch, model, *arguments):
-    monkeypatch.setattr("shoal.api.arguments.load", lambda path: model)
+    monkeypatch.setattr("shoal.api.arguments.load", lambda path, **_: model)
     return command(capsys, "plan", "made.tflite", *arguments)
 
 

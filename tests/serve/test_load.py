@@ -78,7 +78,8 @@ def computed(server):
 
 
 def answers(connections):
-    return [-finish(connection).json["outputs"][0]["data"][0] for connection in connections]
+    bodies = [finish(connection).json for connection in connections]
+    return [body.get("error") or -body["outputs"][0]["data"][0] for body in bodies]
 
 
 def test_requests_that_wait_together_share_batches(server):
