@@ -101,7 +101,9 @@ class Bound:
     def batch(self, items: Sequence[Sequence[Array]]) -> list[Sequence[Array]]:
         if self._program is None or len(items) == 1:
             return [self(*arrays) for arrays in items]
-        computed = run_batch(self._program, [[arrays[at] for at in self._read] for arrays in items])
+        if len(self._read) < len(items[0]):
+            items = [[arrays[at] for at in self._read] for arrays in items]
+        computed = run_batch(self._program, items)
         return list(map(self._with_constants, computed)) if self._constants else computed
 
     def _with_constants(self, computed: Sequence[Array]) -> list[Array]:

@@ -56,9 +56,10 @@ class Symbolic:
 
     def batch(self, items: Items) -> list[Sequence[Array]]:
         results: list[Sequence[Array]] = []
-        for key, group in groupby(items, partial(binding_key, self._graph)):
+        key = partial(binding_key, self._graph)
+        for _, group in groupby(items, key if self._takes_sizes else _shapes):
             alike = list(group)
-            results += self._program(key, alike[0]).batch(alike)
+            results += self._program(key(alike[0]), alike[0]).batch(alike)
         return results
 
     def close(self) -> None:
@@ -117,6 +118,10 @@ class Symbolic:
             level = logging.WARNING if len(self._variants) == _FEW_VARIANTS else logging.INFO
             log.log(level, "inputs of shape %s are compiled again, as %s fails", shapes, reason)
         return _Variant(binding, Guards(len(trace.values), trace.guards), program)
+
+
+def _shapes(arrays: Sequence[Array]) -> list[tuple[int, ...]]:
+    return [array.shape for array in arrays]
 
 
 def _may_be_interpreted(bound: Graph) -> bool:

@@ -1,5 +1,6 @@
 """One backend on one board, in a process of its own. Ray calls it from many threads."""
 
+import gc
 import os
 import threading
 from collections.abc import Callable, Mapping, Sequence
@@ -20,7 +21,11 @@ from shoal.backends.host.failures import Failure, FailureKind, describe
 from shoal.backends.host.hook_pool import NO_HOOKS
 from shoal.backends.host.plugins import Plugin
 from shoal.backends.host.registry import PEERS, shipped_class, start
-from shoal.backends.host.resources import available_memory, oom_kills, usable_cores
+from shoal.backends.host.resources import (
+    available_memory,
+    oom_kills,
+    usable_cores,
+)
 from shoal.cluster.protocol.payloads import Claim, SerializedGraph
 from shoal.cluster.protocol.state import ActorSpec, Crash
 from shoal.cluster.ray_runtime import object_store
@@ -57,6 +62,7 @@ class ProcessStatus(NamedTuple):
 class BackendActor:
     def __init__(self) -> None:
         record_crashes()
+        gc.set_threshold(50_000)  # at the usual 700, each batch causes searches of all objects
         self._id = ray.get_runtime_context().get_actor_id()
         self._programs: dict[str, Executable | None] = {}  # None while it compiles
         self._states: dict[str, dict[str, Array]] = {}  # of streams

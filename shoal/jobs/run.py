@@ -14,6 +14,7 @@ from shoal.backends.host.failures import Failure
 from shoal.graph.errors import InputError, ItemError, ShoalError
 from shoal.jobs.postprocess.tasks import Answer
 from shoal.jobs.preprocess.splitter import Encoded
+from shoal.jobs.sinks.formats import JsonLines
 from shoal.jobs.sinks.record import Entry, PieceRows
 from shoal.jobs.sinks.saver import Saver
 from shoal.jobs.sinks.sink import Saved, Sink, State
@@ -139,7 +140,9 @@ class Run:
                 sent.append(rows)
                 yield rows.read()
 
-        hooks = SliceHooks(job.preprocessor, job.task, sink.format.encode)
+        hooks = SliceHooks(
+            job.preprocessor, job.task, sink.format.encode, type(sink.format) is JsonLines
+        )
         run = _mapper(network, hook_timeout)
         with closing(run(contents(), preprocess=hooks.before, postprocess=hooks.after)) as results:
             for encoded, route in results:

@@ -10,8 +10,9 @@ from shoal.api.network import Network
 from shoal.backends.host.slices import PreparedSlices, Slice
 from shoal.graph.errors import InputError
 from shoal.graph.ir import Array
-from shoal.jobs.postprocess.tasks import Task
+from shoal.jobs.postprocess.tasks import RANKED, Classify, Task, real
 from shoal.jobs.preprocess.preprocessor import Preprocessor, quantized
+from shoal.jobs.sinks.formats import ranked_lines
 from shoal.jobs.sinks.sink import EncodedRows, State
 from shoal.jobs.sources.arrays import ArraySource
 from shoal.jobs.sources.items import Id
@@ -64,6 +65,7 @@ class SliceHooks:
     preprocessor: Preprocessor
     task: Task
     encode: Callable[[Id, Mapping[str, Any]], bytes]
+    is_json: bool
 
     def before(self, item: tuple[Sequence[Id], Any] | InputError) -> PreparedSlices:
         """The first row's check holds for all, since they share their types and shapes."""
@@ -79,6 +81,11 @@ class SliceHooks:
         return PreparedSlices(inputs, ids)
 
     def after(self, outputs: Mapping[str, Any], ids: Sequence[Id]) -> EncodedRows:
-        answers = self.task.many({name: value.rows for name, value in outputs.items()})
-        fields, rankings, _ = zip(*answers, strict=True)
+        task, columns = self.task, {name: value.rows for name, value in outputs.items()}
+        if self.is_json and isinstance(task, Classify):
+            scores = real(task.scores, {task.scores.name: np.asarray(columns[task.scores.name])})
+            ranked = task.ranked(scores.reshape(len(ids), -1))
+            best = list(map(tuple, ranked.indices[:, :RANKED].tolist()))
+            return EncodedRows(best, ranked_lines(ids, ranked, task.labels))
+        fields, rankings, _ = zip(*task.many(columns), strict=True)
         return EncodedRows(rankings, list(map(self.encode, ids, fields)))

@@ -19,7 +19,7 @@ from shoal.jobs.input_choice import choose_inputs
 from shoal.jobs.options import FileName, FormatName, JobOptions
 from shoal.jobs.output_choice import OutputChooser
 from shoal.jobs.postprocess.detection.task import Detect
-from shoal.jobs.postprocess.tasks import Classify, Raw, is_per_channel
+from shoal.jobs.postprocess.tasks import Classify, Raw
 from shoal.jobs.preprocess.splitter import Splitter
 from shoal.jobs.preprocessor_choice import choose_preprocessor
 from shoal.jobs.settings import FAMILY, VIDEOS, Settings
@@ -113,9 +113,10 @@ class Job:
     @property
     def takes_slices(self) -> bool:
         """Whether each input is a row of an array, and meets neither a hook nor a side file."""
-        inputs, tensors = self.inputs, self.preprocessor.tensors
+        inputs, tensors = self.inputs, (*self.model.inputs, *self.model.outputs)
+        per_channel = (t.quantization and len(t.quantization.scales) > 1 for t in tensors)
         others = self.settings.hooks, self.is_stateful, self.outputs.folders()
-        is_plain = not any(others) and not any(map(is_per_channel, tensors))
+        is_plain = not any(others) and not any(per_channel)
         return is_plain and len(inputs.arrays) == len(inputs.sources)
 
     def files(self) -> Iterator[FileName | None]:

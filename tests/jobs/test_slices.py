@@ -72,6 +72,16 @@ def test_several_files_blocks_and_a_limit(same_both_ways, monkeypatch):
     assert len(made) == COUNT + 7
 
 
+def test_labels_and_odd_scores_are_written_as_json(same_both_ways):
+    scores = np.random.default_rng(0).choice([0.0, -0.0, 1e-30, np.inf, -np.inf, 0.1], (COUNT, 3))
+    for name in "ab":
+        np.save(f'{name}"é.npy', scores)
+    Path("labels.txt").write_text('say "a, b"\n魚\nback\\slash\n', "utf-8")
+    inputs = ['a"é.npy', 'b"é.npy']
+    _, made = same_both_ways(echo((1, 3)), inputs, top_k=5, labels="labels.txt")
+    assert len(made) == 2 * COUNT
+
+
 def test_scalar_rows(same_both_ways):
     np.save("x.npy", np.arange(COUNT, dtype=np.float64))
     assert len(same_both_ways(echo(()), "x.npy")[1]) == COUNT

@@ -42,6 +42,14 @@ class Answer(NamedTuple):
         return "error" in self.fields
 
 
+class Ranked(NamedTuple):
+    """The best classes of several items."""
+
+    indices: Array  # [items, classes]
+    scores: Array
+    counts: list[int]  # how many of them each item's row shows
+
+
 Postprocess = Callable[[Outputs, Any], Answer]  # a task, or one with more side files
 
 
@@ -98,32 +106,24 @@ class Classify(Task):
     min_score: float | None = None
 
     def __call__(self, outputs: Outputs, context: Any) -> Answer:
-        return self._answers(real(self.scores, outputs).reshape(1, -1))[0]
+        ((indices,), (scores,), (count,)) = self.ranked(real(self.scores, outputs).reshape(1, -1))
+        ranking = indices.tolist()
+        top = [
+            {"index": index, "label": self.labels[index], "score": score}
+            for index, score in zip(ranking, scores[:count].tolist(), strict=False)
+        ]
+        return Answer({"top": top}, tuple(ranking[:RANKED]))
 
-    def many(self, columns: Mapping[str, Column]) -> list[Answer]:
-        column = columns[self.scores.name]
-        if not isinstance(column, np.ndarray) or is_per_channel(self.scores):
-            return super().many(columns)
-        return self._answers(real(self.scores, {self.scores.name: column}).reshape(len(column), -1))
-
-    def _answers(self, scores: Array) -> list[Answer]:
-        """`scores` is [items, classes]."""
-        shown, labels = self.top_k or scores.shape[1], self.labels
-        rankings = best(without_nan(scores), max(shown, RANKED))
+    def ranked(self, scores: Array) -> Ranked:
+        """From real scores, [items, classes]."""
+        shown = min(self.top_k or scores.shape[1], scores.shape[1])
+        indices = best(without_nan(scores), max(shown, RANKED))
         if self.activation:
             scores = softmax(scores) if self.activation == "softmax" else sigmoid(scores)
-        counts = [shown] * len(scores)
+        scores, counts = scores.astype(np.float64), [shown] * len(scores)
         if self.min_score is not None:
-            counts = (scores.astype(np.float64) >= self.min_score).sum(1).clip(max=shown).tolist()
-        ranked = scores[np.arange(len(scores))[:, None], rankings].astype(np.float64).tolist()
-        answers = []
-        for ranking, values, count in zip(rankings.tolist(), ranked, counts, strict=True):
-            top = [
-                {"index": ranking[at], "label": labels[ranking[at]], "score": values[at]}
-                for at in range(min(count, len(ranking)))
-            ]
-            answers.append(Answer({"top": top}, tuple(ranking[:RANKED])))
-        return answers
+            counts = (scores >= self.min_score).sum(1).clip(max=shown).tolist()
+        return Ranked(indices, scores[np.arange(len(scores))[:, None], indices], counts)
 
 
 @dataclass(frozen=True)
@@ -206,10 +206,6 @@ def _frame_of(context: Any) -> Any:
 def real(tensor: Tensor, outputs: Outputs) -> Array:
     array = outputs[tensor.name]
     return tensor.quantization.dequantize(array) if tensor.quantization else array
-
-
-def is_per_channel(tensor: Tensor) -> bool:
-    return bool(tensor.quantization and len(tensor.quantization.scales) > 1)
 
 
 def softmax(scores: Array) -> Array:

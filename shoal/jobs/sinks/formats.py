@@ -12,7 +12,8 @@ import numpy as np
 
 from shoal.graph.errors import InputError
 from shoal.jobs.postprocess.detection.task import BOX_FIELDS, Detect
-from shoal.jobs.postprocess.tasks import Classify, HookTask, Segment, Task
+from shoal.jobs.postprocess.labels import Labels
+from shoal.jobs.postprocess.tasks import Classify, HookTask, Ranked, Segment, Task
 from shoal.jobs.sources.items import Id
 
 Rows = Callable[[], Iterable[bytes]]  # every encoded row, in order, as often as it is called
@@ -71,6 +72,20 @@ class JsonLines(TextFormat):
 
     def decode(self, row: bytes) -> dict[str, Any]:
         return dict(json.loads(row))
+
+
+def ranked_lines(ids: Sequence[Id], ranked: Ranked, labels: Labels) -> list[bytes]:
+    """A classifier's rows as `JsonLines` encodes them, with each class and score written once."""
+    indices, index_at = np.unique(ranked.indices, return_inverse=True)
+    bits, score_at = np.unique(ranked.scores.view(np.int64), return_inverse=True)  # -0.0 is not 0.0
+    starts = [f'{{"index": {n}, "label": {to_json(labels[n])}, "score": ' for n in indices.tolist()]
+    ends = [f"{score}}}" for score in to_json(bits.view(np.float64).tolist())[1:-1].split(", ")]
+    tops = (np.array(starts, object)[index_at] + np.array(ends, object)[score_at]).tolist()
+    names = ids if isinstance(ids, range) else map(to_json, ids)
+    return [
+        utf8(f'{{"id": {name}, "top": [{", ".join(top[:count])}]}}\n')
+        for name, top, count in zip(names, tops, ranked.counts, strict=True)
+    ]
 
 
 class Csv(TextFormat):

@@ -7,7 +7,7 @@ import json
 import os
 import sqlite3
 import zlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from itertools import chain
 from pathlib import Path
@@ -210,9 +210,9 @@ class Record:
 
     def add(self, entries: Iterable[Entry]) -> None:
         """All of them or none, and on the disk when it returns."""
-        entries = list(entries)
+        entries, pack = list(entries), msgpack.Packer().pack
         values = (
-            _sealed(_key(id), stamp, _text(ranking), row, None if piece else made_by)
+            _sealed(_key(id), stamp, _text(ranking), row, None if piece else made_by, pack=pack)
             for id, stamp, ranking, row, made_by, piece in entries
         )
         with self._guard(), self._db:
@@ -315,9 +315,9 @@ class Record:
             self._db.close()
 
 
-def _sealed(*values: object) -> tuple[object, ...]:
+def _sealed(*values: object, pack: Callable[[Any], bytes] = msgpack.packb) -> tuple[object, ...]:
     """A last value of None is not summed, so rows of format 1 keep their checksums."""
-    return *values, zlib.crc32(msgpack.packb(values[:-1] if values[-1] is None else values))
+    return *values, zlib.crc32(pack(values[:-1] if values[-1] is None else values))
 
 
 def _sealed_piece(entry: Entry, piece: PieceRows) -> tuple[object, ...]:
@@ -326,7 +326,7 @@ def _sealed_piece(entry: Entry, piece: PieceRows) -> tuple[object, ...]:
 
 
 def _text(ranking: tuple[int, ...] | None) -> str | None:
-    return None if ranking is None else " ".join(map(str, ranking))
+    return None if ranking is None else ("%d " * len(ranking) % ranking)[:-1]
 
 
 def _key(id: Id) -> int | bytes:

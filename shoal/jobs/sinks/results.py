@@ -254,10 +254,9 @@ class Results(Sink):
         self._files.sync(owner for owner, failed in owners if not failed)
         self._record.add(entry for _, entry in entries)
         super().save(entries)
-        for position, entry in entries:
-            place = position, entry.piece.number if entry.piece else 0
-            self._needs_rewrite |= place < self._last or not self.format.appends
-            self._last = max(self._last, place)
+        places = [self._last, *((at, e.piece.number if e.piece else 0) for at, e in entries)]
+        self._needs_rewrite |= places != sorted(places) or not self.format.appends
+        self._last = max(places)
         if self.format.appends:
             with writing(self._paths.results), self._paths.results.open("ab") as file:
                 file.write(b"".join(row for _, entry in entries for row in entry.rows))
