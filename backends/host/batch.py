@@ -98,10 +98,6 @@ class BatchData:
         pickles = (data for data in self.objects if isinstance(data, bytes))
         return sum(getattr(array, "nbytes", 0) for array in arrays) + sum(map(len, pickles))
 
-    def add_cpu_seconds(self, stage: int, hooks: float = 0.0, device: float = 0.0) -> None:
-        before = self.cpu_seconds.get(stage, CpuSeconds())
-        self.cpu_seconds[stage] = CpuSeconds(before.hooks + hooks, before.device + device)
-
     def merge(self, other: Self) -> None:
         self.columns |= other.columns
         self.objects = self.objects or other.objects

@@ -1,15 +1,15 @@
 """Runs one stage of a batch, in an actor or in process: preprocess, compute, postprocess."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from time import thread_time, time
+from time import time
 from typing import Any
 
 from shoal.backends.host.advert import Advert
 from shoal.backends.host.batch import BatchData, Span, StageTask
 from shoal.backends.host.checking import check, take_samples
-from shoal.backends.host.cpu_time import DEVICE_CLOCK
+from shoal.backends.host.cpu_time import HOOKS_AND_CHECKS, CpuSeconds, device_time
 from shoal.backends.host.device import Executable
 from shoal.backends.host.failures import Failure, FailureKind
 from shoal.backends.host.hook_pool import HookPool
@@ -41,7 +41,7 @@ class BatchRunner:
         samples = take_samples(batch, reference, task.samples) if reference and task.samples else {}
         decoded = time()
         with executable.device.run_lock:
-            began, cpu_began = time(), DEVICE_CLOCK.read()
+            began, cpu_began = time(), device_time()
             for at, seconds in batch.seconds_left.items():
                 if began - arrived >= seconds:
                     batch.failures.setdefault(
@@ -54,23 +54,22 @@ class BatchRunner:
             if self.advert.concurrency == 1:  # where batches overlap, that time counts once
                 began = max(began, self._last_computed)
             self._last_computed = computed = time()
-            cpu_began, self._last_cpu = max(cpu_began, self._last_cpu), DEVICE_CLOCK.read()
+            cpu_began, self._last_cpu = max(cpu_began, self._last_cpu), device_time()
             cpu = max(self._last_cpu - cpu_began, 0.0)
-        batch.add_cpu_seconds(task.stage, device=cpu / self._cores)
         if samples:
-            with DEVICE_CLOCK.apart():
+            with HOOKS_AND_CHECKS.counting():
                 check(batch, executable, samples, task.stage)
         if task.postprocess:
             self._postprocess(batch, task, pool)
+        hooks = pool.take_cpu_seconds()
+        batch.cpu_seconds[task.stage] = CpuSeconds(hooks / self._cores, cpu / self._cores)
         times = arrived, decoded, began, computed, time()
         place = self.advert.board, self.advert.backend
         batch.spans[task.stage] = Span(*place, count, *times, is_sliced)
 
     def _preprocess(self, batch: BatchData, task: StageTask, pool: HookPool) -> None:
         live, hook = batch.live, task.preprocess
-        made = self._apply(
-            batch, task, pool, "preprocess", hook, [batch.objects[at] for at in live]
-        )
+        made = pool.apply("preprocess", hook, [batch.objects[at] for at in live])
         inputs = [item if isinstance(item, Failure) else item.inputs for item in made]
         _store(batch, task.inputs, live, inputs, task.stage)
         pairs = zip(live, made, strict=True)
@@ -81,7 +80,7 @@ class BatchRunner:
         live = batch.live
         outputs = [{name: batch.columns[name][at] for name in task.outputs} for at in live]
         contexts = [batch.contexts.get(at) for at in live]
-        made = self._apply(batch, task, pool, "postprocess", task.postprocess, outputs, contexts)
+        made = pool.apply("postprocess", task.postprocess, outputs, contexts)
         results: list[Any] = [None] * batch.count
         for at, result in zip(live, made, strict=True):
             if isinstance(result, Failure):
@@ -89,27 +88,6 @@ class BatchRunner:
             else:
                 results[at] = result
         batch.objects = results
-
-    def _apply(
-        self,
-        batch: BatchData,
-        task: StageTask,
-        pool: HookPool,
-        name: str,
-        hook: Callable[..., Any],
-        *columns: Sequence[Any],
-    ) -> list[Any]:
-        spent: list[float] = []
-
-        def timed(*arguments: Any) -> Any:
-            start = thread_time()
-            result = hook(*arguments)
-            spent.append(thread_time() - start)
-            return result
-
-        results = pool.apply(name, timed, *columns)
-        batch.add_cpu_seconds(task.stage, hooks=sum(spent) / self._cores)
-        return results
 
 
 def _compute(batch: BatchData, executable: Executable, stage: int) -> tuple[int, bool]:

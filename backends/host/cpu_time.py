@@ -1,7 +1,4 @@
-"""The processor time that this process spends for its device: all but hooks and checks.
-
-It takes in a driver's own threads, which no clock of the calling thread would.
-"""
+"""The processor time of this process's hooks, and that which it spends for its device."""
 
 import threading
 from collections.abc import Iterator
@@ -17,21 +14,23 @@ class CpuSeconds(NamedTuple):
     device: float = 0.0  # the backend and its driver, while the device computes
 
 
-class DeviceClock:
+class ThreadsClock:
+    """The sum for some threads. Reading it is a system call for each, so not for every item."""
+
     def __init__(self) -> None:
-        self._starts: dict[int, float] = {}  # of the threads that are set apart, by their clocks
+        self._starts: dict[int, float] = {}  # by each thread's clock
         self._ended = 0.0
 
     def read(self) -> float:
-        apart = self._ended
+        seconds = self._ended
         for clock, start in self._starts.copy().items():
             with suppress(OSError):  # it has just ended, or belongs to the parent of a fork
-                apart += clock_gettime(clock) - start
-        return process_time() - apart
+                seconds += clock_gettime(clock) - start
+        return seconds
 
     @contextmanager
-    def apart(self) -> Iterator[None]:
-        """This thread's time does not count meanwhile."""
+    def counting(self) -> Iterator[None]:
+        """This thread's time counts meanwhile."""
         clock = pthread_getcpuclockid(threading.get_ident())
         self._starts[clock] = thread_time()
         try:
@@ -41,4 +40,9 @@ class DeviceClock:
             self._ended += spent
 
 
-DEVICE_CLOCK = DeviceClock()
+HOOKS_AND_CHECKS = ThreadsClock()
+
+
+def device_time() -> float:
+    """All the rest, since a device's driver may have threads of its own."""
+    return process_time() - HOOKS_AND_CHECKS.read()

@@ -8,7 +8,7 @@ from contextlib import suppress
 from queue import Empty, SimpleQueue
 from typing import Any
 
-from shoal.backends.host.cpu_time import DEVICE_CLOCK
+from shoal.backends.host.cpu_time import HOOKS_AND_CHECKS, ThreadsClock
 from shoal.backends.host.failures import Failure, FailureKind
 
 HOOK_TIMEOUT = 60.0
@@ -53,6 +53,7 @@ class HookPool:
         self._threads, self._timeout = threads, timeout
         self._queue = SimpleQueue[_Calls | None]()
         self._is_closed = False
+        self._clock, self._reported = ThreadsClock(), 0.0
         for _ in range(threads):
             self._add_thread()
 
@@ -84,6 +85,11 @@ class HookPool:
             calls.stop(at, CANCELLED)
         return [calls.results.get(at, (CANCELLED,))[0] for at in range(count)]
 
+    def take_cpu_seconds(self) -> float:
+        """Those of its threads since the last call."""
+        before, self._reported = self._reported, self._clock.read()
+        return max(self._reported - before, 0.0)
+
     def close(self) -> None:
         """Calls that have not ended are cancelled."""
         self._is_closed = True
@@ -93,7 +99,7 @@ class HookPool:
         threading.Thread(target=self._work, name="shoal-hooks", daemon=True).start()
 
     def _work(self) -> None:
-        with suppress(_Stopped), DEVICE_CLOCK.apart():
+        with suppress(_Stopped), HOOKS_AND_CHECKS.counting(), self._clock.counting():
             while calls := self._queue.get():
                 if not self._take_part(calls):
                     return

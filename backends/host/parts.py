@@ -7,14 +7,14 @@ An item's result is a list of `(label, result or Failure)`, one for each part.
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from time import monotonic, thread_time, time
+from time import monotonic, time
 from typing import Any
 
 from shoal.backends.host.batch import BatchData, StageTask, stacked
+from shoal.backends.host.cpu_time import CpuSeconds
 from shoal.backends.host.failures import Failure, FailureKind
 from shoal.backends.host.hook_pool import HookPool
 from shoal.backends.host.hooks import Part, Parts
-from shoal.backends.host.resources import usable_cores
 
 ROUND_BYTES = 16 << 20
 ROUND_PARTS = 1024
@@ -61,11 +61,10 @@ class _Reader:
     def __init__(self, parts: Parts) -> None:
         self.ready = deque[Part]()
         self.has_ended = False
-        self.seconds = 0.0
         self._parts = parts.parts
 
     def read(self, most_bytes: int, most_parts: int) -> None:
-        start, until = thread_time(), monotonic() + ROUND_SECONDS
+        until = monotonic() + ROUND_SECONDS
         for part in self._parts:
             self.ready.append(part)
             if not isinstance(part.made, Failure):
@@ -75,7 +74,6 @@ class _Reader:
                 break
         else:
             self.has_ended = True
-        self.seconds = thread_time() - start
 
     def take(self) -> list[Part]:
         return [self.ready.popleft() for _ in range(len(self.ready) - (not self.has_ended))]
@@ -94,7 +92,7 @@ def _new_rounds(
             readers[at], blank = _Reader(parts), parts.blank
     while True:
         chosen = list(readers)[:OPEN_ITEMS]
-        taken = _read(batch, {at: readers[at] for at in chosen}, task.stage, pool)
+        taken = _read({at: readers[at] for at in chosen}, pool)
         readers = {at: r for at, r in readers.items() if not (r.has_ended or at in batch.failures)}
         is_idle = all(isinstance(part.made, Failure) for _, part in taken)
         if task.samples and blank and is_idle and not readers:
@@ -104,9 +102,7 @@ def _new_rounds(
             return
 
 
-def _read(
-    batch: BatchData, readers: dict[int, _Reader], stage: int, pool: HookPool
-) -> list[tuple[int | None, Part]]:
+def _read(readers: dict[int, _Reader], pool: HookPool) -> list[tuple[int | None, Part]]:
     share = max(len(readers), 1)
 
     def read(reader: _Reader) -> None:
@@ -119,8 +115,6 @@ def _read(
             reader.ready.append(Part(None, failure))
             reader.has_ended = True
         taken += ((at, part) for part in reader.take())
-    spent = sum(reader.seconds for reader in readers.values()) / usable_cores()
-    batch.add_cpu_seconds(stage, hooks=spent)
     return taken
 
 
@@ -150,7 +144,8 @@ def _add_times(batch: BatchData, parts: BatchData, first: int, arrived: float) -
             began=began,
             has_parts=True,
         )
-    for stage, seconds in parts.cpu_seconds.items():
-        batch.add_cpu_seconds(stage, *seconds)
+    for stage, (hooks, device) in parts.cpu_seconds.items():
+        spent = batch.cpu_seconds.get(stage, CpuSeconds())
+        batch.cpu_seconds[stage] = CpuSeconds(spent.hooks + hooks, spent.device + device)
     batch.check_seconds |= parts.check_seconds
     parts.spans, parts.cpu_seconds, parts.check_seconds = {}, {}, {}

@@ -21,11 +21,7 @@ from shoal.backends.host.failures import Failure, FailureKind, describe
 from shoal.backends.host.hook_pool import NO_HOOKS
 from shoal.backends.host.plugins import Plugin
 from shoal.backends.host.registry import PEERS, shipped_class, start
-from shoal.backends.host.resources import (
-    available_memory,
-    oom_kills,
-    usable_cores,
-)
+from shoal.backends.host.resources import available_memory, oom_kills, usable_cores
 from shoal.cluster.protocol.payloads import Claim, SerializedGraph
 from shoal.cluster.protocol.state import ActorSpec, Crash
 from shoal.cluster.ray_runtime import object_store

@@ -12,12 +12,9 @@ from PIL import Image
 from shoal.graph.ir import Array
 from shoal.graph.limits import PIXELS
 from shoal.jobs.options import Resize
-from shoal.jobs.preprocess.decoding.jpeg import Jpeg
+from shoal.jobs.preprocess.decoding.jpeg import EXIF, PROGRESSIVE, SCAN, Jpeg, header_markers
 from shoal.jobs.preprocess.decoding.photo import Size, decode
 from shoal.jobs.preprocess.interpolation import POINT_FILTERS, resample, size_of
-
-EXIF_MARKER = b"\xff\xe1"  # which a JPEG's compressed data never holds
-PROGRESSIVE_MARKER = b"\xff\xc2"
 
 Box = tuple[int, int, int, int]  # left, top, right, bottom
 
@@ -101,7 +98,8 @@ class Resizer:
 
     def _cut(self, data: bytes) -> tuple[Array, Frame] | None:
         """The same pixels, a quarter cheaper, for a plain JPEG that is at the model's scale."""
-        if self.mode != "RGB" or not data.startswith(b"\xff\xd8") or EXIF_MARKER in data:
+        markers = header_markers(data)
+        if self.mode != "RGB" or SCAN not in markers or EXIF in markers:
             return None
         try:
             height, width, colours, _ = simplejpeg.decode_jpeg_header(data)
@@ -111,7 +109,7 @@ class Resizer:
             at_scale = source == cut and target == (0, 0, *size)
             if colours != "YCbCr" or not at_scale or width * height > self.max_pixels:
                 return None
-            if PROGRESSIVE_MARKER in data:
+            if markers.intersection(PROGRESSIVE):
                 Jpeg(data)  # libjpeg does not notice that whole scans are missing
             pixels = simplejpeg.decode_jpeg(data)
         except (ValueError, KeyError, ZeroDivisionError):  # damaged: the general path decides

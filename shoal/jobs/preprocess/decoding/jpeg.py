@@ -7,6 +7,7 @@ simplejpeg decodes. It gives only the first warning, so harmless causes are remo
 import io
 import re
 
+import numpy as np
 import simplejpeg
 from PIL import Image, JpegImagePlugin
 
@@ -14,8 +15,9 @@ from shoal.jobs.preprocess.decoding.loss import FILLER, MISSING, UNWRITTEN, chec
 
 START, END = b"\xff\xd8", b"\xff\xd9"
 MARKER = re.compile(rb"\xff[^\x00\xd0-\xd7\xff]")  # any but a restart, which belongs to its scan
-SCAN, EOI, JFIF, ADOBE = 0xDA, 0xD9, 0xE0, 0xEE
+SCAN, EOI, JFIF, EXIF, ADOBE = 0xDA, 0xD9, 0xE0, 0xE1, 0xEE
 SEQUENTIAL, PROGRESSIVE, LOSSLESS = (0xC0, 0xC1, 0xC9), (0xC2, 0xCA), (0xC3, 0xCB)
+SEARCH_BYTES = 1 << 18
 TABLES = (0xC4, 0xCC, 0xDB, 0xDD)
 
 # Cameras leave spare bytes at the end, and a few before a restart. Any others follow a gap.
@@ -26,6 +28,15 @@ LOSS = re.compile(
 
 # For each of Pillow's modes: simplejpeg's name for it, and how Pillow unpacks the result.
 COLOURS = {"RGB": ("RGB", "RGB"), "L": ("GRAY", "L"), "CMYK": ("CMYK", "CMYK;I")}
+
+
+def header_markers(data: bytes) -> set[int]:
+    """Those up to the first scan's, or up to a stray byte. Another kind of file has none."""
+    markers, at = set[int](), len(START) if data.startswith(START) else len(data)
+    while SCAN not in markers and (found := MARKER.match(data, at)):
+        markers.add(found[0][1])
+        at += 2 + int.from_bytes(data[at + 2 : at + 4])
+    return markers
 
 
 class Jpeg:
@@ -45,10 +56,9 @@ class Jpeg:
                 raise ValueError(MISSING)
             parts.append(self._segment(marker, data[start:at]))
             if marker == SCAN:
-                following = MARKER.search(data, at)
-                start, at = at, following.start() if following else len(data)
+                start, at = at, _scan_end(data, at)
                 # Zeros at the very end were never written, and would decode as picture.
-                parts.append(data[start:at] if following else data[start:].rstrip(b"\0"))
+                parts.append(data[start:at] if at < len(data) else data[start:].rstrip(b"\0"))
         self._stream = b"".join([*parts, END])
 
     def _segment(self, marker: int, segment: bytes) -> bytes:
@@ -95,6 +105,17 @@ class Jpeg:
         size = at_least if self.is_reducible else None  # late scans show only at full size
         check_same(_opened(self._stream, size), _opened(written + FILLER + END, size))
         return image
+
+
+def _scan_end(data: bytes, start: int) -> int:
+    """Where `MARKER` is next found. NumPy is several times as fast, and lets other threads run."""
+    for at in range(start, len(data), SEARCH_BYTES):
+        part = np.frombuffer(data, np.uint8)[at : at + SEARCH_BYTES + 1]
+        places = np.flatnonzero(part[:-1] == 0xFF)
+        codes = part[places + 1]
+        if (found := places[(codes != 0) & (codes != 0xFF) & (codes & 0xF8 != 0xD0)]).size:
+            return at + int(found[0])
+    return len(data)
 
 
 def _opened(stream: bytes, at_least: tuple[int, int] | None) -> Image.Image:
