@@ -7,7 +7,6 @@ simplejpeg decodes. It gives only the first warning, so harmless causes are remo
 import io
 import re
 
-import numpy as np
 import simplejpeg
 from PIL import Image, JpegImagePlugin
 
@@ -17,7 +16,6 @@ START, END = b"\xff\xd8", b"\xff\xd9"
 MARKER = re.compile(rb"\xff[^\x00\xd0-\xd7\xff]")  # any but a restart, which belongs to its scan
 SCAN, EOI, JFIF, EXIF, ADOBE = 0xDA, 0xD9, 0xE0, 0xE1, 0xEE
 SEQUENTIAL, PROGRESSIVE, LOSSLESS = (0xC0, 0xC1, 0xC9), (0xC2, 0xCA), (0xC3, 0xCB)
-SEARCH_BYTES = 1 << 18
 TABLES = (0xC4, 0xCC, 0xDB, 0xDD)
 
 # Cameras leave spare bytes at the end, and a few before a restart. Any others follow a gap.
@@ -56,9 +54,10 @@ class Jpeg:
                 raise ValueError(MISSING)
             parts.append(self._segment(marker, data[start:at]))
             if marker == SCAN:
-                start, at = at, _scan_end(data, at)
+                following = MARKER.search(data, at)
+                start, at = at, following.start() if following else len(data)
                 # Zeros at the very end were never written, and would decode as picture.
-                parts.append(data[start:at] if at < len(data) else data[start:].rstrip(b"\0"))
+                parts.append(data[start:at] if following else data[start:].rstrip(b"\0"))
         self._stream = b"".join([*parts, END])
 
     def _segment(self, marker: int, segment: bytes) -> bytes:
@@ -105,17 +104,6 @@ class Jpeg:
         size = at_least if self.is_reducible else None  # late scans show only at full size
         check_same(_opened(self._stream, size), _opened(written + FILLER + END, size))
         return image
-
-
-def _scan_end(data: bytes, start: int) -> int:
-    """Where `MARKER` is next found. NumPy is several times as fast, and lets other threads run."""
-    for at in range(start, len(data), SEARCH_BYTES):
-        part = np.frombuffer(data, np.uint8)[at : at + SEARCH_BYTES + 1]
-        places = np.flatnonzero(part[:-1] == 0xFF)
-        codes = part[places + 1]
-        if (found := places[(codes != 0) & (codes != 0xFF) & (codes & 0xF8 != 0xD0)]).size:
-            return at + int(found[0])
-    return len(data)
 
 
 def _opened(stream: bytes, at_least: tuple[int, int] | None) -> Image.Image:
