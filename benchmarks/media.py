@@ -118,16 +118,13 @@ def speed(kind: str, clip: Path, minutes: float, files: int, rounds: int) -> Non
 
 
 def memory(clip: Path, minutes: float) -> None:
-    print("| recording | time | peak memory | driver's own |")
-    print("|---:|---:|---:|---:|")
+    print("| recording | time | peak memory |")
+    print("|---:|---:|---:|")
     for turn, length in enumerate([0.05, 10, minutes]):  # the first warms the caches
         folder = lay_out(clip, clip.parent / str(turn), length, 1)
         run = measure((*SHOAL, YAMNET, folder, "--top-k", 3, "-o"), folder.with_suffix(".jsonl"))
         if turn:
-            print(
-                f"| {length:g} minutes | {run.seconds:.1f} s "
-                f"| {run.megabytes:,.0f} MB | {run.driver_megabytes:.0f} MB |"
-            )
+            print(f"| {length:g} minutes | {run.seconds:.1f} s | {run.megabytes:,.0f} MB |")
 
 
 def main() -> None:
