@@ -1,6 +1,5 @@
 """One backend on one board, in a process of its own. Ray calls it from many threads."""
 
-import gc
 import os
 import threading
 from collections.abc import Callable, Mapping, Sequence
@@ -58,7 +57,6 @@ class ProcessStatus(NamedTuple):
 class BackendActor:
     def __init__(self) -> None:
         record_crashes()
-        gc.set_threshold(50_000)  # at the usual 700, each batch causes searches of all objects
         self._id = ray.get_runtime_context().get_actor_id()
         self._programs: dict[str, Executable | None] = {}  # None while it compiles
         self._states: dict[str, dict[str, Array]] = {}  # of streams

@@ -61,7 +61,6 @@ def main() -> NoReturn:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # `kill` tidies up as Ctrl-C does
     if isinstance(sys.stdout, io.TextIOWrapper):  # a file's name may not fit the locale
         sys.stdout.reconfigure(errors="backslashreplace")
-    gc.set_threshold(50_000)  # at the usual 700, rows that soon go cause searches of all objects
     status = invoke(sys.argv[1:])
     gc.freeze()  # or Python would search all that is loaded for garbage, several times, as it exits
     sys.exit(status)

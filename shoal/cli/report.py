@@ -64,8 +64,10 @@ def _words(progress: Progress | JobStatus) -> str:
         words.append(count(progress.rows, "row"))
     if progress.failed:
         words.append(f"{progress.failed:,} failed")
+    if progress.rate:
+        words.append(_rate(progress.rate))
     if (seconds := progress.seconds_left) is not None:
-        words += [_rate(progress.rate), f"{timedelta(seconds=round(seconds))} left"]
+        words.append(f"{timedelta(seconds=round(seconds))} left")
     return ", ".join(words)
 
 

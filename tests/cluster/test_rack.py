@@ -229,6 +229,32 @@ def test_streams_go_on_when_their_board_loses_power(rack):
     assert printed == "equal True\n", errors
 
 
+def test_long_files_outlast_a_board_that_is_lost(rack):
+    desk, two, running = rack.machines["desk"], rack.machines["two"], {}
+    jobs = {rack.marks / kind: lay_out(kind, rack.marks / kind) for kind in KINDS}
+    with ExitStack() as later:
+        for folder, arguments in jobs.items():
+            assert invoke([*map(str, arguments), "--in-process", "-o", f"{folder}/calm.jsonl"]) == 0
+            (folder / "calls").write_text("")
+            (folder / "hold").touch()
+            command = *SHOAL, *arguments, "-o", folder / "out.jsonl", "--address", ADDRESS
+            running[folder] = later.enter_context(desk.start(*command))
+            later.callback((folder / "hold").unlink, missing_ok=True)
+        shared = [folder for folder in jobs if folder.name != "stream"]  # which has one lane
+        eventually(lambda: all("two" in (f / "calls").read_text() for f in shared), 180)
+        two.power_off()
+        assert [process.poll() for process in running.values()] == [None] * len(jobs)
+        two.power_on()
+        later.callback(two.shoal, "cluster", "join", ADDRESS)
+        for folder in jobs:
+            (folder / "hold").unlink()
+        for folder, process in running.items():
+            _, errors = process.communicate()
+            assert process.returncode == 0, errors
+            assert (folder / "out.jsonl").read_text() == (folder / "calm.jsonl").read_text()
+            assert line_count(folder / "calls") < 1.5 * line_count(folder / "calm.jsonl")
+
+
 def test_a_job_meets_every_fault_and_loses_nothing(rack):
     head, one, two, desk = (rack.machines[name] for name in ("head", "one", "two", "desk"))
     with slow_job(rack, "stormy") as job, ExitStack() as later:
@@ -324,32 +350,6 @@ def test_neither_a_killed_driver_nor_full_load_disturbs_a_job(rack):
         assert (job.actor_on(head), job.actor_on(one)) == before
         job.assert_finishes()
     assert "Own" not in json.dumps(head.boards())
-
-
-def test_long_files_outlast_a_board_that_is_lost(rack):
-    desk, two, running = rack.machines["desk"], rack.machines["two"], {}
-    jobs = {rack.marks / kind: lay_out(kind, rack.marks / kind) for kind in KINDS}
-    with ExitStack() as later:
-        for folder, arguments in jobs.items():
-            assert invoke([*map(str, arguments), "--in-process", "-o", f"{folder}/calm.jsonl"]) == 0
-            (folder / "calls").write_text("")
-            (folder / "hold").touch()
-            command = *SHOAL, *arguments, "-o", folder / "out.jsonl", "--address", ADDRESS
-            running[folder] = later.enter_context(desk.start(*command))
-            later.callback((folder / "hold").unlink, missing_ok=True)
-        shared = [folder for folder in jobs if folder.name != "stream"]  # which has one lane
-        eventually(lambda: all("two" in (f / "calls").read_text() for f in shared), 180)
-        two.power_off()
-        assert [process.poll() for process in running.values()] == [None] * len(jobs)
-        two.power_on()
-        later.callback(two.shoal, "cluster", "join", ADDRESS)
-        for folder in jobs:
-            (folder / "hold").unlink()
-        for folder, process in running.items():
-            _, errors = process.communicate()
-            assert process.returncode == 0, errors
-            assert (folder / "out.jsonl").read_text() == (folder / "calm.jsonl").read_text()
-            assert line_count(folder / "calls") < 1.5 * line_count(folder / "calm.jsonl")
 
 
 def jobs(machine):

@@ -32,7 +32,7 @@ def test_a_job_says_what_it_uses_and_who_did_the_work(capsys, classes):
         "task",
         "labels",
     ]
-    assert re.search(r"^\d of 2, [\d.,]+ items/s, 0:00:\d\d left$", err, re.MULTILINE)
+    assert re.search(r"^\d of 2, [\d.,]+ items/s$", err, re.MULTILINE)  # too soon for the time left
     assert re.match(r"2 items in [\d.]+ s: [\d.,]+ items/s\nboard +backend +items", out)
     assert re.search(r"CpuRef +2 .* 2 Conv", out)
     assert "top-1 100.0%, top-5 100.0% of 1 scored; 0 failed, 1 unmatched" in out

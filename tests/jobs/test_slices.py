@@ -130,7 +130,7 @@ def test_slices_pass_through_actors_stages_and_checks(tmp_path, monkeypatch, nam
         expected = [net.run(row)[name][0] for row in values]
         np.testing.assert_allclose(found[name], expected, rtol=1e-4, atol=1e-6)
     assert summary.stats.items == 3000
-    assert summary.stats.items_by_backend["Half"] == 3000 or not named
+    assert not named or summary.stats.items_by_backend["Half"] == 3000
     assert sum(backend.batches for backend in summary.stats.backends) < 300
 
 

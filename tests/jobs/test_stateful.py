@@ -67,10 +67,11 @@ def test_each_recording_starts_afresh_and_resumes_from_its_state(monkeypatch):
     write("in/c.wav", b"not a recording")
     assert job(model, "in", "clean.jsonl", **options).failed == 1
 
-    def stop(self, position, entry):
+    def stop(self, entries, nbytes):
+        ((position, entry),) = entries
         if position == 0 and entry.piece.number == 2:
             raise KeyboardInterrupt
-        add(self, position, entry)
+        add(self, entries, nbytes)
 
     add = Saver.add
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
