@@ -39,7 +39,6 @@ class DiskCache:
     def __init__(self, kind: str, limit: int = SIZE_LIMIT) -> None:
         self.folder = cache_folder() / kind
         self._limit = limit
-        self._unchecked = limit  # bytes written since the last look at the folder's size
 
     def get(self, key: str) -> bytes | None:
         path = self._path(key)
@@ -59,11 +58,12 @@ class DiskCache:
         return payload
 
     def put(self, key: str, payload: bytes) -> None:
+        checksum = _checksum(key, payload)
         try:
-            write_private(self._path(key), payload + _checksum(key, payload))
-            self._unchecked += len(payload)
-            if self._unchecked > self._limit // 16:
-                self._unchecked = 0
+            write_private(self._path(key), payload + checksum)
+            # Listing a full folder is slow. With the checksum as a random number, that happens
+            # once for each sixteenth of the limit on average, however many processes write.
+            if int.from_bytes(checksum) / 2**32 < 16 * len(payload) / self._limit:
                 trim(self.folder, self._limit, lambda status: status.st_mtime_ns)
         except OSError as error:
             log.info("cannot write to the cache in %s: %s", self.folder, error)

@@ -99,14 +99,14 @@ def test_another_second_model_is_another_job():
 @pytest.mark.parametrize(
     ("first", "options", "message"),
     [
-        (demo.MODEL, {"then": demo.MODEL}, "--then"),
-        (finder(), {"then": echo((1, 5))}, "--then echo: .* not a photo"),
-        (finder(), {"then_options": {"top_k": 1}}, "no --then is given"),
-        (finder(), {"then": demo.MODEL, "then_options": {"hop": 1}}, "--hop is not among"),
+        (lambda: demo.MODEL, {"then": demo.MODEL}, "--then"),
+        (finder, {"then": echo((1, 5))}, "--then echo: .* not a photo"),
+        (finder, {"then_options": {"top_k": 1}}, "no --then is given"),
+        (finder, {"then": demo.MODEL, "then_options": {"hop": 1}}, "--hop is not among"),
     ],
 )
 def test_what_cannot_work_is_refused(first, options, message):
     save_scenes("in/a.png")
     with pytest.raises(InputError, match=message):
-        job(first, "in", **options)
+        job(first(), "in", **options)
     assert not Path("out.jsonl").exists()

@@ -5,6 +5,7 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -212,6 +213,15 @@ def test_the_cache_is_private_and_drops_what_was_used_least(compiles):
     assert sum(path.stat().st_size for path in cache.folder.iterdir()) <= 10_000
     assert (cache.get("0"), cache.get("29")) == (None, bytes(1000))
     assert cache.folder.stat().st_mode & 0o077 == 0
+
+
+def test_short_processes_seldom_list_the_cache_and_still_bound_it(compiles, monkeypatch):
+    listed, real = [], Path.iterdir
+    monkeypatch.setattr(Path, "iterdir", lambda folder: listed.append(folder) or real(folder))
+    for number in range(1000):
+        (cache := DiskCache("test", limit=50_000)).put(str(number), bytes(100))
+    assert len(listed) < 60
+    assert sum(path.stat().st_size for path in cache.folder.iterdir()) < 60_000
 
 
 def test_cached_detection_needs_no_numba():
