@@ -1,5 +1,6 @@
 """One backend on one board, in a process of its own. Ray calls it from many threads."""
 
+import gc
 import os
 import threading
 from collections.abc import Callable, Mapping, Sequence
@@ -96,6 +97,7 @@ class BackendActor:
         advert = advertise(device, board, calibrated_speed(device, threads))
         self._runner, self._threads = BatchRunner(advert), threads
         self._claims = Claims(node_file("claims"), advert)
+        gc.freeze()  # or each full collection would search all that is imported
         is_chosen = "device" in spec.settings.of(backend.id)
         count = 1 if is_chosen else max(int(backend.device_count), 1)
         return StartResult(ids, advert, only_named or backend.id in PEERS, device_count=count)

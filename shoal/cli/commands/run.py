@@ -1,6 +1,8 @@
+import gc
 import shlex
 import sys
 from contextlib import nullcontext, redirect_stdout
+from functools import cache
 from typing import Any
 
 import click
@@ -181,11 +183,21 @@ def command(detach: bool, **flags: Any) -> Status:
     options.start_ray_early(flags)
     from shoal.cli.display import remark
     from shoal.cli.report import ProgressLine, print_summary
-    from shoal.jobs import run_job
+    from shoal.jobs import Progress, run_job
 
     is_shared = streams and sys.stdout.isatty()  # a progress line would tear the rows
-    with nullcontext() if is_shared else ProgressLine(resumes=not streams) as progress:
-        summary = run_job(notify=remark, progress=progress, **flags)
+    freeze = cache(gc.freeze)  # all that is loaded, since rows cause many full collections
+    with nullcontext() if is_shared else ProgressLine(resumes=not streams) as line:
+
+        def report(progress: Progress) -> None:
+            freeze()
+            if line:
+                line(progress)
+
+        try:
+            summary = run_job(notify=remark, progress=report, **flags)
+        finally:
+            gc.unfreeze()
     with redirect_stdout(sys.stderr) if streams else nullcontext():
         return print_summary(summary)
 
