@@ -23,6 +23,7 @@ from shoal.graph.rewrites import (
     quantized,
     reshapes,
     spectra,
+    upsampling,
 )
 
 # Each stage runs until it settles. Rules that would undo each other are in different stages.
@@ -31,7 +32,12 @@ _FUSIONS = (*activations.RULES, *normalization.RULES, *spectra.RULES, *attention
 _PATTERNS = (*_TIDYING, *_FUSIONS, dynamic.fuse_dynamic_dense)
 _LAYOUT = (*_PATTERNS, *layout.RULES, *layers.RULES, dynamic.float_product)
 _QUANTIZATION = (*_TIDYING, *quantized.RULES)
-_FINISH = (*_TIDYING, layout.reshape_for_transpose, normalization.spell_out_layer_norm)
+_FINISH = (
+    *_TIDYING,
+    layout.reshape_for_transpose,
+    normalization.spell_out_layer_norm,
+    upsampling.convolve_before_upsampling,
+)
 
 
 def simplify(graph: Graph) -> Graph:

@@ -8,6 +8,7 @@ from shoal.graph import ops
 from support.onnx_models import check, floats, integers, kinds
 
 IMAGE = {"x": floats(2, 4, 6, 6)}
+POOLED = "p = MaxPool <kernel_shape = [3, 3], pads = [1, 1, 1, 1]> (a)"  # so channels come last
 ROWS = {"x": floats(2, 3, 8)}
 CONV = {"w": floats(4, 4, 1, 1)}
 NUMBERS = {"half": 0.5, "one": 1.0, "two": 2.0, "three": 3.0, "six": 6.0, "zero": 0.0}
@@ -333,3 +334,35 @@ SLICED = "a = Slice (x, first, cut, axes); b = Slice (x, cut, end, axes);"
 def test_a_concatenation_takes_a_tensor_for_all_its_parts(wanted, body):
     body = body.replace("> (x)", "> (x, halves)")
     ends_in(wanted, body, ROWS, first=[0], cut=[4], end=[8], axes=[2], halves=[4, 4])
+
+
+@pytest.mark.parametrize("mode", ["nearest", "linear", "cubic"])
+@pytest.mark.parametrize(
+    ("small", "body", "pixels"),
+    [
+        ((3, 4), "c = Conv (u, w16, bias); y = Relu (c)", [12]),
+        ((3, 4), "j = Concat <axis = 1> (b, u); c = Conv (j, w20, bias); y = Relu (c)", [12, 48]),
+        ((1, 1), "j = Concat <axis = 1> (u, b); y = Conv (j, w20, bias)", [1, 48]),
+        ((3, 4), "j = Concat <axis = 1> (b, u, b, u); y = Conv (j, w40, bias)", [12, 12, 48]),
+        ((3, 4), "y = Conv <pads = [1, 1, 1, 1]> (u, w16, bias)", [80]),
+        ((3, 4), "y = Conv <strides = [2, 2]> (u, w16, bias)", [12]),
+        ((3, 4), "j = Concat <axis = 2> (u, u); y = Conv (j, w16, bias)", [96]),
+        ((9, 12), "y = Conv (u, w16, bias)", [48]),
+    ],
+)
+def test_a_pointwise_convolution_precedes_upsampling(mode, small, body, pixels):
+    inputs = {"a": floats(2, 16, *small), "b": floats(2, 4, 6, 8)}
+    weights = {f"w{channels}": floats(5, channels, 1, 1) for channels in (16, 20, 40)}
+    text = f'{POOLED}; u = Resize <mode = "{mode}"> (p, , , sizes); {body}'.replace(";", "\n")
+    graph = check(text, inputs, sizes=[2, 16, 6, 8], bias=floats(5), **weights)
+    convolved = [node.output.dims for node in graph.nodes if isinstance(node.op, ops.Conv)]
+    assert sorted(height * width for _, height, width, _ in convolved) == pixels
+
+
+def test_upsampling_by_scales_is_put_off_at_any_size():
+    body = f"{POOLED}; u = Resize (p, , scales); j = Concat <axis = 1> (u, b); y = Conv (j, w)"
+    inputs = {"a": floats(1, 16, 3, 4), "b": floats(1, 4, 6, 8)}
+    numbers = {"scales": np.float32([1, 1, 2, 2]), "w": floats(5, 20, 1, 1)}
+    graph = check(body.replace(";", "\n"), inputs, dynamic=(2, 3), **numbers)
+    (resize,) = (node for node in graph.nodes if isinstance(node.op, ops.Resize))
+    assert resize.output.shape == (1, None, None, 5)
