@@ -35,6 +35,10 @@ def _expm1_over_x(x: float) -> float:
     return math.expm1(x) / x if x else 1
 
 
+def _exp2m1_over_x(x: float) -> float:
+    return math.log(2) * _expm1_over_x(math.log(2) * x)
+
+
 def _exp_parts(x: Value) -> tuple[Value, Value, Value]:
     """For `x <= 89`: `exp(x) = scale * (1 + rest * slope)`. The scale ends at 0 and inf."""
     exponent, rest, slope = _reduced(x.at_least(-88))
@@ -73,8 +77,12 @@ def expm1(x: Value) -> Value:
 def sigmoid(x: Value, times: Value | float = 1) -> Value:
     if x.dtype == F16:
         return x.like(times) / _one_plus_exp_of_halves(-x)
-    scale, rest, slope = _exp_parts((-x).at_most(89))
-    return x.like(times) / scale.fma(rest.fma(slope, 1), 1)
+    # `exp(-x)` as a power of two: exact for an argument that is off by a rounding.
+    bounded, rounder = x.at_least(-89).at_most(88), ROUNDER + 127
+    biased = bounded.fma(-math.log2(math.e), rounder)
+    fraction = bounded.fma(-math.log2(math.e), rounder - biased)
+    power = horner(fraction, [1, *fit(_exp2m1_over_x, -0.5, 0.5, 4)])
+    return x.like(times) / (biased.bits_as(I32) << 23).bits_as(F32).fma(power, 1)
 
 
 def _one_plus_exp_of_halves(x: Value) -> Value:
