@@ -17,6 +17,7 @@ from shoal.graph.quantization import Quantization
 from shoal.testing import cases, check_backend
 
 from support.accelerated import cases_for
+from support.byte_cases import byte_cases
 from support.control_cases import control_cases
 from support.dynamic_range import dynamic_range_cases
 from support.halves import hidden_overflow
@@ -40,7 +41,8 @@ def border_cases():
 def arm_cases(target):
     """Each target has its own products. All else is the same on all, so they share the cases."""
     products = cases(*(f"{kind}/*int8*" for kind in ("conv", "depthwise", "dense", "matmul")))
-    products = [*products, *dynamic_range_cases(), *border_cases(), *cases("block_dense/*")]
+    products = [*products, *dynamic_range_cases(), *border_cases(), *byte_cases()]
+    products += cases("block_dense/*")
     share = ["neon", "neon-dot", "neon-i8mm"].index(target.name)
     if target.core.in_order:
         return [

@@ -1,11 +1,12 @@
 """Integer operations on one register of 32-bit lanes, by each target's own instructions."""
 
 from collections.abc import Sequence
+from itertools import starmap
 
 import numpy as np
 
 from shoal.backends.cpu_acc.codegen.memory import Pointer
-from shoal.backends.cpu_acc.codegen.values import I8, I16, I32, I64, U8, Value, join
+from shoal.backends.cpu_acc.codegen.values import I8, I16, I32, I64, Value, join
 from shoal.graph.ir import DType
 
 _DOWNWARD = "i32 9"  # x86's rounding mode 1, with exceptions suppressed
@@ -68,28 +69,37 @@ def narrow(vectors: Sequence[Value], dtype: DType) -> Value:
 
 
 def lookup_byte(table: Pointer, indices: Value) -> Value:
-    """Entries of a table of 256 bytes, by the low byte of each index."""
+    """Entries of a table of 256 bytes, by the low byte of each index, on x86."""
     code = indices.code
     if code.target.is_avx512:
         quarters = [(table.to(I32) + start).load(16) for start in range(0, 64, 16)]
         permute, words = "llvm.x86.avx512.vpermi2var.d.512", indices >> 2
         low, high = (code.call(permute, words, quarters[n], words, quarters[n + 1]) for n in (0, 2))
         entries = (indices & 128).equals(0).select(low, high) >> (indices << 3 & 24)
-    elif code.target.is_arm:
-        keys = indices.bits_as(U8)
-        entries = keys.like(0)
-        for start in range(0, 256, 64):
-            registers = [(table.to(U8) + (start + n)).load(16) for n in range(0, 64, 16)]
-            name = "llvm.aarch64.neon.tbx4.v16i8"
-            entries = code.call(name, keys, entries, *registers, keys - start)
-        entries = entries.bits_as(I32)
     else:
         return table.lookup(indices.frozen() & 255).to(I32)
     return entries << 24 >> 24 if table.dtype == I8 else entries & 255
 
 
+def lookup_bytes(table: Pointer, keys: Value) -> Value:
+    """Entries of a table of 256 bytes for a register of bytes, on Arm."""
+    entries = keys.code.number(0, table.dtype, 16)
+    for start in range(0, 256, 64):
+        registers = [(table + (start + n)).load(16) for n in range(0, 64, 16)]
+        name, kept = ("tbx4", [entries]) if start else ("tbl4", [])
+        arguments = *kept, *registers, keys - start
+        entries = keys.code.call(f"llvm.aarch64.neon.{name}.v16i8", entries, *arguments)
+    return entries
+
+
 def dot4(sums: Value, data: Value, weights: Value) -> Value:
     """Adds to each lane four products of bytes. Weights are signed, and on Arm so is the data."""
+    if sums.lanes > (lanes := sums.code.target.lanes):
+        parts = (
+            (sums.part(at, lanes), data.part(4 * at, 4 * lanes), weights.part(4 * at, 4 * lanes))
+            for at in range(0, sums.lanes, lanes)
+        )
+        return join(list(starmap(dot4, parts)))
     if sums.code.target.is_arm:
         name = "llvm.aarch64.neon.sdot.v4i32.v16i8"
     else:
@@ -98,11 +108,11 @@ def dot4(sums: Value, data: Value, weights: Value) -> Value:
 
 
 def interleave(rows: Sequence[Value]) -> Value:
-    """One register in which each lane has one byte from each of four vectors."""
+    """32-bit lanes that each have one byte from each of four vectors. On Arm, 4 or 8 of them."""
     lanes, dtype = rows[0].lanes, rows[0].dtype
     if rows[0].code.target.is_arm:
         a, b, c, d = (row.bits_as(I32).part(0, 4).opaque().bits_as(dtype) for row in rows)
-        return _zip(_zip(a, b).bits_as(I16), _zip(c, d).bits_as(I16)).bits_as(dtype)
+        return _zip(_zip(a, b, 8).bits_as(I16), _zip(c, d, 8).bits_as(I16), lanes).bits_as(dtype)
     # Only whole lanes cross between the 16-byte parts of a register cheaply.
     parts, joined = range(lanes // 4), join(rows).bits_as(I32).opaque()
     words = joined.pick([row * len(parts) + p for p in parts for row in range(4)])
@@ -110,8 +120,9 @@ def interleave(rows: Sequence[Value]) -> Value:
     return words.bits_as(dtype).pick(order)
 
 
-def _zip(a: Value, b: Value) -> Value:
-    return a.pick([lane // 2 + lane % 2 * a.lanes for lane in range(a.lanes)], b)
+def _zip(a: Value, b: Value, count: int) -> Value:
+    """The first `count` lanes of each, in turn."""
+    return a.pick([lane // 2 + lane % 2 * a.lanes for lane in range(2 * count)], b)
 
 
 def fma_down(a: Value, b: Value, addend: Value) -> Value:

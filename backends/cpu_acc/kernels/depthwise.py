@@ -120,6 +120,8 @@ class _Dots(Combiner):
 
     def __init__(self, target: Target, x: TensorView, layer: Layer) -> None:
         self._madd = multiply_add.for_bytes(target, rows=1)
+        if target.is_arm:  # eight channels take no more loads than four, and few more zips
+            self.width = self.registers = 2
         shift = int(np.iinfo(self._madd.data).min - np.iinfo(x.dtype).min)
         self._flips = shift != x.flip
         self._bias = layer.bias_for(layer.zero_point + shift)

@@ -92,7 +92,8 @@ def begin_epilogue(target: Target, epilogue: Epilogue, node: Node, layer: Layer 
     low, high = limits.min - layer.zero_point, limits.max - layer.zero_point
     sums = layer.bias + ups * low + downs * high, layer.bias + ups * high + downs * low
     scales = np.broadcast_to(op.scales(node), layer.bias.shape)
-    return epilogue.begin_with(requantize(target, epilogue, node, scales, op.rounding, sums))
+    stage = requantize(target, epilogue, node, scales, op.rounding, sums, is_first=True)
+    return epilogue.begin_with(stage)
 
 
 def packed_once(weights: Array, layout: Hashable, runs: Array, tile: RegisterTile) -> Array:

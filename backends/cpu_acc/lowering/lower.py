@@ -8,7 +8,6 @@ from typing import NamedTuple
 import numpy as np
 
 from shoal.backends.compiler.fusion import Fused, fuse
-from shoal.backends.cpu_acc.codegen.instructions import saturate
 from shoal.backends.cpu_acc.codegen.kernel import Step
 from shoal.backends.cpu_acc.codegen.layout import empty
 from shoal.backends.cpu_acc.codegen.steps import Steps
@@ -132,7 +131,9 @@ def _lower_group(steps: Steps, group: Fused) -> None:
         retyped = x.map(lambda array: array.view(head.output.dtype))
         steps.views[head.output.name] = replace(retyped, flipped=not x.flipped)
     else:
-        first = max(head.inputs, key=lambda tensor: example(tensor.size))
+        first = max(
+            elementwise.varying(head) or head.inputs, key=lambda tensor: example(tensor.size)
+        )
         apply(steps, steps.read(first), _epilogue(steps, group.nodes, first, is_stored=True))
 
 
@@ -147,11 +148,6 @@ def _epilogue(
 ) -> Epilogue:
     epilogue = Epilogue(steps.write(nodes[-1].output if nodes else carried))
     for node in nodes:
-        # A value that skips memory must still become what memory would have made of it.
-        if not is_stored and carried.dtype == F16:
-            epilogue.stages.append(lambda _, value: value.to(F16).to(F32))
-        elif not is_stored and carried.quantization and (dtype := carried.dtype).itemsize < 4:
-            epilogue.stages.append(lambda _, value, dtype=dtype: saturate(value, dtype))  # type: ignore[misc]
-        elementwise.append(steps, epilogue, node, carried)
+        elementwise.append(steps, epilogue, node, carried, is_stored)
         carried, is_stored = node.output, False
     return epilogue

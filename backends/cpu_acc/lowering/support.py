@@ -74,7 +74,7 @@ def refusal(node: Node, target: Target) -> str | None:
     if odd := types - {BOOL, I8, U8, I16, I32, I64, F32, *[F16] * target.converts_halves}:
         return f"no kernel takes {odd.pop()}"
     if rule is None:
-        return None if elementwise.method(node) else f"no kernel for {op.kind}{_types(node)}"
+        return None if elementwise.is_supported(node) else f"no kernel for {op.kind}{_types(node)}"
     for inner in (inner for graph in op.graphs.values() for inner in graph.nodes):
         if not is_shape_arithmetic(inner) and (reason := refusal(inner, target)):
             return f"in its inner graph, {reason}"

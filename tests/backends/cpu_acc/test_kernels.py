@@ -26,6 +26,7 @@ from shoal.graph.rewrites import simplify
 from shoal.testing import cases, check_backend
 
 from support.accelerated import cases_for
+from support.byte_cases import byte_cases
 from support.dynamic_range import dynamic_range_cases
 from support.needs import ROOT, corpus
 
@@ -136,6 +137,13 @@ def test_sums_round_exactly_at_every_step(target, low, shifts):
     bias = ((random.integers(-reach, reach + 1) + 0.5) / scales).clip(-(2**30), 2**30)
     x = np.arange(-128, 128, dtype=np.int8)[:, None]
     agree(layer_of_ones(scales, bias, low), x, target=target)
+
+
+@pytest.mark.parametrize("target", NAMES)
+def test_tables_and_results_far_outside_their_type(target):
+    report = check_backend(CpuAcc(target=target), byte_cases())
+    assert report
+    assert not report.declined
 
 
 def test_a_dead_channel_keeps_its_constant_result():

@@ -10,10 +10,11 @@ import numpy as np
 from shoal.backends.compiler.operands import BYTES
 from shoal.backends.cpu_acc.codegen.blocks import computed_as
 from shoal.backends.cpu_acc.codegen.fixed_point import lookup
-from shoal.backends.cpu_acc.codegen.instructions import lookup_byte
+from shoal.backends.cpu_acc.codegen.instructions import saturate
 from shoal.backends.cpu_acc.codegen.steps import Steps
-from shoal.backends.cpu_acc.codegen.values import BOOL, F16, F32, I8, I16, I32, I64, U8, Value
+from shoal.backends.cpu_acc.codegen.values import BOOL, F16, F32, I16, I32, I64, Value
 from shoal.backends.cpu_acc.codegen.views import constant_view
+from shoal.backends.cpu_acc.kernels.epilogue.byte_table import ByteTable
 from shoal.backends.cpu_acc.kernels.epilogue.formulas import (
     ON_BOOLEANS,
     ON_FLOATS,
@@ -39,19 +40,33 @@ Method = Callable[[Steps, Epilogue, Node], Formula]
 _EXACT = (ops.Add, ops.Sub, ops.Mul, ops.Div, ops.Quantize, ops.Dequantize)
 
 
-def method(node: Node) -> Method | None:
-    """How the node is computed, or None if it cannot be."""
+def is_supported(node: Node) -> bool:
+    return _is_function_of_byte(node) or _method(node) is not None
+
+
+def _is_function_of_byte(node: Node) -> bool:
+    return (
+        isinstance(node.op, Unary | Binary)
+        and all(t.dtype in BYTES for t in node.inputs)
+        and node.output.dtype.itemsize == len(varying(node)) == 1
+        and not _has_scales_by_channel(node)
+    )
+
+
+def _has_scales_by_channel(node: Node) -> bool:
+    tensors = (*node.inputs, node.output)
+    return any(t.quantization and len(t.quantization.scales) > 1 for t in tensors)
+
+
+def _method(node: Node) -> Method | None:
+    """How any other node is computed, or None if it cannot be."""
     op, output = node.op, node.outputs[0]
     if isinstance(op, ops.Select):
         return _select if len({t.quantization for t in (*node.inputs[1:], output)}) == 1 else None
-    if not isinstance(op, Unary | Binary):
+    if not isinstance(op, Unary | Binary) or _has_scales_by_channel(node):
         return None
     quantizations = [t.quantization for t in (*node.inputs, output) if t.quantization]
-    if any(len(quantization.scales) > 1 for quantization in quantizations):
-        return None
     if all(t.dtype in BYTES for t in node.inputs) and output.dtype.itemsize == 1:
-        if len(_varying(node)) == 1:
-            return _by_small_table
         if len(quantizations) == 3 and type(op) in _EXACT:
             if isinstance(op, ops.Add | ops.Sub) and op.rounding in ("double", "float"):
                 return _quantized_sum
@@ -79,13 +94,25 @@ def _wide_method(node: Node, op: Numeric) -> Method | None:
         return _on_reals
     if op.rounding == "double" and type(op) in _IN_FIXED_POINT:
         return _IN_FIXED_POINT[type(op)]
-    is_tabulated = [tensor.dtype for tensor in _varying(node)] == [I16]
+    is_tabulated = [tensor.dtype for tensor in varying(node)] == [I16]
     return _by_word_table if is_tabulated else None
 
 
-def append(steps: Steps, epilogue: Epilogue, node: Node, carried: Tensor) -> None:
+def append(steps: Steps, epilogue: Epilogue, node: Node, carried: Tensor, is_stored: bool) -> None:
     """Adds the node as a stage. `carried` is the input that arrives in registers."""
-    choice = method(node)
+    if _is_function_of_byte(node):
+        table = ByteTable(_table(node), carried.dtype, not is_stored and bool(carried.quantization))
+        if epilogue.stages and isinstance(last := epilogue.stages[-1], ByteTable):
+            epilogue.stages[-1] = last.then(table)
+        else:
+            epilogue.stages.append(table)
+        return
+    # A value that skips memory must still become what memory would have made of it.
+    if not is_stored and carried.dtype == F16:
+        epilogue.stages.append(lambda _, value: value.to(F16).to(F32))
+    elif not is_stored and carried.quantization and carried.dtype.itemsize < 4:
+        epilogue.stages.append(lambda _, value: saturate(value, carried.dtype))
+    choice = _method(node)
     assert choice is not None
     formula = choice(steps, epilogue, node)
     in_halves = steps.floats == epilogue.output.dtype == F16 and type(node.op) in ON_HALVES
@@ -108,9 +135,8 @@ def append(steps: Steps, epilogue: Epilogue, node: Node, carried: Tensor) -> Non
 
 def only_flips(node: Node) -> bool:
     """Whether the node just turns int8 into uint8, or back, with the top bit inverted."""
-    if method(node) is not _by_small_table or {t.dtype for t in (*node.inputs, node.output)} != {
-        *BYTES
-    }:
+    dtypes = {tensor.dtype for tensor in (*node.inputs, node.output)}
+    if not _is_function_of_byte(node) or dtypes != {*BYTES}:
         return False
     lowest = np.iinfo(node.output.dtype).min
     return len(node.inputs) == 1 and np.array_equal(_table(node), np.arange(256) + lowest)
@@ -118,7 +144,7 @@ def only_flips(node: Node) -> bool:
 
 def _table(node: Node) -> Array:
     """The result for each value of the one input that varies, from its lowest up."""
-    (x,) = _varying(node)
+    (x,) = varying(node)
     values = np.arange(np.iinfo(x.dtype).min, np.iinfo(x.dtype).max + 1).astype(x.dtype)
     return node.evaluate(*(values if t is x else t.constant.ravel() for t in node.inputs))[0]
 
@@ -129,7 +155,8 @@ def dequantized(value: Value, tensor: Tensor) -> Value:
     return (value - tensor.quantization.zero_point).to(F32) * tensor.quantization.scale
 
 
-def _varying(node: Node) -> list[Tensor]:
+def varying(node: Node) -> list[Tensor]:
+    """The inputs that are not one constant number."""
     return [t for t in node.inputs if t.value is None or t.value.size != 1]
 
 
@@ -190,18 +217,6 @@ def _on_reals(_: Steps, __: Epilogue, node: Node) -> Formula:
     return formula
 
 
-def _by_small_table(_: Steps, __: Epilogue, node: Node) -> Formula:
-    (x,), table = _varying(node), _table(node).astype(np.int64)
-    at, lowest = node.inputs.index(x), np.iinfo(x.dtype).min
-    values = np.arange(256) + lowest
-    low, high = int(table.min()), int(table.max())
-    shift = int((table - values)[np.argmax(table > low)])
-    if np.array_equal(table, np.clip(values + shift, low, high)):
-        return lambda _, inputs: (inputs[at] + shift).at_least(low).at_most(high)
-    by_low_byte, dtype = np.roll(table, lowest), I8 if node.output.dtype == I8 else U8
-    return lambda r, inputs: lookup_byte(r.kernel.constant(by_low_byte, dtype), inputs[at])
-
-
 def _by_large_table(_: Steps, __: Epilogue, node: Node) -> Formula:
     a, b = (np.arange(256).astype(tensor.dtype) for tensor in node.inputs)
     table = constant_view(node.evaluate(a[:, None], b[None])[0])
@@ -214,7 +229,7 @@ def _by_large_table(_: Steps, __: Epilogue, node: Node) -> Formula:
 
 
 def _by_word_table(_: Steps, __: Epilogue, node: Node) -> Formula:
-    at, table = node.inputs.index(_varying(node)[0]), constant_view(_table(node), I16)
+    at, table = node.inputs.index(varying(node)[0]), constant_view(_table(node), I16)
     return lambda _, values: lookup(table, values[at])
 
 

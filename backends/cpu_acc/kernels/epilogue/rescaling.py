@@ -10,8 +10,9 @@ from shoal.backends.cpu_acc.codegen.instructions import (
     fma_down,
     neon,
     rounding_shift,
+    saturate,
 )
-from shoal.backends.cpu_acc.codegen.values import F32, F64, I32, I64, Value
+from shoal.backends.cpu_acc.codegen.values import F32, F64, I16, I32, I64, Value
 from shoal.backends.cpu_acc.kernels.epilogue.stages import Epilogue, Register, Stage
 from shoal.backends.cpu_acc.targets import Target
 from shoal.graph.ir import Array, Node, Tensor
@@ -19,6 +20,7 @@ from shoal.graph.ops.numeric import NO_CLAMP, Clamped
 from shoal.graph.quantization import Rounding, fixed_points, multiply_fixed, short_multipliers
 
 ANY_SUM = (-(2**31), 2**31 - 1)
+_SHORT = 32_000  # fits 16 bits with any zero point of a byte
 _SATURATED = 2**20  # beyond every quantised type, and exact in float32
 
 
@@ -45,9 +47,15 @@ def requantize(
     scales: ArrayLike,
     rounding: Rounding,
     sums: tuple[ArrayLike, ArrayLike] = ANY_SUM,
+    is_first: bool = False,
 ) -> Stage:
-    """Rescales sums in this range, adds the zero point and clamps. Sums may come as floats."""
+    """Rescales sums in this range, adds the zero point and clamps. Sums may come as floats.
+
+    With `is_first`, the epilogue's present stages follow it directly. If those make bytes of its
+    results, on Arm it gives 16 bits, so that two registers go on as one.
+    """
     zero = node.output.quantized.zero_point
+    reach = np.max(np.abs(np.array(sums)).max(0) * np.asarray(scales))
     if rounding == "double":
         op = node.op
         drops_negatives = isinstance(op, Clamped) and op.stored_bounds(node.output)[0] >= zero
@@ -58,8 +66,17 @@ def requantize(
     elif rounding == "single":
         rescale = _in_float64(epilogue, scales)
     else:
-        rescale = _in_float32(epilogue, scales)
+        rescale = _in_float32(epilogue, scales, is_bounded=reach < _SATURATED)
     clamped = clamp(node)
+    if is_first and target.is_arm and epilogue.begins_by_saturating:
+
+        def in_16_bits(register: Register, value: Value) -> Value:
+            result = rescale(register, value)
+            if reach < _SHORT:
+                return clamped(register, result.to(I16) + zero)
+            return clamped(register, saturate(result, I16).to(I16).intrinsic("sadd.sat", zero))
+
+        return in_16_bits
     # Layers that go on to a sum or an activation differ in little else, and can share their code.
     offset = epilogue.constant(zero, I32) if epilogue.stages else lambda _: zero
     return lambda register, value: clamped(register, rescale(register, value) + offset(register))
@@ -115,8 +132,9 @@ def quantize(real: Value, output: Tensor, rounding: Rounding) -> Value:
     return rounded + output.quantized.zero_point
 
 
-def round_ties_even(x: Value) -> Value:
-    return (_bounded(x) + ROUNDER).bits_as(I32) - int(np.float32(ROUNDER).view(np.int32))
+def round_ties_even(x: Value, is_bounded: bool = False) -> Value:
+    x = x if is_bounded else _bounded(x)
+    return (x + ROUNDER).bits_as(I32) - int(np.float32(ROUNDER).view(np.int32))
 
 
 def round_ties_away(x: Value) -> Value:
@@ -133,9 +151,9 @@ def _bounded(x: Value) -> Value:
     return (x > -_SATURATED).select(x, -_SATURATED).at_most(_SATURATED)
 
 
-def _in_float32(epilogue: Epilogue, scales: ArrayLike) -> Stage:
+def _in_float32(epilogue: Epilogue, scales: ArrayLike, is_bounded: bool) -> Stage:
     scale = epilogue.constant(scales, F32)
-    return lambda register, value: round_ties_even(value.to(F32) * scale(register))
+    return lambda register, value: round_ties_even(value.to(F32) * scale(register), is_bounded)
 
 
 def _in_float64(epilogue: Epilogue, scales: ArrayLike) -> Stage:

@@ -11,8 +11,9 @@ from numpy.typing import ArrayLike
 from shoal.backends.cpu_acc.codegen.blocks import Block, load, store
 from shoal.backends.cpu_acc.codegen.kernel import Kernel
 from shoal.backends.cpu_acc.codegen.row_access import BufferAccess, row_access
-from shoal.backends.cpu_acc.codegen.values import F16, F32, Value
+from shoal.backends.cpu_acc.codegen.values import F16, F32, Value, join
 from shoal.backends.cpu_acc.codegen.views import Rearrangement, TensorView, constant_view
+from shoal.backends.cpu_acc.kernels.epilogue.byte_table import ByteTable
 from shoal.graph.ir import DType
 
 _GROUP = 4
@@ -37,7 +38,7 @@ class Epilogue:
 
     output: TensorView
     operands: list[TensorView] = field(default_factory=list)
-    stages: list[Stage] = field(default_factory=list)
+    stages: list[Stage | ByteTable] = field(default_factory=list)
 
     @property
     def views(self) -> list[TensorView]:
@@ -46,6 +47,17 @@ class Epilogue:
     @property
     def shape(self) -> tuple[int, ...]:
         return self.output.shape
+
+    @property
+    def is_plain(self) -> bool:
+        return len(self.stages) < 2 and not any(isinstance(s, ByteTable) for s in self.stages)
+
+    @property
+    def begins_by_saturating(self) -> bool:
+        """Whether the first stage, or else the store, makes bytes of what it gets."""
+        if not self.stages:
+            return self.output.dtype.itemsize == 1
+        return isinstance(self.stages[0], ByteTable) and self.stages[0].saturates
 
     def operand(self, view: TensorView) -> Operand:
         at = len(self.operands)
@@ -91,23 +103,28 @@ class Epilogue:
         if self.output.dtype != F16 and len(blocks[0].cells) > kernel.target.lanes:
             blocks, values = _widened(blocks, values, kernel.target.lanes)
 
+        is_grouped = kernel.target.is_arm and not self.is_plain
+        if is_grouped and len(blocks) > _GROUP:
+            values = [value.pinned() for value in values]  # or LLVM would put their products off
+        store(kernel, self.output, blocks, self._results(kernel, blocks, values, is_grouped))
+
+    def _results(
+        self, kernel: Kernel, blocks: Sequence[Block], values: Iterable[Value], is_grouped: bool
+    ) -> Iterator[Value]:
+        """Without groups, LLVM would start on all values at once, and run out of Arm registers."""
         constants: dict[Hashable, Value] = {}
-
-        def finished(block: Block, value: Value) -> Value:
-            register = Register(kernel, block, self.operands, constants)
+        pairs = zip(blocks, values, strict=True)
+        while taken := list(islice(pairs, _GROUP if is_grouped else 1)):
+            registers = [Register(kernel, block, self.operands, constants) for block, _ in taken]
+            must_pin = is_grouped and len(blocks) > _GROUP
+            group = [value.pinned() if must_pin else value for _, value in taken]
             for stage in self.stages:
-                value = stage(register, value)
-            return value
-
-        def in_groups() -> Iterator[Value]:
-            """LLVM would start on all the values at once, and run out of registers."""
-            pairs = zip(blocks, values, strict=True)
-            while pinned := [(block, value.pinned()) for block, value in islice(pairs, _GROUP)]:
-                yield from [finished(block, value) for block, value in pinned]
-
-        is_grouped = kernel.target.is_arm and len(blocks) > _GROUP and len(self.stages) > 1
-        results = in_groups() if is_grouped else map(finished, blocks, values)
-        store(kernel, self.output, blocks, results)
+                if isinstance(stage, ByteTable):
+                    lanes, whole = group[0].lanes, stage.apply(kernel, join(group))
+                    group = [whole.part(at * lanes, lanes) for at in range(len(group))]
+                else:
+                    group = list(map(stage, registers, group))
+            yield from group
 
 
 def _widened(
