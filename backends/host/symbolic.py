@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shoal.backends.backend import Program
+from shoal.backends.backend import Program, RepeatedCall
 from shoal.backends.cpu_ref import CpuRef
 from shoal.backends.host.specialization import KEPT_SHAPES, Bound, has_empty_tensor, run_batch
 from shoal.backends.lru import LruCache
@@ -53,6 +53,11 @@ class Symbolic:
         if not self._takes_sizes:
             self._repeat = shapes, program.innermost(len(arrays))
         return program(*arrays)
+
+    def repeated(self, arrays: Sequence[Array]) -> RepeatedCall | None:
+        shapes, program = self._repeat or ([], None)
+        find = getattr(program, "repeated", None)
+        return find(arrays) if find and shapes == _shapes(arrays) else None
 
     def batch(self, items: Items) -> list[Sequence[Array]]:
         results: list[Sequence[Array]] = []

@@ -45,6 +45,16 @@ def test_an_item_like_the_last_enters_three_python_functions(net, item):
     assert net.stats().items_by_backend == {"CpuAcc": 3}
 
 
+def test_so_does_a_batch_of_one_where_the_batch_is_dynamic():
+    builder = Builder()
+    x = builder.input("x", (None, 2, 3), "f4")
+    model = as_model(builder.finish({"twice": builder.apply(ops.Add(), x, x)}))
+    with shoal.compile(model, ["CpuAcc"]) as net:
+        for item in TABLE, TABLE + 1, TABLE.repeat(3, 0), TABLE[:0], TABLE:
+            np.testing.assert_equal(net.run(item), {"twice": 2 * item})
+        assert python_calls(net.run, TABLE) == 2
+
+
 @pytest.mark.parametrize(
     "table",
     [np.asfortranarray(TABLE), TABLE.astype(">f4"), TABLE.astype("f8"), np.ma.array(TABLE)],
