@@ -64,7 +64,7 @@ def requantize(
     elif rounding == "wide":
         rescale = _in_int64(epilogue, scales)
     elif rounding == "single":
-        rescale = _in_float64(epilogue, scales)
+        rescale = _in_float64(epilogue, scales, is_bounded=reach < _SATURATED)
     else:
         rescale = _in_float32(epilogue, scales, is_bounded=reach < _SATURATED)
     clamped = clamp(node)
@@ -137,13 +137,15 @@ def round_ties_even(x: Value, is_bounded: bool = False) -> Value:
     return (x + ROUNDER).bits_as(I32) - int(np.float32(ROUNDER).view(np.int32))
 
 
-def round_ties_away(x: Value) -> Value:
-    if x.code.target.is_arm and x.dtype == F32:
+def round_ties_away(x: Value, is_bounded: bool = False) -> Value:
+    if x.code.target.is_arm:
+        x = x if is_bounded else x.intrinsic("maxnum", -_SATURATED).at_most(_SATURATED)
+        if x.dtype != F32:
+            return x.intrinsic("round").to(I32)
         like = x.code.number(0, I32, x.lanes)
-        name = f"llvm.aarch64.neon.fcvtas.{like.suffix}.{x.suffix}"
-        return x.code.call(name, like, x.intrinsic("maxnum", -_SATURATED).at_most(_SATURATED))
+        return x.code.call(f"llvm.aarch64.neon.fcvtas.{like.suffix}.{x.suffix}", like, x)
     below_half = x.like(float(np.nextafter(x.dtype.type(0.5), 0)))
-    return (_bounded(x) + below_half.intrinsic("copysign", x)).to(I32)
+    return ((x if is_bounded else _bounded(x)) + below_half.intrinsic("copysign", x)).to(I32)
 
 
 def _bounded(x: Value) -> Value:
@@ -156,9 +158,9 @@ def _in_float32(epilogue: Epilogue, scales: ArrayLike, is_bounded: bool) -> Stag
     return lambda register, value: round_ties_even(value.to(F32) * scale(register), is_bounded)
 
 
-def _in_float64(epilogue: Epilogue, scales: ArrayLike) -> Stage:
+def _in_float64(epilogue: Epilogue, scales: ArrayLike, is_bounded: bool) -> Stage:
     scale = epilogue.constant(scales, F64)
-    return lambda register, value: round_ties_away(value.to(F64) * scale(register))
+    return lambda register, value: round_ties_away(value.to(F64) * scale(register), is_bounded)
 
 
 def _in_int64(epilogue: Epilogue, scales: ArrayLike) -> Stage:
