@@ -86,10 +86,13 @@ def analyse(program: str, address: str, model: Path, clients: int, seconds: floa
         command = [program, "-m", model.stem, *flags.split(), "--async", "-f", f"{folder}/out.csv"]
         if clients == 1:
             command.remove("--async")
+        before = os.times()
         done = subprocess.run(command, capture_output=True, text=True)
+        *_, user, system, elapsed = np.subtract(os.times(), before)
         assert done.returncode == 0, done.stdout + done.stderr
         (row,) = csv.DictReader(Path(folder, "out.csv").read_text().splitlines())
-    return {"rate": float(row["Inferences/Second"]), "ms": float(row["p50 latency"]) / 1000}
+    rate, ms = float(row["Inferences/Second"]), float(row["p50 latency"]) / 1000
+    return {"rate": rate, "ms": ms, "own_ms": 1000 * (user + system) / elapsed / rate}
 
 
 def median_ms(call, seconds: float) -> float:
@@ -111,9 +114,10 @@ def speed(program: str, model: Path, rounds: int, seconds: float) -> None:
             report = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
             line = f"shoal bench {report['items_per_second']:.0f}/s"
             for clients in CLIENTS:
-                rate = analyse(program, address, model, clients, seconds)["rate"]
+                found = analyse(program, address, model, clients, seconds)
+                rate = found["rate"]
                 shares[clients].append(rate / report["items_per_second"])
-                line += f", {clients} clients {rate:.0f}/s"
+                line += f", {clients} clients {rate:.0f}/s (own CPU {found['own_ms']:.2f} ms each)"
             print(line, flush=True)
         with shoal.Runtime() as runtime, triton.InferenceServerClient(address) as client:
             net = runtime.prepare(model)
