@@ -1,11 +1,11 @@
 """Draws a benchmark: a sweep's rates and latencies, or those of one run's windows."""
 
 from collections.abc import Sequence
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from shoal.bench.result import Benchmark, title
+from shoal.extras import import_extra
 from shoal.graph.errors import InputError
 from shoal.wording import count, number, shown, words
 
@@ -31,8 +31,7 @@ STYLE = {
 def check_plot(path: Path) -> None:
     if path.suffix.lower() not in SUFFIXES:
         raise InputError(f"a plot is one of {', '.join(SUFFIXES)}, not {path.name}")
-    if not find_spec("matplotlib"):
-        raise InputError("--plot needs matplotlib: install Shoal with its `plot` extra")
+    import_extra("matplotlib", "plot", "--plot")
 
 
 def plot(results: Sequence[Benchmark], path: Path) -> None:

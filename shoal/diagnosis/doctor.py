@@ -186,7 +186,7 @@ def plotting_tools() -> Iterator[Finding]:
         fix = "sudo apt install graphviz"
         yield Finding("pictures", "note", "without Graphviz, `plan` draws only .dot files", fix)
     if not installed("matplotlib"):
-        fix = "pip install matplotlib"
+        fix = "pip install 'shoal[plot]'"
         yield Finding("plots", "note", "without matplotlib, `bench` has no --plot", fix)
 
 
