@@ -3,6 +3,8 @@
 import os
 import shutil
 import sys
+from functools import cache
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -49,15 +51,31 @@ def find_devices(named: bool) -> list["cl.Device"]:
     for devices in by_platform:
         seen = {gpu.name for gpu in gpus}  # a driver that is registered twice offers them twice
         gpus += [d for d in devices if d.type & cl.device_type.GPU and d.name not in seen]
-    if found := gpus or [device for devices in by_platform for device in devices if named][:1]:
-        if "PoCL" in found[0].version and not gpus and not shutil.which("ld"):
-            raise Unavailable("PoCL needs the linker `ld`: install binutils")  # or else it aborts
-        return found
-    raise Unavailable(f"no driver offers a GPU with OpenCL 1.2: {DRIVERS}")
+    if gpus:
+        return gpus
+    fault = None
+    for device in chain(*by_platform) if named else ():
+        if not (fault := _fault_of(device)):
+            return [device]
+    raise Unavailable(fault or f"no driver offers a GPU with OpenCL 1.2: {DRIVERS}")
 
 
 def may_have_gpu() -> bool:
     return sys.platform != "linux" or any(any(DEVICES.glob(pattern)) for pattern in GPU_FILES)
+
+
+@cache
+def _fault_of(device: "cl.Device") -> str | None:
+    """Why it can build no kernel. The compiler in PoCL's wheel does not know recent CPUs."""
+    import pyopencl as cl
+
+    if "PoCL" in device.version and not shutil.which("ld"):
+        return "PoCL needs the linker `ld`: install binutils"  # or else it aborts
+    try:
+        cl.Program(cl.Context([device]), "kernel void nothing() {}").build(["-w"])
+    except cl.Error:
+        return f"the driver of {device.name} cannot build a kernel: install a newer one"
+    return None
 
 
 def _usable_devices(platform: "cl.Platform") -> list["cl.Device"]:

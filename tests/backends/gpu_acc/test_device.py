@@ -4,6 +4,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import numpy as np
 import pyopencl as cl
@@ -50,13 +51,19 @@ def offer(monkeypatch, *platforms):
     def device(name):
         kind = getattr(cl.device_type, name[:3])
         version = "OpenCL 1.1" if "old" in name else f"OpenCL 3.0 {name}"
-        return SimpleNamespace(
-            name=name, type=kind, available=True, compiler_available=True, version=version
-        )
+        made = Mock(type=kind, available=True, compiler_available=True, version=version)
+        made.name = name
+        return made
+
+    def program(devices, _):
+        fails = "outdated" in devices[0].name
+        return Mock(build=failing(cl.status_code.BUILD_PROGRAM_FAILURE)) if fails else Mock()
 
     found = [SimpleNamespace(get_devices=lambda p=p: list(map(device, p))) for p in platforms]
     broken = SimpleNamespace(get_devices=failing(cl.status_code.OUT_OF_HOST_MEMORY))
     monkeypatch.setattr(cl, "get_platforms", lambda: [broken, *found])
+    monkeypatch.setattr(cl, "Context", list)
+    monkeypatch.setattr(cl, "Program", program)
     monkeypatch.setattr(discovery, "may_have_gpu", lambda: True)
 
 
@@ -84,6 +91,14 @@ def test_pocl_with_no_linker_is_refused_before_it_can_abort(monkeypatch, tmp_pat
     offer(monkeypatch, ["CPU PoCL"])
     monkeypatch.setenv("PATH", str(tmp_path))
     with pytest.raises(Unavailable, match="binutils"):
+        GpuAcc(named=True)
+
+
+def test_a_cpu_driver_that_can_build_nothing_gives_way_to_one_that_can(monkeypatch):
+    offer(monkeypatch, ["CPU outdated"], ["CPU a"])
+    assert [d.name for d in discovery.find_devices(named=True)] == ["CPU a"]
+    offer(monkeypatch, ["CPU outdated"])
+    with pytest.raises(Unavailable, match="CPU outdated cannot build a kernel"):
         GpuAcc(named=True)
 
 
