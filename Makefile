@@ -1,7 +1,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-INSTALL ?= $(BIN)/pip install
+# Most of what is installed is never imported, so it is not compiled.
+INSTALL ?= $(BIN)/pip install --no-compile
 # The tests start many Pythons, and each would compile the whole package again.
 unexport PYTHONDONTWRITEBYTECODE
 
@@ -11,7 +12,8 @@ demo: $(VENV)/.shoal
 	$(BIN)/shoal demo
 
 test: $(VENV)/.test
-	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder \
+		$(if $(SLOW),,-m 'not slow')
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check

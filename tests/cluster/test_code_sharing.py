@@ -12,6 +12,8 @@ import pytest
 from support.machines import Host, free_address
 from support.needs import ROOT
 
+pytestmark = pytest.mark.slow
+
 # In each board's processes. Once an actor is calibrated, it counts the kernels that LLVM compiles.
 # The first process to compile one while the file `fatal` is there takes that file and dies.
 SITECUSTOMIZE = """

@@ -21,7 +21,7 @@ from support.long_inputs import KINDS, lay_out
 from support.machines import SHOAL, Rack
 from support.needs import corpus, tool
 
-pytestmark = pytest.mark.timeout(900)
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
 ITEMS = 5000
 ADDRESS = "10.99.0.1:7465"

@@ -15,6 +15,8 @@ from support.cluster import eventually, plugin
 from support.machines import Host, free_address
 from support.serving import infer, save_model, serving
 
+pytestmark = pytest.mark.slow
+
 CLIENTS = 16
 
 

@@ -38,7 +38,11 @@ GUARDED = [
 ]
 
 
-@pytest.mark.parametrize("target", NAMES)
+def slow_if_older(names):
+    return [pytest.param(n, marks=() if n == NAMES[-1] else pytest.mark.slow) for n in names]
+
+
+@pytest.mark.parametrize("target", slow_if_older(NAMES))
 def test_conformance(target):
     every = cases_for("CpuAcc")
     share = every if target == NAMES[-1] else every[NAMES.index(target) % 2 :: 2]
@@ -47,7 +51,7 @@ def test_conformance(target):
     assert not report.declined
 
 
-@pytest.mark.parametrize("target", sorted(set(GUARDED)))
+@pytest.mark.parametrize("target", slow_if_older(sorted(set(GUARDED))))
 def test_odd_shapes_touch_nothing_outside_their_buffers(target):
     run_guarded(target, 39 * sorted(TARGETS).index(target))
 
@@ -58,13 +62,13 @@ def test_halves_of_odd_shapes_touch_nothing_outside_their_buffers():
     run_guarded(target.name, 0, "fp16")
 
 
-@pytest.mark.parametrize("target", NAMES)
+@pytest.mark.parametrize("target", slow_if_older(NAMES))
 @pytest.mark.parametrize(("kind", "count"), [("control", 22), ("int16", 7)])
 def test_loops_and_int16_touch_nothing_outside_their_buffers(target, kind, count):
     run_guarded(target, count * NAMES.index(target), kind, count=count)
 
 
-@pytest.mark.parametrize("target", sorted(set(GUARDED)))
+@pytest.mark.parametrize("target", slow_if_older(sorted(set(GUARDED))))
 def test_random_graphs_at_random_sizes_touch_nothing_outside_their_buffers(target):
     run_guarded(target, 16 * sorted(set(GUARDED)).index(target), "dynamic", count=16)
 
