@@ -20,6 +20,16 @@ class _Stopped(BaseException):
     """Raised in a thread whose hook has overrun, once that runs Python code."""
 
 
+def _stop_thread(thread: int) -> None:
+    raise_in = ctypes.pythonapi.PyThreadState_SetAsyncExc
+    raise_in(ctypes.c_ulong(thread), ctypes.py_object(_Stopped))
+    # Until some thread takes such an exception, Python 3.11 hangs under a profiler or a debugger.
+    with suppress(_Stopped):
+        raise_in(ctypes.c_ulong(threading.get_ident()), ctypes.py_object(_Stopped))
+        while True:
+            pass
+
+
 class _Calls:
     """One hook on the items of one batch. The first result for a position stands."""
 
@@ -41,8 +51,7 @@ class _Calls:
         """Python cannot end a thread that is in native code. Such a one is left behind."""
         thread = self.running.get(at)
         if is_stopped := thread is not None and self.end(at, failure):
-            raise_in = ctypes.pythonapi.PyThreadState_SetAsyncExc
-            raise_in(ctypes.c_ulong(thread or 0), ctypes.py_object(_Stopped))
+            _stop_thread(thread or 0)
         return is_stopped
 
 
