@@ -81,7 +81,7 @@ with shoal.Runtime(sys.argv[3], lane_timeout=3600) as runtime:
     seconds = time.perf_counter() - began
     errors = [*map(error, net.map([inputs["x"]] * 4))]
     start, earlier = time.perf_counter(), computed()
-    errors += map(error, net.map([inputs["x"]] * (count := 80)))
+    errors += map(error, net.map([inputs["x"]] * (count := 400)))
     rate = count / (time.perf_counter() - start)
     slowest = max(np.divide(*(now - earlier[board])) for board, now in computed().items())
     job = map(error, net.map([inputs["x"]] * 16))
