@@ -63,6 +63,15 @@ def return_free_memory() -> None:
         ctypes.CDLL(None).malloc_trim(0)
 
 
+def reuse_large_blocks() -> None:
+    """Or glibc would give each large photo fresh pages. These are the most that it would choose."""
+    trim_threshold, mmap_threshold = -1, -3  # malloc.h
+    with suppress(AttributeError):  # another C library
+        set_option = ctypes.CDLL(None).mallopt
+        set_option(mmap_threshold, 32 << 20)
+        set_option(trim_threshold, 64 << 20)
+
+
 def oom_kills() -> int:
     """How many processes the kernel has killed for memory: in our group, or else on the machine."""
     files = [

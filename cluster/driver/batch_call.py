@@ -11,9 +11,12 @@ import numpy as np
 from shoal.backends.host.batch import BatchData, StageTask, stacked
 from shoal.backends.host.failures import Failure, FailureKind, describe
 from shoal.cluster.driver.remote_queue import RemoteQueue, Role
+from shoal.graph.ir import Array
 from shoal.scheduler.dispatch.state import Batch, WorkItem
 from shoal.scheduler.planning.stage_io import StageIO
 from shoal.scheduler.stats import Trip
+
+LARGE_ITEM_BYTES = 128 << 10
 
 
 class BatchCall:
@@ -84,11 +87,16 @@ class BatchCall:
             if item.deadline != math.inf
         }
         if task.preprocess:
-            data.objects = [item.payload for item in items]
+            data.objects = [_out_of_band(item.payload) for item in items]
         for at, name in enumerate(self.queue.options.inputs):
             if name in io.inputs:
                 data.columns[name] = stacked([item.payload[at] for item in items])
         return data
+
+
+def _out_of_band(data: bytes) -> bytes | Array:
+    """Ray copies bytes several times, and an array once. An array costs more to set up."""
+    return np.frombuffer(data, np.uint8) if len(data) >= LARGE_ITEM_BYTES else data
 
 
 def _unpickled(data: Any) -> Any:

@@ -9,15 +9,18 @@ from shoal.backends.host.batch import StageTask
 from shoal.backends.host.failures import Failure, FailureKind, describe
 from shoal.backends.host.hook_pool import HookPool
 from shoal.backends.host.hooks import Hooks
+from shoal.backends.host.resources import reuse_large_blocks
 from shoal.cluster.protocol.payloads import ShippedHooks, pickled
 from shoal.cluster.ray_runtime import object_store
 from shoal.graph.errors import InputError
+from shoal.graph.ir import Array
 
 LOAD_SECONDS = 120.0  # a large library takes long to import on a small board
 
 
 class LoadedHooks:
     def __init__(self, shipped: ShippedHooks, threads: int) -> None:
+        reuse_large_blocks()
         self.pool = HookPool(threads, shipped.timeout)
         self._hooks: Hooks | Failure | None = None
         self._lock = threading.Lock()
@@ -41,14 +44,14 @@ class LoadedHooks:
         return loaded
 
 
-def _unpickled(data: bytes) -> Any:
+def _unpickled(data: Any) -> Any:
     try:
         return pickle.loads(data)
     except (Exception, SystemExit) as error:
         return Failure(FailureKind.INPUT, describe(error))
 
 
-def _before(hooks: Hooks | Failure, data: bytes) -> Any:
+def _before(hooks: Hooks | Failure, data: bytes | Array) -> Any:
     if isinstance(hooks, Failure):
         return hooks
     if isinstance(item := _unpickled(data), Failure):

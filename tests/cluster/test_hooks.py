@@ -42,6 +42,15 @@ def test_a_hook_that_hangs_fails_its_item_alone(net, hook, how):
     assert_same(results, expected[:5] + expected[6:])
 
 
+def test_large_items_among_small_ones_reach_the_hook_as_they_were(net):
+    def preprocess(item):
+        assert type(item) is bytes
+        return np.full((1, 8), len(item) + item[-1], np.float32)
+
+    items = [bytes(size) + b"\7" for size in (5, 1 << 20, 9, 3 << 20)]
+    assert_same(list(net.map(items, preprocess=preprocess)), list(net.map(map(preprocess, items))))
+
+
 def test_the_hooks_of_a_map_that_was_left_stop_and_hold_up_no_other(net, tmp_path):
     def preprocess(item):
         try:

@@ -181,10 +181,12 @@ def command(detach: bool, **flags: Any) -> Status:
     if detach:
         return _detach(flags)
     options.start_ray_early(flags)
+    from shoal.backends.host.resources import reuse_large_blocks
     from shoal.cli.display import remark
     from shoal.cli.report import ProgressLine, print_summary
     from shoal.jobs import Progress, run_job
 
+    reuse_large_blocks()
     is_shared = streams and sys.stdout.isatty()  # a progress line would tear the rows
     freeze = cache(gc.freeze)  # all that is loaded, since rows cause many full collections
     with nullcontext() if is_shared else ProgressLine(resumes=not streams) as line:
