@@ -27,8 +27,7 @@ MODEL = CORPUS / "models" / "coral_tf2_mobilenet_v2_1.0_224_ptq.tflite"
 NAP_SECONDS = 0.02
 SLEEPER = """
 import time
-import numpy as np
-from shoal.backends import Backend
+from shoal.backends import Backend, CpuRef
 
 class Sleeper(Backend):
     id = "Sleeper"
@@ -37,9 +36,19 @@ class Sleeper(Backend):
     def __init__(self, device=0):
         pass
 
-    def compile_model(self, model):
-        outputs = [np.zeros(tensor.shape, tensor.dtype) for tensor in model.outputs]
-        return lambda *arrays: time.sleep({seconds}) or outputs
+    def supports(self, node):
+        return True
+
+    def compile(self, graph):
+        reference, known = CpuRef().compile(graph), {{}}
+
+        def run(array):  # it must pass the checks, and the items are all alike
+            time.sleep({seconds})
+            if (key := array.tobytes()) not in known:
+                known[key] = reference(array)
+            return known[key]
+
+        return run
 """
 
 Row = tuple[str, str]
@@ -85,7 +94,10 @@ def first_use(runtime: shoal.Runtime, folder: Path) -> Iterator[Row]:
         next(results)
         runtime.plug(folder / "sleeper.py")
         ready = time.perf_counter()
-        next(_ for _ in results if net.stats().items_by_backend.get("Sleeper"))
+        while not net.stats().items_by_backend.get("Sleeper"):
+            next(results)
+            if time.perf_counter() > ready + 30:
+                raise SystemExit("the plug-in got no items")
         yield "from `plug` returning to its first result", f"{time.perf_counter() - ready:.2f} s"
     runtime.unplug("Sleeper")
 
