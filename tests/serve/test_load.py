@@ -4,7 +4,8 @@ import os
 import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -163,10 +164,20 @@ def is_refusing(port):
         return probe.connect_ex(("127.0.0.1", port)) != 0
 
 
+def process_group(leader):
+    members = []
+    for folder in Path("/proc").glob("[0-9]*"):
+        with suppress(ProcessLookupError):
+            if os.getpgid(pid := int(folder.name)) == leader:
+                members.append(pid)
+    return members
+
+
 @pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGINT])
 def test_a_signal_lets_requests_finish(tmp_path, stop):
     """It goes to the whole process group, as from a terminal or `timeout`."""
     with gated_server(tmp_path) as server:
+        assert process_group(server.process.pid) == [server.process.pid]
         server.gate.touch()
         waiting, body = queued(server, [1, 2, 3, 4, 5]), request_for([[6]])
         sending = server.begin(INFER, body[:9], len(body))
