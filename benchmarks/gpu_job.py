@@ -1,9 +1,9 @@
 """`shoal run` on GpuAcc, on CpuAcc and on both, beside the rate at which the cores can decode.
 
-    python benchmarks/gpu_job.py MODEL PHOTOS [--count N] [--rounds N] [RUN'S FLAGS]
+    python benchmarks/gpu_job.py MODEL PHOTOS [--count N] [--cpu-count N] [--rounds N] [RUN'S FLAGS]
 
 The photos in the folder are repeated through links. Each command is timed from its start to its
-exit, after short jobs have filled the caches.
+exit, and from its first result, after short jobs have filled the caches.
 """
 
 import argparse
@@ -15,7 +15,7 @@ import sys
 import tempfile
 from itertools import cycle
 from pathlib import Path
-from time import perf_counter
+from time import perf_counter, sleep
 from typing import NamedTuple
 
 import simplejpeg
@@ -26,6 +26,8 @@ SHARE = re.compile(r"(\w+Acc) +([\d,]+) ")  # in the table that ends a job
 
 class Run(NamedTuple):
     rate: float
+    first_result: float  # seconds
+    later_rate: float
     shares: str  # the photos of each backend
 
 
@@ -56,11 +58,18 @@ def run(options: argparse.Namespace, scratch: Path, label: str, count: int) -> R
     command += ["-o", results, "--limit", str(count), "--top-k", "1"]
     command += [*CHOICES[label], *options.flags]
     start = perf_counter()
-    ended = subprocess.run(command, capture_output=True, text=True)
-    rate = count / (perf_counter() - start)
-    if ended.returncode:
-        raise SystemExit(ended.stderr)
-    return Run(rate, ", ".join(map(" ".join, sorted(SHARE.findall(ended.stdout)))))
+    with tempfile.TemporaryFile("w+") as log:
+        with subprocess.Popen(command, stdout=log, stderr=log) as job:
+            while job.poll() is None and not (results.exists() and results.stat().st_size):
+                sleep(0.01)
+            first = perf_counter() - start
+        seconds = perf_counter() - start
+        log.seek(0)
+        said = log.read()
+    if job.returncode:
+        raise SystemExit(said)
+    shares = ", ".join(map(" ".join, sorted(SHARE.findall(said))))
+    return Run(count / seconds, first, count / (seconds - first), shares)
 
 
 def time_jobs(options: argparse.Namespace, scratch: Path) -> None:
@@ -68,11 +77,13 @@ def time_jobs(options: argparse.Namespace, scratch: Path) -> None:
     print(f"The cores decode {decoding_rate(scratch / 'photos'):,.0f} photos a second.")
     for label in "GpuAcc", "CpuAcc":
         run(options, scratch, label, 1000)
-    print("\n| backends | photos/s | photos of each |\n|---|--:|---|")
+    print("\n| backends | photos/s | first result | photos/s after it | photos of each |")
+    print("|---|--:|--:|--:|---|")
     for _ in range(options.rounds):
         for label in CHOICES:
-            rate, shares = run(options, scratch, label, options.count)
-            print(f"| {label} | {rate:,.0f} | {shares} |", flush=True)
+            count = (label == "CpuAcc" and options.cpu_count) or options.count
+            rate, first, later, shares = run(options, scratch, label, count)
+            print(f"| {label} | {rate:,.0f} | {first:.1f} s | {later:,.0f} | {shares} |")
 
 
 def compare_results(scratch: Path) -> None:
@@ -92,6 +103,7 @@ def main() -> None:
     parser.add_argument("model", type=Path, help="an image classifier")
     parser.add_argument("photos", type=Path, help="a folder of photos")
     parser.add_argument("--count", type=int, default=100_000, help="photos in a job")
+    parser.add_argument("--cpu-count", type=int, help="fewer for CpuAcc alone")
     parser.add_argument("--rounds", type=int, default=1)
     options, flags = parser.parse_known_args()
     options.flags = flags

@@ -222,7 +222,7 @@ def parts(file: Path) -> tuple[shoal.Model, Callable, Callable]:
 
     def prepare(path: Path) -> tuple[np.ndarray, Photo]:
         pixels, frame = photo.scaler(path.read_bytes())
-        return normalize(pixels), Photo(frame, pixels.shape[1::-1])
+        return normalize(pixels[None])[0], Photo(frame, pixels.shape[1::-1])
 
     return model, prepare, TaskChooser(model, described, options, lambda line: None).task(".jsonl")
 

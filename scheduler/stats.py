@@ -92,8 +92,8 @@ class StatsCollector:
         return self._backends[board, backend]
 
     def add(self, trip: Trip, stages: Sequence[Stage], delivered: int) -> None:
-        if trip.spans and trip.spans[-1].has_parts:
-            delivered = round(trip.spans[-1].items * delivered / trip.items)
+        if trip.spans and (last := trip.spans[-1]).wholes:
+            delivered = round(last.items * delivered / last.wholes)
         for stage in stages:
             self.nodes[stage.board, stage.backend].update(stage.nodes)
         self.items[tuple((span.board, span.backend) for span in trip.spans)] += delivered

@@ -51,7 +51,7 @@ class Span(NamedTuple):
     began: float
     computed: float
     left: float  # after postprocessing
-    has_parts: bool = False  # whether `items` are the calls of slices, or of items with parts
+    wholes: int = 0  # if `items` are the calls of slices, or of items with parts: of how many
 
     @property
     def compute(self) -> float:

@@ -48,9 +48,9 @@ class BatchRunner:
                         at, Failure(FailureKind.DEADLINE, "the deadline passed")
                     )
             if task.stream:
-                (count, samples), is_sliced = compute_in_order(batch, task, executable), False
+                (count, samples), slices = compute_in_order(batch, task, executable), 0
             else:
-                count, is_sliced = _compute(batch, executable, task.stage)
+                count, slices = _compute(batch, executable, task.stage)
             if self.advert.concurrency == 1:  # where batches overlap, that time counts once
                 began = max(began, self._last_computed)
             self._last_computed = computed = time()
@@ -65,7 +65,7 @@ class BatchRunner:
         batch.cpu_seconds[task.stage] = CpuSeconds(hooks / self._cores, cpu / self._cores)
         times = arrived, decoded, began, computed, time()
         place = self.advert.board, self.advert.backend
-        batch.spans[task.stage] = Span(*place, count, *times, is_sliced)
+        batch.spans[task.stage] = Span(*place, count, *times, slices)
 
     def _preprocess(self, batch: BatchData, task: StageTask, pool: HookPool) -> None:
         live, hook = batch.live, task.preprocess
@@ -90,8 +90,8 @@ class BatchRunner:
         batch.objects = results
 
 
-def _compute(batch: BatchData, executable: Executable, stage: int) -> tuple[int, bool]:
-    """The number of calls, and whether the items are slices."""
+def _compute(batch: BatchData, executable: Executable, stage: int) -> tuple[int, int]:
+    """The number of calls, and of slices."""
     live = batch.live
     columns = [batch.columns.get(tensor.name, ()) for tensor in executable.inputs]
     items = [[column[at] for column in columns] for at in live]
@@ -101,7 +101,7 @@ def _compute(batch: BatchData, executable: Executable, stage: int) -> tuple[int,
     else:
         results, calls = executable.run(items) if live else (), len(live)
     _store(batch, [tensor.name for tensor in executable.outputs], live, results, stage)
-    return calls, is_sliced
+    return calls, len(live) * is_sliced
 
 
 def _store(

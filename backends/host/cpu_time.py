@@ -28,6 +28,10 @@ class ThreadsClock:
                 seconds += clock_gettime(clock) - start
         return seconds
 
+    def add(self, seconds: float) -> None:
+        """What another process has spent for one of them."""
+        self._ended += seconds
+
     @contextmanager
     def counting(self) -> Iterator[None]:
         """This thread's time counts meanwhile."""

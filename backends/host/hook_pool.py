@@ -10,6 +10,7 @@ from typing import Any
 
 from shoal.backends.host.cpu_time import HOOKS_AND_CHECKS, ThreadsClock
 from shoal.backends.host.failures import Failure, FailureKind
+from shoal.backends.host.hook_process import hook_process
 
 HOOK_TIMEOUT = 60.0
 TICK = 0.25
@@ -108,7 +109,12 @@ class HookPool:
         threading.Thread(target=self._work, name="shoal-hooks", daemon=True).start()
 
     def _work(self) -> None:
-        with suppress(_Stopped), HOOKS_AND_CHECKS.counting(), self._clock.counting():
+        with (
+            suppress(_Stopped),
+            HOOKS_AND_CHECKS.counting(),
+            self._clock.counting(),
+            hook_process(self._threads, self._clock),
+        ):
             while calls := self._queue.get():
                 if not self._take_part(calls):
                     return

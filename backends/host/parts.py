@@ -142,7 +142,7 @@ def _add_times(batch: BatchData, parts: BatchData, first: int, arrived: float) -
             arrived=before.arrived if before else arrived if stage == first else span.arrived,
             decoded=began - span.queue - (before.queue if before else 0.0),
             began=began,
-            has_parts=True,
+            wholes=batch.count,
         )
     for stage, (hooks, device) in parts.cpu_seconds.items():
         spent = batch.cpu_seconds.get(stage, CpuSeconds())

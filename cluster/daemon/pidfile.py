@@ -8,8 +8,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from shoal.backends.host.processes import await_exit
 from shoal.cluster.auth.token import home, private_folder
-from shoal.cluster.ray_runtime.processes import await_exit
 from shoal.graph.errors import ClusterError
 
 RECORD_VERSION = 1

@@ -16,11 +16,11 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from shoal.backends.host.processes import pipe_to_parent, spawn
 from shoal.cluster.auth.address import Address
 from shoal.cluster.auth.token import Token, home, private_folder
 from shoal.cluster.daemon.logs import trim_file
 from shoal.cluster.daemon.pidfile import check_not_running, register
-from shoal.cluster.ray_runtime.processes import pipe_to_parent, spawn
 from shoal.graph.errors import ClusterError, ShoalError
 
 log = logging.getLogger(__name__)

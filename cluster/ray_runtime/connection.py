@@ -26,6 +26,7 @@ class _Connection:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._users = 0
+        self.is_embedded = False
         self._resources = ExitStack()
         leak(self)  # or a forked child would stop its parent's node as it exits
 
@@ -37,6 +38,7 @@ class _Connection:
         with self._lock:
             if (current := head_address()) is None:
                 self._resources = _join(head) if head else _start_embedded()
+                self.is_embedded = not head
             elif head and str(head) != current:
                 raise ClusterError(f"cannot join {address}: this process is in {current} already")
             self._users += 1
@@ -60,6 +62,7 @@ class _Connection:
         with self._lock:
             self._users -= 1
             if not self._users:
+                self.is_embedded = False
                 self._resources.close()
 
 
@@ -68,6 +71,11 @@ def head_address() -> str | None:
     if relay := relay_client.current:
         return str(relay.head)
     return ray.get_runtime_context().gcs_address if ray.is_initialized() else None
+
+
+def is_embedded() -> bool:
+    """Whether this process uses a Ray of its own, which no other machine can join."""
+    return _connection.is_embedded
 
 
 def run_in_ray(function: Callable[[], Any]) -> Future[Any]:

@@ -23,9 +23,9 @@ from ray.exceptions import RayError
 from ray.thirdparty_files import psutil
 
 from shoal.backends.files import scratch_folder
+from shoal.backends.host.processes import await_exit
 from shoal.cluster.auth.address import CONNECT_SECONDS, LOOPBACK, Address
 from shoal.cluster.ray_runtime.memory import MEMORY_CONFIG, check_memory_for_node
-from shoal.cluster.ray_runtime.processes import await_exit
 from shoal.cluster.ray_runtime.versions import VERSION_KEY, own_versions
 
 # Ray starts this many workers ahead of need: one for the controller and one for the first backend.

@@ -13,9 +13,9 @@ from functools import cached_property
 from multiprocessing.connection import Connection
 from subprocess import DEVNULL
 
+from shoal.backends.host.processes import pipe_to_parent, spawn
 from shoal.cluster.auth.address import LOOPBACK, Address
 from shoal.cluster.auth.token import Token
-from shoal.cluster.ray_runtime.processes import pipe_to_parent, spawn
 
 
 class PrestartedNode:

@@ -21,9 +21,9 @@ from ray.exceptions import RayActorError, RayError
 
 from shoal.backends.files import scratch_folder
 from shoal.backends.host.failures import describe
+from shoal.backends.host.processes import spawn
 from shoal.cluster.auth.address import Address
 from shoal.cluster.ray_runtime import fork
-from shoal.cluster.ray_runtime.processes import spawn
 from shoal.cluster.ray_runtime.relay_protocol import (
     JOIN,
     Payload,

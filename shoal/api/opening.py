@@ -68,6 +68,15 @@ def open_network(
         yield prepare_network(runtime, model, options, wait_for_gpus=wait_for_gpus)
 
 
+def is_local(options: NetworkOptions) -> bool:
+    """Whether the networks that are open with these options run on this machine alone."""
+    if options.in_process:
+        return True
+    from shoal.cluster.ray_runtime.connection import is_embedded
+
+    return is_embedded()
+
+
 def open_runtime(options: NetworkOptions, cluster_wait: float = CLUSTER_WAIT_SECONDS) -> "Runtime":
     waiting: dict[str, Any] = {"lane_timeout": cluster_wait} if options.address else {}
     return shoal.Runtime(options.address, **_starting(options), **waiting)

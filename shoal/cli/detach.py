@@ -10,11 +10,11 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
+from shoal.backends.host.processes import pipe_to_parent, spawn
 from shoal.cli.display import remark
 from shoal.cli.report import ProgressLine, print_summary
 from shoal.cli.status import Status, explain
 from shoal.cluster.protocol.job_status import JobStatus
-from shoal.cluster.ray_runtime.processes import pipe_to_parent, spawn
 from shoal.graph.errors import InputError, ShoalError
 from shoal.jobs import Progress, run_job
 from shoal.jobs.detached import StatusFile, log_path, remove_old_jobs

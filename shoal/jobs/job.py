@@ -18,7 +18,7 @@ from shoal.api.arguments import (
     several,
 )
 from shoal.api.network import Network
-from shoal.api.opening import NetworkOptions, open_network, open_runtime, prepare_network
+from shoal.api.opening import NetworkOptions, is_local, open_network, open_runtime, prepare_network
 from shoal.backends.host.hook_pool import HOOK_TIMEOUT
 from shoal.destinations import check_inputs_survive, check_writable, network_files
 from shoal.graph.errors import InputError
@@ -117,7 +117,7 @@ def run_job(
                 stop = partial(_close_all, networks)
                 reporter = address and reporting(address, status, run.progress, stop)
                 with reporter or nullcontext(), tracing(networks[0], trace):
-                    run.stream(networks, hook_timeout)
+                    run.stream(networks, hook_timeout, is_local=is_local(where))
                 stats = networks[0].stats()
                 if not address:
                     _tell_of_unready_gpus(networks, notices.add)

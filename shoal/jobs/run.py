@@ -7,18 +7,17 @@ from functools import partial
 from itertools import count as numbers
 from itertools import islice
 from time import monotonic
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from shoal.api.network import Network
 from shoal.backends.host.failures import Failure
 from shoal.graph.errors import InputError, ItemError, ShoalError
 from shoal.jobs.postprocess.tasks import Answer
 from shoal.jobs.preprocess.splitter import Encoded
-from shoal.jobs.sinks.formats import JsonLines
 from shoal.jobs.sinks.record import Entry, PieceRows
 from shoal.jobs.sinks.saver import Saver
-from shoal.jobs.sinks.sink import Saved, Sink, State
-from shoal.jobs.slices import FEWEST_ROWS, SLOWEST_CALL, Rows, SliceHooks, call_seconds, cut
+from shoal.jobs.sinks.sink import EncodedRows, Saved, Sink, State
+from shoal.jobs.slices.slicer import UNREAD, Cut, Made, SlicedSource, Slicer, without
 from shoal.jobs.sources.items import FileSource, Id, Item
 from shoal.jobs.sources.pieces import Cutter, pieces
 from shoal.jobs.stateful import File, Step, Streams
@@ -31,6 +30,8 @@ from shoal.wording import count, listing
 
 ERRORS_SHOWN = 3
 STEP_ROWS = 256  # of an array or a table, that a stateful model runs between two saves
+
+Entries = Generator[tuple[Saved, int]]  # some at a time, with the bytes of their rows
 
 
 class Sent(NamedTuple):
@@ -97,16 +98,17 @@ class Run:
             self._time_left.estimate(seconds, max(left - self._share, 0), self._rows_made > 0),
         )  # fmt: skip
 
-    def stream(self, networks: Sequence[Network], hook_timeout: float) -> None:
-        """`networks` are the job's model, and that of --then."""
+    def stream(self, networks: Sequence[Network], hook_timeout: float, *, is_local: bool) -> None:
+        """`networks` are the job's model, and that of --then. They may be local to this machine."""
         sink, self._backends = self._sink, set(networks[0].backends)
+        if slicer := self._job.slicer(networks[0], sink.format, self.left, is_local=is_local):
+            made = self._in_slices(networks[0], hook_timeout, slicer)
+        else:
+            made = self._one_by_one(self._results(networks, hook_timeout))
         sink.start()
         self._started = monotonic()
         try:
-            with (
-                Saver(sink.save, partial(self._tick, networks[0])) as saver,
-                closing(self._entries(networks, hook_timeout)) as made,
-            ):
+            with Saver(sink.save, partial(self._tick, networks[0])) as saver, closing(made):
                 for entries, nbytes in made:
                     saver.add(entries, nbytes)
         except BaseException:
@@ -117,43 +119,50 @@ class Run:
         sink.finish()
         self._tell_of_missing(self._unreadable)
 
-    def _entries(
-        self, networks: Sequence[Network], hook_timeout: float
-    ) -> Generator[tuple[Saved, int]]:
-        """Some at a time, with the bytes of their rows."""
-        is_quick = self.left >= FEWEST_ROWS and call_seconds(networks[0]) < SLOWEST_CALL
-        if is_quick and self._job.takes_slices:
-            return self._in_slices(networks[0], hook_timeout)
-        return self._one_by_one(self._results(networks, hook_timeout))
-
-    def _one_by_one(self, results: Generator[tuple[Placed, Route]]) -> Generator[tuple[Saved, int]]:
+    def _one_by_one(self, results: Generator[tuple[Placed, Route]]) -> Entries:
         with closing(results):
             for placed, route in results:
                 entry = self._entry(sent := self._sent.popleft(), placed, route)
                 yield [(sent.position, entry)], sum(map(len, entry.rows))
 
-    def _in_slices(self, network: Network, hook_timeout: float) -> Generator[tuple[Saved, int]]:
-        job, sink, sent = self._job, self._sink, deque[Rows]()
+    def _in_slices(self, network: Network, hook_timeout: float, slicer: Slicer) -> Entries:
+        sent = deque[Cut]()
 
         def contents() -> Iterator[Any]:
-            for rows in cut(job.inputs.arrays, sink.states, self.total, network):
-                sent.append(rows)
-                yield rows.read()
+            sources = cast(Sequence[SlicedSource], self._job.inputs.sources)
+            for cut in slicer.cuts(sources, self._sink.states, self.total, network):
+                sent.append(cut)
+                yield slicer.read(cut)
 
-        hooks = SliceHooks(
-            job.preprocessor, job.task, sink.format.encode, type(sink.format) is JsonLines
-        )
         run = _mapper(network, hook_timeout)
-        with closing(run(contents(), preprocess=hooks.before, postprocess=hooks.after)) as results:
-            for encoded, route in results:
-                position, source, numbers = sent.popleft()
-                if isinstance(encoded, ItemError):
-                    items = enumerate(map(source.item, numbers), position)
+        with closing(
+            run(contents(), preprocess=slicer.before, postprocess=slicer.after)
+        ) as results:
+            for made, route in results:
+                if saved := self._slice_entries(cut := sent.popleft(), made, route):
+                    yield saved, sum(len(entry.row) for _, entry in saved)
+                else:
+                    items = enumerate(map(cut.source.item, cut.numbers), cut.position)
                     yield from self._one_by_one(self._independently(network, hook_timeout, items))
-                    continue
-                entries = sink.entries(source.ids(numbers), source.stamp, encoded, route)
-                self._rows_made += len(numbers)
-                yield list(enumerate(entries, position)), sum(map(len, encoded.rows))
+
+    def _slice_entries(self, cut: Cut, made: Made | ItemError, route: Route) -> Saved:
+        """None at all if its inputs must run one by one."""
+        position, source, numbers = cut
+        if isinstance(made, ItemError):
+            if len(numbers) > 1:
+                return []
+            made = Made(EncodedRows((), ()), {0: str(made)})
+        if UNREAD in made.errors.values():
+            return []
+        ids, stamps = source.ids(numbers), source.stamps(numbers)
+        if made.errors:
+            ids, stamps = (without(made.errors, values) for values in (ids, stamps))
+        entries = list(self._sink.entries(ids, stamps, made.encoded, route))
+        self._rows_made += len(entries)
+        for at, cause in made.errors.items():
+            sent = Sent(position + at, source.item(numbers[at]))
+            entries.insert(at, self._entry(sent, [({}, Answer.failure(cause))], route))
+        return list(enumerate(entries, position))
 
     def _results(
         self, networks: Sequence[Network], hook_timeout: float

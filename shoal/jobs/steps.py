@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from shoal.api.items import ItemChecker
+from shoal.api.network import Network
 from shoal.backends.host.hooks import FanOut
 from shoal.graph.errors import InputError
 from shoal.graph.model import Model
@@ -23,9 +24,14 @@ from shoal.jobs.postprocess.tasks import Classify, Raw
 from shoal.jobs.preprocess.splitter import Splitter
 from shoal.jobs.preprocessor_choice import choose_preprocessor
 from shoal.jobs.settings import FAMILY, VIDEOS, Settings
+from shoal.jobs.sinks.formats import Format, JsonLines
 from shoal.jobs.sinks.paths import Paths
 from shoal.jobs.sinks.record import Record
+from shoal.jobs.slices.photos import FEWEST_PHOTOS, PhotoSlicer
+from shoal.jobs.slices.rows import RowSlicer, are_worth_slicing
+from shoal.jobs.slices.slicer import Slicer
 from shoal.jobs.sound_choice import choose_sound
+from shoal.jobs.sources.items import FileSource
 from shoal.jobs.splitting import Splitting
 from shoal.jobs.task_choice import TaskChooser
 from shoal.jobs.then import Then
@@ -110,14 +116,22 @@ class Job:
     def fan_out(self) -> FanOut:
         return FanOut(Splitter(self.preprocessor, self.splitting.decode), self.preprocessor.tensors)
 
-    @property
-    def takes_slices(self) -> bool:
-        """Whether each input is a row of an array, and meets neither a hook nor a side file."""
+    def slicer(
+        self, network: Network, format: Format, count: int, *, is_local: bool
+    ) -> Slicer | None:
+        """For `count` rows of arrays or photos, if they meet neither a hook nor a side file."""
         inputs, tensors = self.inputs, (*self.model.inputs, *self.model.outputs)
         per_channel = (t.quantization and len(t.quantization.scales) > 1 for t in tensors)
-        others = self.settings.hooks, self.is_stateful, self.outputs.folders()
-        is_plain = not any(others) and not any(per_channel)
-        return is_plain and len(inputs.arrays) == len(inputs.sources)
+        others = self.settings.hooks, self.is_stateful, self.then, self.splitting.places
+        if any(others) or self.outputs.folders() or any(per_channel):
+            return None
+        parts = self.preprocessor, self.task, format.encode, type(format) is JsonLines
+        if len(inputs.arrays) == len(inputs.sources):
+            return RowSlicer(*parts) if are_worth_slicing(count, network) else None
+        has_only_files = all(isinstance(source, FileSource) for source in inputs.sources)
+        if has_only_files and self.preprocessor.resizer and count >= FEWEST_PHOTOS:
+            return PhotoSlicer(*parts, Path.cwd() if is_local else None)
+        return None
 
     def files(self) -> Iterator[FileName | None]:
         yield from (file for hook in self.settings.hooks.values() for file in hook.files)

@@ -1,6 +1,7 @@
-"""A long job of array rows runs in slices, and gives the bytes that it would give row by row."""
+"""A long job runs in slices, and gives the bytes that it would give input by input."""
 
 import math
+import os
 from pathlib import Path
 
 import numpy as np
@@ -11,11 +12,12 @@ from shoal import demo
 from shoal.graph import ops
 from shoal.graph.builder import Builder
 from shoal.graph.quantization import Quantization
-from shoal.jobs.slices import SliceHooks
+from shoal.jobs.slices.slicer import Slicer
 from shoal.jobs.time_left import TimeLeft
 
 from support.cluster import as_model, chain, plugin
-from support.jobs import echo, held_out, rows
+from support.finders import finder, save_scenes
+from support.jobs import echo, encoded, held_out, rows, save_digits, write
 
 COUNT = 150
 
@@ -23,17 +25,18 @@ COUNT = 150
 @pytest.fixture
 def same_both_ways(monkeypatch):
     """Runs a job each way. It gives the sliced one's summary, and the rows made in slices."""
-    made, after = [], SliceHooks.after
+    made, encoded = [], Slicer.encoded
 
-    def counting(hooks, outputs, ids):
-        encoded = after(hooks, outputs, ids)
+    def counting(slicer, outputs, ids, *contexts):
+        found = encoded(slicer, outputs, ids, *contexts)
         made.extend(ids)
-        return encoded
+        return found
 
     def run(model, inputs, suffix=".jsonl", **options):
-        monkeypatch.setattr(SliceHooks, "after", counting)
+        monkeypatch.setattr(Slicer, "encoded", counting)
         for name, fewest in ("single", math.inf), ("sliced", 0):
-            monkeypatch.setattr("shoal.jobs.run.FEWEST_ROWS", fewest)
+            monkeypatch.setattr("shoal.jobs.slices.rows.FEWEST_ROWS", fewest)
+            monkeypatch.setattr("shoal.jobs.steps.FEWEST_PHOTOS", fewest)
             summary = shoal.run_job(model, inputs, name + suffix, in_process=True, **options)
         assert Path("sliced" + suffix).read_bytes() == Path("single" + suffix).read_bytes()
         return summary, made
@@ -119,7 +122,7 @@ def test_only_what_is_left_runs_again(same_both_ways):
 @pytest.mark.usefixtures("embedded_ray")
 @pytest.mark.parametrize("named", [None, ["Half", "CpuAcc"]])
 def test_slices_pass_through_actors_stages_and_checks(tmp_path, monkeypatch, named):
-    monkeypatch.setattr("shoal.jobs.run.SLOWEST_CALL", math.inf)
+    monkeypatch.setattr("shoal.jobs.slices.rows.SLOWEST_CALL", math.inf)
     (folder := tmp_path / "plugins").mkdir()
     plugin(folder, "Half", supports="node.name in ('n0', 'n1')" if named else "True")
     values = np.random.default_rng(0).random((3000, 1, 8), np.float32)
@@ -132,6 +135,80 @@ def test_slices_pass_through_actors_stages_and_checks(tmp_path, monkeypatch, nam
     assert summary.stats.items == 3000
     assert not named or summary.stats.items_by_backend["Half"] == 3000
     assert sum(backend.batches for backend in summary.stats.backends) < 300
+
+
+def save_photos(count=40):
+    """Of many sizes and kinds."""
+    random = np.random.default_rng(0)
+    for at in range(count):
+        pixels = random.integers(0, 256, (*random.integers(8, 40, 2), 3), np.uint8)
+        write(f"in/{at:03}.jpg", encoded(pixels, "JPEG" if at % 3 else "PNG"))
+
+
+@pytest.mark.parametrize("is_local", [True, False])
+@pytest.mark.parametrize("suffix", [".jsonl", ".csv", ".parquet"])
+def test_bad_photos_fail_alone(same_both_ways, monkeypatch, is_local, suffix):
+    monkeypatch.setattr("shoal.jobs.job.is_local", lambda where: is_local)
+    save_digits(*(f"in/{at:03}.png" for at in range(COUNT)))
+    bad = [0, 2, 3, 30, *range(85, COUNT)]  # the last slice has no good one
+    for at in bad:
+        write(path := f"in/{at:03}.png", Path(path).read_bytes()[: at // 2])
+    summary, made = same_both_ways(demo.MODEL, "in", suffix, top_k=2)
+    assert (summary.failed, len(made)) == (len(bad), COUNT - len(bad))
+    assert [id for id, _ in summary.errors] == ["000.png", "002.png", "003.png"]
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype", "options"),
+    [
+        ((1, 3, 9, 12), np.float32, {"mean": (1, 2, 3), "std": (4, 5, 6), "bgr": True}),
+        ((9, 12, 3), np.float16, {"mean": 0, "std": 255, "resize": "letterbox"}),
+        ((None, 3, 9, 12), np.int8, {"mean": (120, 128, 130), "std": 2}),
+        ((1, 9, 12), np.uint8, {}),
+        ((1, None, None, 3), np.uint8, {}),
+    ],
+)
+def test_each_layout_of_pixels(same_both_ways, shape, dtype, options):
+    save_photos()
+    summary, made = same_both_ways(echo(shape, dtype), "in", task="raw", **options)
+    assert (summary.failed, len(made)) == (0, 40)
+
+
+@pytest.mark.parametrize(("suffix", "format"), [(".jsonl", None), (".json", "coco")])
+def test_boxes_are_on_their_own_photos(same_both_ways, suffix, format):
+    save_photos(12)
+    save_scenes("in/005.png", "in/009.png")
+    summary, made = same_both_ways(finder(), "in", suffix, format=format)
+    assert (summary.failed, len(made)) == (0, 14)
+
+
+def test_a_photo_that_cannot_be_read_keeps_its_row(same_both_ways):
+    save_digits(*(names := [f"in/{at:03}.png" for at in range(30)]))
+    write("list.txt", "\n".join(names))
+    same_both_ways(demo.MODEL, "list.txt", top_k=1)
+    whole = Path("sliced.jsonl").read_bytes()
+    for name in names:
+        os.utime(name, (0, 0))
+
+    def unmount(line):
+        if line.startswith("resuming") and Path(names[9]).exists():
+            Path(names[9]).rename("away.png")
+
+    options = {"in_process": True, "top_k": 1, "notify": unmount}
+    summary = shoal.run_job(demo.MODEL, "list.txt", "sliced.jsonl", **options)
+    assert (summary.ran, summary.failed, Path("sliced.jsonl").read_bytes()) == (29, 0, whole)
+
+
+@pytest.mark.usefixtures("embedded_ray")
+def test_actors_read_photos_from_the_driver_s_folder_and_descriptors():
+    classes = save_digits(*(names := [f"in/{at:03}.png" for at in range(COUNT)]))
+    with Path(names[50]).open("rb") as file:
+        names[50] = f"/dev/fd/{file.fileno()}"
+        summary = shoal.run_job(demo.MODEL, names, "out.jsonl", top_k=1, backends=["CpuAcc"])
+    assert summary.failed == 0
+    assert np.mean([row["top"][0]["index"] for row in rows()] == np.array(classes)) > 0.9
+    assert rows()[50]["top"][0]["index"] == classes[50]
+    assert summary.stats.items_by_backend["CpuAcc"] >= COUNT  # that photo's slice runs twice
 
 
 def test_the_time_left_waits_for_a_steady_pace():

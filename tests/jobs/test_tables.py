@@ -133,7 +133,7 @@ def test_arrays_keep_their_layout_and_find_their_inputs():
 
 
 def test_a_whole_column_is_quantised_or_none_of_it():
-    model = echo((1, 2), np.int8, Quantization(0.5, 0))
+    model = echo((1, 2), np.int8, Quantization.per_tensor(0.5))
     job(model, save("t.jsonl", x=[[1, 2], [1, 300]]), column="x")
     assert rows()[0]["outputs"]["x_out"] == [[1, 2]]
     assert rows()[1]["error"] == "input 'x' is int8, which cannot hold 300"

@@ -10,8 +10,7 @@ from PIL import Image
 
 from shoal.jobs.postprocess.drawing import JPEG_SIDE, Drawing
 from shoal.jobs.postprocess.tasks import Answer, Outputs, SideFile, Task
-from shoal.jobs.preprocess.decoding.photo import Size, decode
-from shoal.jobs.preprocess.interpolation import as_image
+from shoal.jobs.preprocess.decoding.photo import Size, as_image, decode
 from shoal.jobs.preprocess.resize import Photo
 
 COMMENT = b"Made by Shoal"  # in each JPEG, so that starting over removes no other
@@ -49,7 +48,8 @@ class WithPictures:
         """It is decoded again only if the model got it reduced, or in grey."""
         if context.image is None:
             assert context.data is not None
-            return decode(context.data, "RGB", self.max_pixels, self._scale)
+            image, size = decode(context.data, "RGB", self.max_pixels, self._scale)
+            return as_image(image), size
         photo = as_image(context.image)
         # A batch that runs again must find it as it was.
         return photo.copy() if self.draws and photo is context.image else photo, photo.size

@@ -1,8 +1,9 @@
 """What becomes of a model's outputs. A task runs beside the backend, so only answers travel."""
 
 import io
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import repeat
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -60,10 +61,11 @@ class Task:
         """`context` is what preprocessing left: a `Photo`, a count of tokens, or a hook's own."""
         raise NotImplementedError
 
-    def many(self, columns: Mapping[str, Column]) -> list[Answer]:
-        """For several items that have no context. An error is that of any one."""
+    def many(self, columns: Mapping[str, Column], contexts: Sequence[Any]) -> list[Answer]:
+        """For several items, which may have no contexts. An error is that of any one."""
         items = zip(*columns.values(), strict=True)
-        return [self(dict(zip(columns, arrays, strict=True)), None) for arrays in items]
+        outputs = (dict(zip(columns, arrays, strict=True)) for arrays in items)
+        return list(map(self, outputs, contexts or repeat(None)))
 
 
 @dataclass(frozen=True)
@@ -85,11 +87,11 @@ class Raw(Task):
             return Answer({"outputs": values})  # unranked, so no later --truth scores it
         return Answer({"outputs": values}, tuple(best(without_nan(scores), RANKED).tolist()))
 
-    def many(self, columns: Mapping[str, Column]) -> list[Answer]:
+    def many(self, columns: Mapping[str, Column], contexts: Sequence[Any]) -> list[Answer]:
         names = [tensor.name for tensor in self.tensors]
         arrays = [column for name in names if isinstance(column := columns[name], np.ndarray)]
         if len(arrays) < len(names) or any(map(has_nan, arrays)):
-            return super().many(columns)
+            return super().many(columns, contexts)
         items = [dict(zip(names, item, strict=True)) for item in zip(*arrays, strict=True)]
         scores = np.asarray(columns[self.scores.name] if self.scores else [()] * len(items))
         pairs = zip(items, best(scores.reshape(len(items), -1), RANKED).tolist(), strict=True)

@@ -1,25 +1,17 @@
-"""OpenCV's linear resizing, with its rounding, as one native pass that holds no lock."""
-
-import ctypes
-import threading
-from functools import cache
+"""OpenCV's linear resizing, with its rounding, as one native pass."""
 
 import numpy as np
 
 from shoal.backends.cpu_acc.codegen.code import Code
-from shoal.backends.cpu_acc.codegen.compiler import Function
 from shoal.backends.cpu_acc.codegen.memory import pointer_at
 from shoal.backends.cpu_acc.codegen.values import I32, I64, U8
-from shoal.backends.cpu_acc.cpu_features import host_targets
-from shoal.backends.cpu_acc.runtime.code_cache import CodeCache
+from shoal.backends.cpu_acc.targets import Target
 from shoal.graph.ir import Array
 from shoal.jobs.preprocess.decoding.photo import Size
+from shoal.jobs.preprocess.native import native
 
 WEIGHT_ONE = 2048  # OpenCV's weights have 11 fractional bits
 LANES = 4  # a vector holds one pixel
-
-_KERNEL = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * 6)
-_compiling = threading.Lock()
 
 
 def resize_linear(pixels: Array, size: Size, box: tuple[float, float, float, float]) -> Array:
@@ -29,8 +21,7 @@ def resize_linear(pixels: Array, size: Size, box: tuple[float, float, float, flo
     across = _taps(box[0], box[2], size[0], width, channels)
     down = _taps(box[1], box[3], size[1], height, width * channels)
     result = np.empty((size[1], size[0], *pixels.shape[2:]), np.uint8)
-    with _compiling:
-        kernel = _KERNEL(_kernel(channels).address)
+    kernel = native(_kernel, channels)
     kernel(*(array.ctypes.data for array in (source, result, across, down)), *size)
     return result
 
@@ -44,10 +35,9 @@ def _taps(start: float, end: float, count: int, length: int, stride: int) -> Arr
     return np.array([*offsets, WEIGHT_ONE - weight, weight]).T.copy()
 
 
-@cache
-def _kernel(channels: int) -> Function:
+def _kernel(target: Target, channels: int) -> Code:
     """It blends the two nearest columns, and then the two nearest rows."""
-    code = Code(target := host_targets()[-1], 6)
+    code = Code(target, 6)
     *addresses, width, height = code.parameters
     source, result, across, down = map(pointer_at, addresses, (U8, U8, I64, I64))
     for y in code.range(0, height):
@@ -60,4 +50,4 @@ def _kernel(channels: int) -> Function:
                 wide = (a * weights[0].to(I32) + b * weights[1].to(I32)) >> 4
                 total += wide * weight.to(I32) >> 16
             (result + (width * y + x) * channels).store((total >> 2).to(U8), channels)
-    return CodeCache(target).function_for(code.text())
+    return code

@@ -82,32 +82,34 @@ class Normalizer:
     std: tuple[float, ...] = ()
 
     def __call__(self, pixels: Array) -> Array:
-        pixels = np.atleast_3d(pixels)
+        """An input for each of the photos: [photos, height, width], and channels unless grey."""
+        pixels = pixels if pixels.ndim == 4 else pixels[..., np.newaxis]
         pixels = pixels[..., ::-1] if self.bgr else pixels
         if self.tensor.dtype.kind == "f":
             values = self._floats(pixels)
         else:
             values = self._integers(pixels)
-            values = values.transpose(2, 0, 1) if self.layout.channels_first else values
-        return np.ascontiguousarray(values[np.newaxis] if self.tensor.rank == 4 else values)
+            values = values.transpose(0, 3, 1, 2) if self.layout.channels_first else values
+        return np.ascontiguousarray(values[:, np.newaxis] if self.tensor.rank == 4 else values)
 
     def _floats(self, pixels: Array) -> Array:
         """Works on whole planes or rows: NumPy is slow along an axis of three."""
         mean, std = (np.array(values, np.float32) for values in (self.mean, self.std))
         if self.layout.channels_first:
-            pixels, mean, std = pixels.transpose(2, 0, 1), mean[:, None], std[:, None]
+            pixels, mean, std = pixels.transpose(0, 3, 1, 2), mean[:, None], std[:, None]
         else:
-            mean, std = (np.tile(values, pixels.shape[1]) for values in (mean, std))
-        real = pixels.astype(np.float32, order="C").reshape(len(pixels), -1)
+            mean, std = (np.tile(values, pixels.shape[2]) for values in (mean, std))
+        real = pixels.astype(np.float32, order="C").reshape(*pixels.shape[:2], -1)
         if mean.any():
             real -= mean
         real /= std
         return np.asarray(real, self.tensor.dtype).reshape(pixels.shape)
 
     def _integers(self, pixels: Array) -> Array:
-        channels, dtype = pixels.shape[2], self.tensor.dtype
+        channels, dtype = pixels.shape[3], self.tensor.dtype
         if self._table is None:
-            return np.asarray(pixels + np.uint8(-np.iinfo(dtype).min)).view(dtype)
+            lowest = np.iinfo(dtype).min
+            return np.asarray(pixels + np.uint8(-lowest) if lowest else pixels).view(dtype)
         if dtype.itemsize == 1 and (self._table == self._table[0]).all():
             mapped = bytearray(pixels.tobytes()).translate(self._table[0].tobytes())
             return np.frombuffer(mapped, dtype).reshape(pixels.shape)

@@ -36,15 +36,20 @@ class Preprocessor:
         the error from reading it."""
         if isinstance(item, InputError):
             raise item
-        if isinstance(item, bytes | Picture) and self.resizer and self.normalize:
+        if isinstance(item, bytes | Picture) and self.resizer:
             pixels, photo = self.resizer.prepared(item, self.keeps_photo)
-            masks = (_whole_mask(tensor, *pixels.shape[:2]) for tensor in self.tensors[1:])
-            return Prepared([self.normalize(pixels), *masks], photo)
+            return Prepared([column[0] for column in self.of_pixels(pixels[np.newaxis])], photo)
         if isinstance(item, str | bytes) and self.encoder:
             return self.encoder(item)
         if isinstance(item, Window) and self.waveform:
             return self._checked(self.waveform(item.samples))
         return self._checked(self.hook(_for_hook(item)) if self.hook else item)
+
+    def of_pixels(self, pixels: Array) -> list[Array]:
+        """Each input for several photos of one size, which lie along a first axis."""
+        assert self.normalize
+        masks = (_whole_masks(tensor, *pixels.shape[:3]) for tensor in self.tensors[1:])
+        return [self.normalize(pixels), *masks]
 
     @property
     def yields(self) -> bool:
@@ -76,9 +81,9 @@ def _for_hook(item: Any) -> Any:
     return np.array(item[0]) if isinstance(item, Window | Picture) else item
 
 
-def _whole_mask(tensor: Tensor, height: int, width: int) -> Array:
+def _whole_masks(tensor: Tensor, count: int, height: int, width: int) -> Array:
     """DETR's `pixel_mask`, which says that no pixel is padding."""
-    return np.ones((1, tensor.shape[-2] or height, tensor.shape[-1] or width), tensor.dtype)
+    return np.ones((count, 1, tensor.shape[-2] or height, tensor.shape[-1] or width), tensor.dtype)
 
 
 def quantized(value: Any, tensor: Tensor) -> Any:

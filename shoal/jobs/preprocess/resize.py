@@ -13,8 +13,8 @@ from shoal.graph.ir import Array
 from shoal.graph.limits import PIXELS
 from shoal.jobs.options import Resize
 from shoal.jobs.preprocess.decoding.jpeg import EXIF, PROGRESSIVE, SCAN, Jpeg, header_markers
-from shoal.jobs.preprocess.decoding.photo import Size, decode
-from shoal.jobs.preprocess.interpolation import POINT_FILTERS, resample, size_of
+from shoal.jobs.preprocess.decoding.photo import Size, decode, size_of
+from shoal.jobs.preprocess.interpolation import POINT_FILTERS, resample
 
 Box = tuple[int, int, int, int]  # left, top, right, bottom
 
@@ -91,7 +91,7 @@ class Resizer:
         elif keeps_photo:
             source, whole = self._decode(item)
             pixels, frame = self._resample(source, whole)
-            kept = item, source if source.size == whole and self.mode == "RGB" else None
+            kept = item, source if size_of(source) == whole and self.mode == "RGB" else None
         else:
             pixels, frame = self(item)
         return pixels, Photo(frame, size_of(pixels), *kept * keeps_photo)
@@ -116,7 +116,7 @@ class Resizer:
             return None
         return pixels[top : cut[3], left : cut[2]], Frame((width, height), cut)
 
-    def _decode(self, data: bytes) -> tuple[Image.Image, Size]:
+    def _decode(self, data: bytes) -> tuple[Image.Image | Array, Size]:
         return decode(data, self.mode, self.max_pixels, self._scale)
 
     def _resample(self, image: Image.Image | Array, whole: Size) -> tuple[Array, Frame]:

@@ -93,10 +93,10 @@ class Sink:
         return Entry(item.id, item.stamp, ranking, row, _named(route)), answer
 
     def entries(
-        self, ids: Sequence[Id], stamp: str, encoded: EncodedRows, route: Route
+        self, ids: Sequence[Id], stamps: Sequence[str], encoded: EncodedRows, route: Route
     ) -> Iterator[Entry]:
         """For rows that a board has encoded."""
-        return map(Entry, ids, repeat(stamp), *encoded, repeat(_named(route)))
+        return map(Entry, ids, stamps, *encoded, repeat(_named(route)))
 
     def piece_entry(
         self, item: Item, piece: PieceRows, answers: Sequence[tuple[Place, Answer]], route: Route

@@ -115,8 +115,8 @@ class ArraySource:
             found = ", ".join(f"{key} has {length:,}" for key, length in lengths.items())
             raise InputError(f"the arrays of {path} differ in their number of rows: {found}")
         self._count = max(lengths.values())
-        self.row_bytes = max(sum(map(row_bytes, self._arrays.values())), 1)
-        self._block_rows = 1 + BLOCK_BYTES // self.row_bytes
+        self._row_bytes = max(sum(map(row_bytes, self._arrays.values())), 1)
+        self._block_rows = 1 + BLOCK_BYTES // self._row_bytes
         self._block_start = -1
         self._block: dict[str, Array] = {}
 
@@ -144,8 +144,12 @@ class ArraySource:
         row = {key: np.zeros(array.shape[1:], array.dtype) for key, array in self._arrays.items()}
         return row if self._keyed else row[""]
 
-    def block_end(self, number: int) -> int:
-        return number - number % self._block_rows + self._block_rows
+    def stamps(self, numbers: range) -> Sequence[str]:
+        return [self.stamp] * len(numbers)
+
+    def slice_end(self, start: int, nbytes: int) -> int:
+        block_end = start - start % self._block_rows + self._block_rows
+        return min(start + 1 + nbytes // self._row_bytes, block_end)
 
     def row(self, number: int) -> Array | dict[str, Array]:
         return self._read(number, number + 1, number % self._block_rows)

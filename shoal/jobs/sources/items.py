@@ -14,6 +14,8 @@ from shoal.graph.errors import InputError
 from shoal.graph.limits import FILE_BYTES
 from shoal.jobs.text import read_text
 
+LEAST_FILE_BYTES = 4096  # what reading any file costs
+
 Id = str | int
 
 
@@ -43,10 +45,14 @@ class InputFile(NamedTuple):
             return cls(id, path, "")  # reading it will give the error row
         return cls(id, path, f"{status.st_size}:{status.st_mtime_ns}")
 
+    @property
+    def size(self) -> int:
+        return int(self.stamp.partition(":")[0] or 0)
+
 
 @dataclass(frozen=True)
 class FileSource:
-    """Each file is one item, which travels as its bytes."""
+    """Each file is one item."""
 
     files: Sequence[InputFile]
 
@@ -54,7 +60,24 @@ class FileSource:
         return len(self.files)
 
     def __iter__(self) -> Iterator[Item]:
-        return (Item(id, stamp, partial(read_file, path), path) for id, path, stamp in self.files)
+        return map(self.item, range(len(self.files)))
+
+    def item(self, number: int) -> Item:
+        id, path, stamp = self.files[number]
+        return Item(id, stamp, partial(read_file, path), path)
+
+    def ids(self, numbers: range) -> Sequence[Id]:
+        return [self.files[number].id for number in numbers]
+
+    def stamps(self, numbers: range) -> Sequence[str]:
+        return [self.files[number].stamp for number in numbers]
+
+    def slice_end(self, start: int, nbytes: int) -> int:
+        stop = start
+        while stop < len(self.files) and nbytes > 0:
+            nbytes -= max(self.files[stop].size, LEAST_FILE_BYTES)
+            stop += 1
+        return stop
 
 
 def read_file(name: str) -> bytes:

@@ -7,9 +7,11 @@ simplejpeg decodes. It gives only the first warning, so harmless causes are remo
 import io
 import re
 
+import numpy as np
 import simplejpeg
 from PIL import Image, JpegImagePlugin
 
+from shoal.graph.ir import Array
 from shoal.jobs.preprocess.decoding.loss import FILLER, MISSING, UNWRITTEN, check_same
 
 START, END = b"\xff\xd8", b"\xff\xd9"
@@ -43,7 +45,7 @@ class Jpeg:
     def __init__(self, data: bytes) -> None:
         self._frame = self._scans = 0
         self._missing: set[tuple[int, int]] = set()  # (component, coefficient)
-        parts, at = [START], len(START)
+        parts, at, view = list[bytes | memoryview]([START]), len(START), memoryview(data)
         while self._missing or not self._scans:
             found = MARKER.search(data, at)
             if not found or (marker := found[0][1]) == EOI:
@@ -57,7 +59,7 @@ class Jpeg:
                 following = MARKER.search(data, at)
                 start, at = at, following.start() if following else len(data)
                 # Zeros at the very end were never written, and would decode as picture.
-                parts.append(data[start:at] if following else data[start:].rstrip(b"\0"))
+                parts.append(view[start:at] if following else data[start:].rstrip(b"\0"))
         self._stream = b"".join([*parts, END])
 
     def _segment(self, marker: int, segment: bytes) -> bytes:
@@ -82,7 +84,7 @@ class Jpeg:
         """Whether decoding at a smaller size takes less memory: several scans are held whole."""
         return self._frame in SEQUENTIAL and self._scans == 1
 
-    def decode(self, at_least: tuple[int, int] | None = None) -> Image.Image:
+    def decode(self, at_least: tuple[int, int] | None = None) -> Image.Image | Array:
         """The picture, reduced by up to eight where that leaves `at_least` this size."""
         at_least = None if self._frame in LOSSLESS else at_least
         image = _opened(self._stream, at_least)
@@ -97,6 +99,8 @@ class Jpeg:
                 raise ValueError(f"{MISSING} ({warning})") from warning
         else:
             if pixels.shape[:2] == (height, width):
+                if image.mode == "RGB":
+                    return np.asarray(pixels)
                 return Image.frombytes(image.mode, image.size, pixels, "raw", packing)
         # Spare bytes after a scan, or a layout that only Pillow reads. The picture is whole if it
         # depends neither on unwritten bytes nor on any beyond its end.

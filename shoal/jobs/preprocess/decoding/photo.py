@@ -11,6 +11,7 @@ from PIL import Image, JpegImagePlugin
 from PIL.ExifTags import Base as Tag
 
 from shoal.graph.errors import InputError
+from shoal.graph.ir import Array
 from shoal.graph.limits import PIXELS
 from shoal.jobs.preprocess.decoding.jpeg import Jpeg
 from shoal.jobs.preprocess.decoding.loss import check_heif, check_webp
@@ -38,11 +39,19 @@ TURNS = {
 warnings.filterwarnings("ignore", module=r"PIL\.")
 
 
+def size_of(image: Image.Image | Array) -> Size:
+    return image.size if isinstance(image, Image.Image) else (image.shape[1], image.shape[0])
+
+
+def as_image(image: Image.Image | Array) -> Image.Image:
+    return image if isinstance(image, Image.Image) else Image.fromarray(image)
+
+
 def decode(
     data: bytes, mode: str, max_pixels: int, scale: Callable[[Size], float]
-) -> tuple[Image.Image, Size]:
+) -> tuple[Image.Image | Array, Size]:
     """The upright photo, and its full size. `scale` says, from that size, how far it may be
-    reduced."""
+    reduced. Only RGB comes as an array."""
     if Image.MAX_IMAGE_PIXELS:  # Pillow's own limit must not stand in the way of a raised one
         Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, max_pixels)
     format = _format(data)
@@ -52,13 +61,14 @@ def decode(
         else:
             image = _load(data, format, max_pixels)
             size, orientation = image.size, _orientation(image)
-        image = _flatten(image, mode)
+        if mode != "RGB" or isinstance(image, Image.Image):
+            image = _flatten(as_image(image), mode)
     except Image.DecompressionBombError as error:
         raise InputError(f"the photo is {PIXELS.refusal(max_pixels)}") from error
     except DAMAGE as error:
         raise InputError(f"the photo is damaged: {' '.join(str(error).split())}") from error
     if orientation in TURNS:
-        image = image.transpose(TURNS[orientation])
+        image = as_image(image).transpose(TURNS[orientation])
     return image, _turned(size, orientation)
 
 
@@ -82,7 +92,7 @@ def _format(data: bytes) -> str:
 
 def _load_jpeg(
     data: bytes, max_pixels: int, scale: Callable[[Size], float]
-) -> tuple[Image.Image, Size, int]:
+) -> tuple[Image.Image | Array, Size, int]:
     """The picture, perhaps reduced; its full size as stored; and its orientation."""
     jpeg, header = Jpeg(data), JpegImagePlugin.JpegImageFile(io.BytesIO(data))
     size, orientation = header.size, _orientation(header)
