@@ -45,6 +45,7 @@ class Lane:
     latency: float = field(default=0.0, compare=False)  # of one item
     depth: int = field(default=2, compare=False)  # batches that keep all its stages busy
     width: int = field(default=1, compare=False)  # a batch is best a multiple of this
+    cores: int = field(default=1, compare=False)  # of the board that preprocesses
 
     @property
     def actors(self) -> set[str]:

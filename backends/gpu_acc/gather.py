@@ -1,16 +1,20 @@
-"""Copies a batch's arrays into one block of memory, in one call that does not hold the GIL.
+"""Copies a batch's arrays into one block of memory, in calls that do not hold the GIL.
 
 NumPy takes the GIL again after each array, so it would stop while another thread queues kernels.
 The stores bypass the caches, which is faster for memory that only the device reads.
 """
 
 import ctypes
+import threading
 from collections.abc import Callable, Sequence
 from functools import cache
 
 import numpy as np
 
 from shoal.graph.ir import Array
+
+# From this size two threads copy, since one is slower than a large GPU. More gained nothing.
+SHARED_BYTES = 4 << 20
 
 _SOURCE = """
 declare void @llvm.memcpy.p0.p0.i64(ptr, ptr, i64, i1)
@@ -70,7 +74,16 @@ def gather(rows: Array, arrays: Sequence[Array]) -> None:
     flat = [np.ascontiguousarray(array, rows.dtype).reshape(size) for array in arrays]
     sources = np.array([array.ctypes.data for array in flat], np.uintp).reshape(count)
     function, _ = _compiled()
-    function(rows.ctypes.data, sources.ctypes.data, count, size * rows.itemsize)
+    target, source, nbytes = rows.ctypes.data, sources.ctypes.data, size * rows.itemsize
+    if rows.nbytes < SHARED_BYTES:
+        function(target, source, count, nbytes)
+        return
+    half = count // 2
+    (other := threading.Thread(target=function, args=(target, source, half, nbytes))).start()
+    try:
+        function(target + half * nbytes, source + half * sources.itemsize, count - half, nbytes)
+    finally:
+        other.join()
 
 
 @cache

@@ -60,7 +60,7 @@ class BatchRunner:
             with HOOKS_AND_CHECKS.counting():
                 check(batch, executable, samples, task.stage)
         if task.postprocess:
-            self._postprocess(batch, task, pool)
+            self._postprocess(batch, task, pool, arrived)
         hooks = pool.take_cpu_seconds()
         batch.cpu_seconds[task.stage] = CpuSeconds(hooks / self._cores, cpu / self._cores)
         times = arrived, decoded, began, computed, time()
@@ -76,11 +76,13 @@ class BatchRunner:
         batch.contexts = {at: item.context for at, item in pairs if at not in batch.failures}
         batch.objects = ()
 
-    def _postprocess(self, batch: BatchData, task: StageTask, pool: HookPool) -> None:
+    def _postprocess(
+        self, batch: BatchData, task: StageTask, pool: HookPool, arrived: float
+    ) -> None:
         live = batch.live
         outputs = [{name: batch.columns[name][at] for name in task.outputs} for at in live]
         contexts = [batch.contexts.get(at) for at in live]
-        made = pool.apply("postprocess", task.postprocess, outputs, contexts)
+        made = pool.apply("postprocess", task.postprocess, outputs, contexts, arrived=arrived)
         results: list[Any] = [None] * batch.count
         for at, result in zip(live, made, strict=True):
             if isinstance(result, Failure):

@@ -1,11 +1,14 @@
 """The threads that run one `map`'s hooks, each call within a time limit."""
 
 import ctypes
+import math
 import threading
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from queue import Empty, SimpleQueue
+from dataclasses import dataclass, field
+from queue import Empty, PriorityQueue, SimpleQueue
+from time import time
 from typing import Any
 
 from shoal.backends.host.cpu_time import HOOKS_AND_CHECKS, ThreadsClock
@@ -29,6 +32,17 @@ def _stop_thread(thread: int) -> None:
         raise_in(ctypes.c_ulong(threading.get_ident()), ctypes.py_object(_Stopped))
         while True:
             pass
+
+
+@dataclass(order=True)
+class _Turn:
+    """The oldest batch goes first, or its results would wait until later ones are decoded."""
+
+    since: float
+    calls: "_Calls | None" = field(compare=False)  # None ends the thread that takes it
+
+
+_END = _Turn(math.inf, None)
 
 
 class _Calls:
@@ -61,7 +75,7 @@ class HookPool:
 
     def __init__(self, threads: int, timeout: float = HOOK_TIMEOUT) -> None:
         self._threads, self._timeout = threads, timeout
-        self._queue = SimpleQueue[_Calls | None]()
+        self._queue = PriorityQueue[_Turn]()
         self._is_closed = False
         self._clock, self._reported = ThreadsClock(), 0.0
         for _ in range(threads):
@@ -73,12 +87,17 @@ class HookPool:
         function: Callable[..., Any],
         *columns: Sequence[Any],
         at_least: float = 0.0,
+        arrived: float | None = None,
     ) -> list[Any]:
-        """As `map`, with a `Failure` for each call that overruns both the limit and `at_least`."""
+        """As `map`, with a `Failure` for each call that overruns both the limit and `at_least`.
+
+        `arrived` is when the batch did, if that was before now.
+        """
         calls = _Calls(function, list(zip(*columns, strict=True)))
+        turn = _Turn(arrived or time(), calls)
         count, timeout = len(calls.arguments), max(self._timeout, at_least)
         for _ in range(min(self._threads, count)):
-            self._queue.put(calls)
+            self._queue.put(turn)
         # It counts ticks, so that time in which this process was suspended does not count.
         tick, ticks = min(TICK, timeout), Counter[int]()
         while len(calls.results) < count and not self._is_closed:
@@ -89,7 +108,7 @@ class HookPool:
             for at in [at for at in list(calls.running) if ticks[at] * tick > timeout]:
                 message = f"{name} timed out after {timeout:g} s"
                 if calls.stop(at, Failure(FailureKind.HOOK, message)):
-                    self._queue.put(calls)
+                    self._queue.put(turn)
                     self._add_thread()
         for at in list(calls.running):
             calls.stop(at, CANCELLED)
@@ -103,7 +122,7 @@ class HookPool:
     def close(self) -> None:
         """Calls that have not ended are cancelled."""
         self._is_closed = True
-        self._queue.put(None)
+        self._queue.put(_END)
 
     def _add_thread(self) -> None:
         threading.Thread(target=self._work, name="shoal-hooks", daemon=True).start()
@@ -115,13 +134,13 @@ class HookPool:
             self._clock.counting(),
             hook_process(self._threads, self._clock),
         ):
-            while calls := self._queue.get():
-                if not self._take_part(calls):
+            while (turn := self._queue.get()).calls:
+                if not self._take_part(turn, turn.calls):
                     return
-                del calls  # or an idle thread would keep a batch's memory
-            self._queue.put(None)  # for the next thread
+                del turn  # or an idle thread would keep a batch's memory
+            self._queue.put(_END)  # for the next thread
 
-    def _take_part(self, calls: _Calls) -> bool:
+    def _take_part(self, turn: _Turn, calls: _Calls) -> bool:
         """False if this thread has been replaced."""
         for at in calls.waiting:
             if self._is_closed:
@@ -136,6 +155,9 @@ class HookPool:
                 calls.ended.put(error)
             finally:
                 del calls.running[at]
+            if any(first < turn for first in self._queue.queue[:1]):
+                self._queue.put(turn)
+                break
         return True
 
 

@@ -1,5 +1,6 @@
 """Processes that work for the hooks' threads, since Python's lock keeps only a few cores busy."""
 
+import importlib
 import pickle
 import socket
 import subprocess
@@ -18,7 +19,7 @@ from shoal.backends.host.resources import available_memory, reuse_large_blocks
 
 FEWEST_THREADS = 5  # fewer seldom wait for the lock
 START_AFTER_SECONDS = 0.1  # of a thread's own work, so that a short job starts none
-PROCESS_BYTES = 256 << 20  # that must be available for each
+PROCESS_BYTES = 128 << 20  # that must be available for each
 
 Result = TypeVar("Result")
 
@@ -26,7 +27,10 @@ _own = threading.local()
 
 
 def call_unlocked(function: Callable[..., Result], *arguments: Any) -> Result:
-    """In this thread's process, if it has one. The call and its result must be picklable."""
+    """In this thread's process, if it has one. All that passes must be picklable.
+
+    The function travels once, so it should be the same for many calls.
+    """
     process: HookProcess | None = getattr(_own, "process", None)
     return process.call(function, *arguments) if process else function(*arguments)
 
@@ -49,6 +53,7 @@ class HookProcess:
         self._pipe: Connection | None = None
         self._is_ready = self._has_started = False
         self._worked = 0.0
+        self._numbers: dict[Callable[..., Any], int] = {}  # of the functions that it has
 
     def call(self, function: Callable[..., Result], *arguments: Any) -> Result:
         try:
@@ -76,11 +81,12 @@ class HookProcess:
             self._held.callback(process.kill)
             self._held.enter_context(pipe)
             self._socket = self._held.enter_context(_socket_of(pipe))
-            pipe.send(function)  # which makes it import what that needs
+            pipe.send(function.__module__)
             self._pipe = pipe
 
     def _ask(self, pipe: Connection, function: Callable[..., Any], arguments: Any) -> Any:
-        pipe.send((function, arguments))
+        pipe.send((self._numbers.get(function, function), arguments))
+        self._numbers.setdefault(function, len(self._numbers))
         data, sizes, seconds = pipe.recv()
         self._clock.add(seconds)
         result, error = pickle.loads(data, buffers=[self._receive(size) for size in sizes])
@@ -106,11 +112,15 @@ def _socket_of(pipe: Connection) -> socket.socket:
 
 def _serve(parent: Connection) -> None:
     reuse_large_blocks()
-    parent.recv()
+    importlib.import_module(parent.recv())
     parent.send(True)
-    line = _socket_of(parent)
+    line, functions = _socket_of(parent), list[Callable[..., Any]]()
     while True:
         function, arguments = parent.recv()
+        if isinstance(function, int):
+            function = functions[function]
+        else:
+            functions.append(function)
         began, arrays = process_time(), list[pickle.PickleBuffer]()
         outcome: tuple[Any, Exception | None]
         try:

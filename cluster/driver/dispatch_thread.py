@@ -180,6 +180,8 @@ class DispatchThread:
                     reconciler.measured(
                         stage, span.compute, span.items, data.cpu_seconds[at], span.hooks
                     )
+            computing = max(span.compute for span in call.trip.spans) / len(batch.items)
+            batch.lane.device_seconds = computing if call.queue.options.preprocess else math.inf
         if batch.lane.first_checked is not None:
             batch.result_bytes = data.nbytes
         checked = sum(data.check_seconds.values()) if data.check_seconds else None

@@ -106,8 +106,9 @@ class Role(Enum):
 
 
 class QuietNode(Node):  # type: ignore[misc]
-    def __init__(self, *arguments: Any, **options: Any) -> None:
-        with _replaced(services, "ConsolePopen", _launch):
+    def __init__(self, *arguments: Any, is_apart: bool, **options: Any) -> None:
+        """`is_apart` from this process's group, whose signals the program may want to outlast."""
+        with _replaced(services, "ConsolePopen", partial(_launch, start_new_session=is_apart)):
             super().__init__(*arguments, **options)
 
     def start_api_server(self, *_: Any, **__: Any) -> None:
@@ -235,7 +236,8 @@ def running_node(
             _system_config=config if is_head else None,
         )
         # The kernel ends Ray's processes when the thread that started them ends.
-        start = partial(QuietNode, parameters, head=is_head, shutdown_at_exit=False)
+        options = {"head": is_head, "shutdown_at_exit": False, "is_apart": role is Role.EMBEDDED}
+        start = partial(QuietNode, parameters, **options)
         starting = held.enter_context(_on_own_thread(start))
         try:
             yield starting.result()

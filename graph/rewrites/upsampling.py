@@ -26,7 +26,9 @@ def convolve_before_upsampling(r: Rewriter, node: Node, op: ops.Conv) -> Replace
         return None
     concat = r.made_by(x, ops.Concat)
     parts = concat.inputs if concat and concat.op.axis == x.rank - 1 else (x,)
-    if None in (widths := [part.shape[-1] for part in parts]):
+    widths = [part.shape[-1] for part in parts]
+    # Of sizes that differ, a concatenation is an error, but a sum may be a broadcast.
+    if None in widths or (parts[1:] and any(None in part.shape for part in parts)):
         return None
     plain = replace(op, clamp=NO_CLAMP)
     for at, part in enumerate(parts):

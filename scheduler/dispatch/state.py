@@ -162,6 +162,7 @@ class LaneState:
     unconfirmed: list["Returned"] = field(default_factory=list)  # they wait for its next check
     last_return: float = -math.inf
     pinned: int = 0  # streams whose state it holds
+    device_seconds: float = math.inf  # for each item of its last batch, if that was preprocessed
 
     @property
     def first_checked(self) -> int | None:
@@ -187,7 +188,9 @@ class LaneState:
         if self.network.batch_size:
             return self.network.batch_size
         seconds = max(target_seconds, ROUND_TRIP_FACTOR * self.latency)
-        return batch_size(seconds, self.seconds, self.planned.width)
+        # Items are preprocessed side by side, so a batch of a few takes as long as one item.
+        side_by_side = min(self.planned.cores, int(seconds / max(self.device_seconds, 1e-9)))
+        return max(batch_size(seconds, self.seconds, self.planned.width), side_by_side)
 
 
 @dataclass(eq=False)

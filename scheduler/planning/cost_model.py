@@ -206,8 +206,10 @@ class CostModel:
             home.actor,
             loads[home.resource],
             latency=max(finishes),
-            depth=len(used) + home.advert.concurrency,
+            # A host-driven device's batch is copied while one is decoded and one is computed.
+            depth=len(used) + home.advert.concurrency + home.advert.host_driven,
             width=home.advert.threads,
+            cores=used[0].advert.cores,
         )
         return PricedLane(lane, loads)
 

@@ -360,9 +360,17 @@ def test_a_pointwise_convolution_precedes_upsampling(mode, small, body, pixels):
 
 
 def test_upsampling_by_scales_is_put_off_at_any_size():
+    body = f"{POOLED}; u = Resize (p, , scales); y = Conv (u, w)".replace(";", "\n")
+    numbers = {"scales": np.float32([1, 1, 2, 2]), "w": floats(5, 16, 1, 1)}
+    graph = check(body, {"a": floats(1, 16, 3, 4)}, dynamic=(2, 3), **numbers)
+    (resize,) = (node for node in graph.nodes if isinstance(node.op, ops.Resize))
+    assert resize.output.shape == (1, None, None, 5)
+
+
+def test_parts_of_unknown_sizes_stay_concatenated_since_a_sum_would_broadcast():
     body = f"{POOLED}; u = Resize (p, , scales); j = Concat <axis = 1> (u, b); y = Conv (j, w)"
     inputs = {"a": floats(1, 16, 3, 4), "b": floats(1, 4, 6, 8)}
     numbers = {"scales": np.float32([1, 1, 2, 2]), "w": floats(5, 20, 1, 1)}
     graph = check(body.replace(";", "\n"), inputs, dynamic=(2, 3), **numbers)
-    (resize,) = (node for node in graph.nodes if isinstance(node.op, ops.Resize))
-    assert resize.output.shape == (1, None, None, 5)
+    assert [len(node.inputs) for node in graph.nodes if node.op == ops.Concat(3)] == [2]
+    assert not any(isinstance(node.op, ops.Add) for node in graph.nodes)

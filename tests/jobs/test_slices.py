@@ -9,6 +9,8 @@ import pytest
 
 import shoal
 from shoal import demo
+from shoal.backends.host import hook_process
+from shoal.backends.host.hook_process import HookProcess
 from shoal.graph import ops
 from shoal.graph.builder import Builder
 from shoal.graph.quantization import Quantization
@@ -22,9 +24,20 @@ from support.jobs import echo, encoded, held_out, rows, save_digits, write
 COUNT = 150
 
 
-@pytest.fixture
-def same_both_ways(monkeypatch):
+def use_hook_processes(monkeypatch):
+    """From each thread's second call on. The list grows with the calls that they answer."""
+    start, ask, asked = HookProcess._start, HookProcess._ask, []
+    monkeypatch.setattr(hook_process, "FEWEST_THREADS", 1)
+    monkeypatch.setattr(hook_process, "START_AFTER_SECONDS", 0)
+    monkeypatch.setattr(HookProcess, "_start", lambda it, f: start(it, f) or it._pipe.poll(60))
+    monkeypatch.setattr(HookProcess, "_ask", lambda *given: (ask(*given), asked.append(1))[0])
+    return asked
+
+
+@pytest.fixture(params=["in threads", "in processes"])
+def same_both_ways(request, monkeypatch):
     """Runs a job each way. It gives the sliced one's summary, and the rows made in slices."""
+    asked = use_hook_processes(monkeypatch) if request.param == "in processes" else [True]
     made, encoded = [], Slicer.encoded
 
     def counting(slicer, outputs, ids, *contexts):
@@ -39,6 +52,7 @@ def same_both_ways(monkeypatch):
             monkeypatch.setattr("shoal.jobs.steps.FEWEST_PHOTOS", fewest)
             summary = shoal.run_job(model, inputs, name + suffix, in_process=True, **options)
         assert Path("sliced" + suffix).read_bytes() == Path("single" + suffix).read_bytes()
+        assert asked
         return summary, made
 
     return run

@@ -1,8 +1,12 @@
 """Rates and waits on the simulator's clock."""
 
+import math
+
 import pytest
 
 from shoal.backends.host.failures import FailureKind
+from shoal.scheduler.dispatch.state import ActorState, LaneState, NetworkState
+from shoal.scheduler.plan import Lane
 
 from support.cluster import chain
 from support.simulator import Device, Driver, Simulation, mixed_boards
@@ -261,3 +265,11 @@ def test_the_link_of_the_head_is_a_limit():
     simulation.map(simulation.prepare())
     simulation.run(3)
     assert simulation.rate(5) == pytest.approx(117e6 / 150_528, rel=0.05)
+
+
+@pytest.mark.parametrize(("device_seconds", "size"), [(math.inf, 1), (1e-3, 8), (0.025, 3), (1, 1)])
+def test_slow_hooks_get_an_item_for_each_core_if_the_device_keeps_up(device_seconds, size):
+    planned = Lane((), "a/Npu", 1e-3, cores=8)
+    lane = LaneState(planned, NetworkState(), ActorState(), seconds=0.3)
+    lane.device_seconds = device_seconds
+    assert lane.batch_size(0.08) == size

@@ -98,8 +98,6 @@ def command(models: tuple[str, ...], own_flags: dict[str, dict[str, Any]], **fla
     /v2/models/NAME/run for the row that `shoal run` would write. SIGTERM and Ctrl-C stop the
     server once it has answered the requests that it took.
     """
-    # In a session of its own, Ray outlasts a signal to the server's whole process group.
-    # It gets one only if it starts before the server imports it.
     options.start_ray_early(flags | {"in_process": False})
     from shoal.extras import import_extra
 

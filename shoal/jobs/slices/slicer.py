@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from shoal.api.network import Network
+from shoal.backends.host.hook_process import call_unlocked
 from shoal.backends.host.slices import PreparedSlices, Slice
 from shoal.jobs.postprocess.tasks import RANKED, Classify, Task, real
 from shoal.jobs.preprocess.preprocessor import Preprocessor
@@ -106,6 +107,13 @@ class Slicer:
 
     def encoded(
         self, outputs: Mapping[str, Slice], ids: Sequence[Id], contexts: Sequence[Any] = ()
+    ) -> EncodedRows:
+        if sum(value.nbytes for value in outputs.values()) > SLICE_BYTES:  # too much to copy
+            return self._encoded(outputs, ids, contexts)
+        return call_unlocked(self._encoded, outputs, ids, contexts)
+
+    def _encoded(
+        self, outputs: Mapping[str, Slice], ids: Sequence[Id], contexts: Sequence[Any]
     ) -> EncodedRows:
         task, columns = self.task, {name: value.rows for name, value in outputs.items()}
         if self.is_json and isinstance(task, Classify):

@@ -146,7 +146,7 @@ def test_long_batches_from_many_threads_keep_their_order(backend, is_unified, mo
     assert compiled.batch([]) == []
 
 
-@pytest.mark.parametrize("size", [1, 15, 16, 37, 1000])
+@pytest.mark.parametrize("size", [1, 15, 16, 37, 1000, 300_001])
 def test_gathering_equals_stacking_and_writes_nothing_else(size):
     values = np.random.default_rng(size).random((size, 5), np.float32)
     arrays = [*values.T[:3], values[:, 3].astype(np.float64), values[:, 4].copy()[None]]

@@ -1,7 +1,12 @@
-"""A hook that overruns in native code is left behind, and harms nothing."""
+"""The order in which hooks run, and one that overruns in native code."""
 
 import subprocess
 import sys
+import threading
+
+from shoal.backends.host.hook_pool import HookPool
+
+from support.jobs import wait_until
 
 STUCK = """
 import cProfile, queue
@@ -27,3 +32,20 @@ print(fate.get())
 def test_a_profiler_runs_beside_it_and_it_stops_when_it_wakes():
     printed = subprocess.check_output([sys.executable, "-c", STUCK], text=True, timeout=60)
     assert printed == "preprocess timed out after 0.1 s\nstopped\n"
+
+
+def test_an_older_batch_s_results_do_not_wait_for_a_newer_one_s_decoding():
+    pool, order, is_decoding = HookPool(1), [], threading.Event()
+
+    def decode(at):
+        is_decoding.set()
+        wait_until(lambda: at or pool._queue.qsize())
+        order.append(at)
+
+    newer = threading.Thread(target=pool.apply, args=("preprocess", decode, range(3)))
+    newer.start()
+    is_decoding.wait()
+    pool.apply("postprocess", order.append, ["older"], arrived=1.0)
+    newer.join()
+    pool.close()
+    assert order == [0, "older", 1, 2]
