@@ -24,6 +24,8 @@ log = logging.getLogger(__name__)
 REPLAN_SECONDS = 1.0
 # Planning looks at every node on every candidate, so a large plan is made less often.
 REPLAN_SECONDS_EACH = 5e-4
+# After a lane is left out, the others first warm up at their new pace, or it would come back.
+SETTLE_SECONDS = 4.0
 MAX_CRASHES = 2  # on one task, before the task is taken to be the cause
 
 Exclusions = dict[str, dict[tuple[int, ...], str]]
@@ -272,6 +274,8 @@ class Reconciler:
             try:
                 plan = self._planner.plan(self._candidates_with(*exclusions), running)
                 lanes = (replace(t, stages=tuple(map(self._marked, t.stages))) for t in plan.lanes)
+                if running and len(plan.lanes) < len(running.lanes):
+                    self._next_replan = max(self._next_replan, now + SETTLE_SECONDS)
                 self.plan, self.error = replace(plan, lanes=tuple(lanes)), None
                 return
             except PlacementError as error:

@@ -180,3 +180,18 @@ av.VideoFrame(640, 480, "yuv420p").reformat(format="rgb24", threads=2)
 shoal.Runtime().close()
 """
     subprocess.run([sys.executable, "-c", script], check=True, timeout=120)
+
+
+GROUP = """
+import os, shoal
+from shoal.cluster.ray_runtime.node import psutil
+
+with shoal.Runtime():
+    children = psutil.Process().children(recursive=True)
+    print(len(children) > 2, [it.name() for it in children if os.getpgid(it.pid) == os.getpid()])
+"""
+
+
+def test_a_signal_to_a_program_s_group_does_not_reach_its_ray():
+    options = {"capture_output": True, "text": True, "start_new_session": True, "timeout": 200}
+    assert subprocess.run([sys.executable, "-c", GROUP], **options).stdout == "True []\n"

@@ -15,11 +15,13 @@ from shoal.backends.host.hook_process import call_unlocked
 from shoal.backends.host.slices import PreparedSlices, Slice
 from shoal.graph.errors import InputError
 from shoal.graph.ir import Array
+from shoal.jobs.postprocess.tasks import Classify
 from shoal.jobs.preprocess.resize import Photo, Resizer
 from shoal.jobs.slices.slicer import SLICE_SECONDS, UNREAD, Cut, Made, Slicer, call_seconds, without
 from shoal.jobs.sources.items import Id, InputFile, read_file
 
 FEWEST_PHOTOS = 100  # of a job: a shorter one gains nothing
+SLOWEST_BATCH = 1.0  # seconds, on a lane that is far behind the fastest
 INPUT_BYTES = 4 << 20  # of a slice, once it is decoded
 
 File = tuple[str, str] | bytes | None  # its path and stamp; or its content, if that could be read
@@ -42,8 +44,9 @@ class PhotoSlicer(Slicer):
         if layout.size is None:
             return 1
         nbytes = math.prod(layout.size) * layout.channels * tensor.dtype.itemsize
-        seconds = call_seconds(network, by_thread=True)
-        return 1 + min(int(SLICE_SECONDS / seconds), INPUT_BYTES // nbytes)
+        times = [seconds * lane.width for lane, seconds in call_seconds(network).items()] or [1]
+        fitting = min(SLICE_SECONDS / min(times), SLOWEST_BATCH / max(times))
+        return 1 + min(int(fitting), INPUT_BYTES // nbytes)
 
     def read(self, cut: Cut) -> tuple[Sequence[Id], Sequence[File]]:
         files = cut.source.files[cut.numbers.start : cut.numbers.stop]
@@ -57,7 +60,8 @@ class PhotoSlicer(Slicer):
         checked = preprocessor.check([column[0] for column in columns])
         pairs = zip(columns, checked, strict=True)
         inputs = [Slice(column.reshape(len(photos), *first.shape)) for column, first in pairs]
-        return PreparedSlices(inputs, (without(errors, ids), photos, errors))
+        frames = () if isinstance(self.task, Classify) else photos  # they would travel again
+        return PreparedSlices(inputs, (without(errors, ids), frames, errors))
 
     def after(self, outputs: Mapping[str, Any], context: Any) -> Made:
         ids, photos, errors = context

@@ -19,13 +19,17 @@ SLICE_ROWS = 1024
 
 
 def are_worth_slicing(count: int, network: Network) -> bool:
-    return count >= FEWEST_ROWS and call_seconds(network) < SLOWEST_CALL
+    return count >= FEWEST_ROWS and _slowest_call(network) < SLOWEST_CALL
+
+
+def _slowest_call(network: Network) -> float:
+    return max(call_seconds(network).values(), default=SLOWEST_CALL)
 
 
 @dataclass(frozen=True)
 class RowSlicer(Slicer):
     def longest(self, network: Network) -> int:
-        return min(1 + int(SLICE_SECONDS / call_seconds(network)), SLICE_ROWS)
+        return min(1 + int(SLICE_SECONDS / _slowest_call(network)), SLICE_ROWS)
 
     def read(self, cut: Cut) -> tuple[Sequence[Id], Any] | None:
         try:

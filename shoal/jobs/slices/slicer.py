@@ -15,8 +15,9 @@ from shoal.jobs.preprocess.preprocessor import Preprocessor
 from shoal.jobs.sinks.formats import ranked_lines
 from shoal.jobs.sinks.sink import EncodedRows, State
 from shoal.jobs.sources.items import Id, Item
+from shoal.scheduler.plan import Lane
 
-SLICE_SECONDS = 0.1  # on the slowest lane
+SLICE_SECONDS = 0.1
 SLICE_BYTES = 1 << 20  # of what is read
 UNREAD = "it was not read"  # such an input runs alone, where an earlier row of it may be kept
 
@@ -49,16 +50,14 @@ class Made(NamedTuple):
     errors: Mapping[int, str]  # by their place in the slice
 
 
-def call_seconds(network: Network, *, by_thread: bool = False) -> float:
-    """On the slowest lane: as measured, or else as predicted."""
+def call_seconds(network: Network) -> dict[Lane, float]:
+    """As measured, or else as predicted."""
     backends = network.stats().backends
     measured = {(b.board, b.backend): b.compute / b.items for b in backends if b.items}
-    times = (
-        measured.get((stage.board, stage.backend), lane.seconds) * (lane.width if by_thread else 1)
+    return {
+        lane: max(measured.get((s.board, s.backend)) or lane.seconds for s in lane.stages)
         for lane in network.plan.lanes
-        for stage in lane.stages
-    )
-    return max(times, default=0.0) or SLICE_SECONDS
+    }
 
 
 def without(places: Container[int], values: Sequence[Any]) -> list[Any]:
