@@ -15,7 +15,7 @@ import numpy as np
 
 from shoal.backends.host.cpu_time import ThreadsClock
 from shoal.backends.host.processes import pipe_to_parent, spawn
-from shoal.backends.host.resources import available_memory, reuse_large_blocks
+from shoal.backends.host.resources import available_memory, reuse_large_blocks, usable_cores
 
 FEWEST_THREADS = 5  # fewer seldom wait for the lock
 START_AFTER_SECONDS = 0.1  # of a thread's own work, so that a short job starts none
@@ -39,7 +39,8 @@ def call_unlocked(function: Callable[..., Result], *arguments: Any) -> Result:
 def hook_process(threads: int, clock: ThreadsClock) -> Iterator[None]:
     """Lets this thread, one of `threads`, have a process. Its time counts on `clock`."""
     with ExitStack() as held:
-        if threads >= FEWEST_THREADS and available_memory() >= threads * PROCESS_BYTES:
+        is_wide = threads >= FEWEST_THREADS and usable_cores() >= FEWEST_THREADS
+        if is_wide and available_memory() >= threads * PROCESS_BYTES:
             _own.process = HookProcess(clock)
             held.callback(_own.process.close)
         yield

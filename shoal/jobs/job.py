@@ -118,7 +118,7 @@ def run_job(
                 reporter = address and reporting(address, status, run.progress, stop)
                 with reporter or nullcontext(), tracing(networks[0], trace):
                     run.stream(networks, hook_timeout, is_local=is_local(where))
-                stats = networks[0].stats()
+                stats = replace(networks[0].stats(), failed=run.failures)  # slices hide theirs
                 if not address:
                     _tell_of_unready_gpus(networks, notices.add)
         else:

@@ -1,11 +1,14 @@
 """One go at what is left of a job: reads the inputs, runs the networks, and saves the rows."""
 
+from bisect import insort
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing, suppress
 from functools import partial
+from heapq import merge
 from itertools import count as numbers
 from itertools import islice
+from operator import itemgetter
 from time import monotonic
 from typing import Any, NamedTuple, cast
 
@@ -56,6 +59,7 @@ class Run:
         self.total = total
         self.left = sink.states.count(State.LEFT, 0, total)
         self.errors: list[tuple[Id, str]] = []
+        self.failures = 0  # error rows that it has made
         self.seconds = 0.0
         self._job, self._sink, self._report, self._prune = job, sink, report, prune
         self._sent = deque[Sent]()
@@ -139,30 +143,37 @@ class Run:
             run(contents(), preprocess=slicer.before, postprocess=slicer.after)
         ) as results:
             for made, route in results:
-                if saved := self._slice_entries(cut := sent.popleft(), made, route):
+                saved, again = self._slice_entries(sent.popleft(), made, route)
+                if not again:
                     yield saved, sum(len(entry.row) for _, entry in saved)
-                else:
-                    items = enumerate(map(cut.source.item, cut.numbers), cut.position)
-                    yield from self._one_by_one(self._independently(network, hook_timeout, items))
+                    continue
+                alone = self._one_by_one(self._independently(network, hook_timeout, iter(again)))
+                with closing(alone):
+                    for pair in merge(saved, (pair for (pair,), _ in alone), key=itemgetter(0)):
+                        yield [pair], len(pair[1].row)
 
-    def _slice_entries(self, cut: Cut, made: Made | ItemError, route: Route) -> Saved:
-        """None at all if its inputs must run one by one."""
+    def _slice_entries(
+        self, cut: Cut, made: Made | ItemError, route: Route
+    ) -> tuple[Saved, list[tuple[int, Item]]]:
+        """Also returns the inputs that must run one by one."""
         position, source, numbers = cut
         if isinstance(made, ItemError):
-            if len(numbers) > 1:
-                return []
-            made = Made(EncodedRows((), ()), {0: str(made)})
-        if UNREAD in made.errors.values():
-            return []
-        ids, stamps = source.ids(numbers), source.stamps(numbers)
-        if made.errors:
-            ids, stamps = (without(made.errors, values) for values in (ids, stamps))
-        entries = list(self._sink.entries(ids, stamps, made.encoded, route))
-        self._rows_made += len(entries)
+            cause = UNREAD if len(numbers) > 1 else str(made)
+            made = Made(EncodedRows((), ()), dict.fromkeys(range(len(numbers)), cause))
+        positions = range(position, position + len(numbers))
+        columns = positions, source.ids(numbers), source.stamps(numbers)
+        good, ids, stamps = (without(made.errors, column) for column in columns)
+        saved = list(zip(good, self._sink.entries(ids, stamps, made.encoded, route), strict=True))
+        self._rows_made += len(saved)
+        again = []
         for at, cause in made.errors.items():
-            sent = Sent(position + at, source.item(numbers[at]))
-            entries.insert(at, self._entry(sent, [({}, Answer.failure(cause))], route))
-        return list(enumerate(entries, position))
+            sent = Sent(positions[at], source.item(numbers[at]))
+            if cause == UNREAD:
+                again.append(sent[:2])
+            else:
+                entry = self._entry(sent, [({}, Answer.failure(cause))], route)
+                insort(saved, (sent.position, entry), key=itemgetter(0))
+        return saved, again
 
     def _results(
         self, networks: Sequence[Network], hook_timeout: float
@@ -284,6 +295,7 @@ class Run:
             entry, errors = self._sink.piece_entry(sent.item, sent.piece, placed, route)
             self._share = sent.share
         self._rows_made += len(placed)
+        self.failures += len(errors)
         if errors:
             causes = ((sent.item.id, error.fields["error"]) for error in errors)
             self.errors += islice(causes, ERRORS_SHOWN - len(self.errors))

@@ -169,6 +169,7 @@ def test_bad_photos_fail_alone(same_both_ways, monkeypatch, is_local, suffix):
         write(path := f"in/{at:03}.png", Path(path).read_bytes()[: at // 2])
     summary, made = same_both_ways(demo.MODEL, "in", suffix, top_k=2)
     assert (summary.failed, len(made)) == (len(bad), COUNT - len(bad))
+    assert (summary.stats.failed, summary.stats.items) == (len(bad), len(made))
     assert [id for id, _ in summary.errors] == ["000.png", "002.png", "003.png"]
 
 
@@ -222,7 +223,7 @@ def test_actors_read_photos_from_the_driver_s_folder_and_descriptors():
     assert summary.failed == 0
     assert np.mean([row["top"][0]["index"] for row in rows()] == np.array(classes)) > 0.9
     assert rows()[50]["top"][0]["index"] == classes[50]
-    assert summary.stats.items_by_backend["CpuAcc"] >= COUNT  # that photo's slice runs twice
+    assert summary.stats.items_by_backend == {"CpuAcc": COUNT}
 
 
 def test_the_time_left_waits_for_a_steady_pace():

@@ -1,6 +1,6 @@
 """Cuts what is left of a job into slices, and encodes their rows."""
 
-from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from time import monotonic
 from typing import Any, NamedTuple, Protocol
@@ -19,7 +19,7 @@ from shoal.scheduler.plan import Lane
 
 SLICE_SECONDS = 0.1
 SLICE_BYTES = 1 << 20  # of what is read
-UNREAD = "it was not read"  # such an input runs alone, where an earlier row of it may be kept
+UNREAD = "it was not read"  # such an input runs alone, which finds out why
 
 
 class SlicedSource(Protocol):
@@ -60,8 +60,8 @@ def call_seconds(network: Network) -> dict[Lane, float]:
     }
 
 
-def without(places: Container[int], values: Sequence[Any]) -> list[Any]:
-    return [value for at, value in enumerate(values) if at not in places]
+def without(places: Collection[int], values: Sequence[Any]) -> Sequence[Any]:
+    return [value for at, value in enumerate(values) if at not in places] if places else values
 
 
 @dataclass(frozen=True)

@@ -286,10 +286,13 @@ class Finder:
         for is_array, run in itertools.groupby(
             filter(self._is_new, files), lambda file: file.id.lower().endswith(ARRAY_SUFFIXES)
         ):
+            sources = self.inputs.sources
             if is_array:
-                self.inputs.sources += [ArraySource(Path(file.path), file.id) for file in run]
+                sources += [ArraySource(Path(file.path), file.id) for file in run]
+            elif sources and isinstance(sources[-1], FileSource):  # a slice lies in one source
+                sources[-1].files.extend(run)
             else:
-                self.inputs.sources.append(FileSource(list(run)))
+                sources.append(FileSource(list(run)))
 
     def _is_new(self, file: InputFile) -> bool:
         earlier = self.inputs.paths.get(file.id)

@@ -54,7 +54,7 @@ class InputFile(NamedTuple):
 class FileSource:
     """Each file is one item."""
 
-    files: Sequence[InputFile]
+    files: list[InputFile]
 
     def __len__(self) -> int:
         return len(self.files)
