@@ -57,7 +57,7 @@ class Then:
                 raise InputError("it keeps state between calls, but crops are no sequence")
             options = JobOptions(**{n: value for n, value in given.items() if n != "backends"})
             described = describe(model, options, tell, arrays=False)
-            tasks, files = TaskChooser(model, described, options, tell), Inputs([FileSource(())])
+            tasks, files = TaskChooser(model, described, options, tell), Inputs([FileSource([])])
             preprocessor = choose_preprocessor(
                 model, described, files, options, classifier=tasks.scores is not None, notify=tell
             )

@@ -26,7 +26,7 @@ def choose_steps(model: Model, options: JobOptions, notify: Notify) -> Steps:
     if model.is_stateful:
         raise InputError("the model keeps state between calls: send its tensors in sequences")
     described = describe(model, options, notify, arrays=False)
-    tasks, files = TaskChooser(model, described, options, notify), Inputs([FileSource(())])
+    tasks, files = TaskChooser(model, described, options, notify), Inputs([FileSource([])])
     preprocess = choose_preprocessor(
         model, described, files, options, classifier=tasks.scores is not None, notify=notify
     )
