@@ -1,6 +1,7 @@
 """One open OpenCL device."""
 
 import re
+import threading
 import warnings
 from collections.abc import Sequence
 
@@ -11,6 +12,8 @@ from shoal.backends.gpu_acc.target import Dot, GpuTarget, Tiling
 from shoal.graph.ir import Array
 
 OPTIONS = ["-w"]
+
+_binding = threading.Lock()  # pyopencl warns if two threads make a kernel of one name at once
 
 
 class Gpu:
@@ -75,7 +78,8 @@ def target_of(device: cl.Device, tiling: Tiling | None, fp16: bool) -> GpuTarget
 
 def bind_kernel(program: cl.Program, name: str, buffers: Sequence[cl.Buffer]) -> cl.Kernel:
     """A function with all its arguments but the first, the number of items."""
-    function = cl.Kernel(program, name)
+    with _binding:
+        function = cl.Kernel(program, name)
     for position, buffer in enumerate(buffers, 1):
         function.set_arg(position, buffer)
     return function

@@ -34,12 +34,15 @@ def source_of(graph, target):
     return program_source(launches, target)
 
 
-def test_schedules_that_small_layers_do_not_choose(monkeypatch):
+@pytest.mark.parametrize(
+    ("family", "some", "all_ways"),
+    [("tiles", tiling.TILES[::4], tiling.TILES), ("blocks", tiling.BLOCKS[4:5], tiling.BLOCKS[:7])],
+)
+def test_schedules_that_small_layers_do_not_choose(monkeypatch, family, some, all_ways):
     """The wide layer is larger than most tiles in each direction, and a multiple of none."""
-    backend = gpu_acc(tiling="blocks")
-    ways, chosen = [*tiling.TILES[::4], tiling.BLOCKS[4]], cases("conv/wide/float32")
+    backend, ways, chosen = gpu_acc(tiling=family), some, cases("conv/wide/float32")
     if is_real(backend):
-        ways = [*tiling.TILES, *tiling.BLOCKS[:7]]
+        ways = all_ways
         chosen += cases("conv/grouped/uint8", "matmul/batched/int8", "dense/odd/float32")
     for way in ways:
         monkeypatch.setattr(tiling, "schedules", lambda p, *_, way=way: [way.schedule(p)])
