@@ -44,8 +44,10 @@ def without_contention(
         measured = (costs.cpu_seconds(s) for t in sharing for s in t.stages if s.board == board)
         hooks = max((seconds.hooks for seconds in measured if seconds), default=0.0)
         demands = [_demand(lane, board, hooks, adverts, costs) for lane in sharing]
-        most = min(_hooks_rate(lane, costs) for lane in sharing)  # all run the same hooks
-        if sum(demand.cores * min(demand.rate, most) for demand in demands) < BUSY:
+        allowed = {lane: _hooks_rate(lane, costs) for lane in sharing}
+        least = min(allowed.values())  # for a lane whose hooks have not been timed
+        allowed |= {lane: least for lane, rate in allowed.items() if rate == math.inf}
+        if sum(d.cores * min(d.rate, allowed[d.lane]) for d in demands) < BUSY:
             continue
         # The most wasteful go first. One may pay to leave out only along with others.
         demands.sort(key=lambda demand: demand.cores)

@@ -3,6 +3,7 @@
 import math
 import os
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -15,7 +16,10 @@ from shoal.graph import ops
 from shoal.graph.builder import Builder
 from shoal.graph.quantization import Quantization
 from shoal.jobs.slices.slicer import Slicer
+from shoal.jobs.sources.items import FileSource, InputFile
 from shoal.jobs.time_left import TimeLeft
+from shoal.scheduler.plan import Lane, Plan, Stage
+from shoal.scheduler.stats import BackendStats
 
 from support.cluster import as_model, chain, plugin
 from support.finders import finder, save_scenes
@@ -224,6 +228,20 @@ def test_actors_read_photos_from_the_driver_s_folder_and_descriptors():
     assert np.mean([row["top"][0]["index"] for row in rows()] == np.array(classes)) > 0.9
     assert rows()[50]["top"][0]["index"] == classes[50]
     assert summary.stats.items_by_backend == {"CpuAcc": COUNT}
+
+
+@pytest.mark.parametrize(
+    ("device_type", "batches", "longest"),
+    [("accelerator", 1, 1), ("accelerator", 2, 9), ("gpu", 0, 9)],
+)
+def test_slices_stay_single_until_every_stage_is_timed(monkeypatch, device_type, batches, longest):
+    lane = Lane((Stage("a/Npu", (), "Npu", "a", device_type),), "a/Npu", 1e-3)
+    stats = SimpleNamespace(backends=[BackendStats("a", "Npu", batches=batches)])
+    network = SimpleNamespace(plan=Plan((lane,)), stats=lambda: stats)
+    monkeypatch.setattr(Slicer, "longest", lambda *_: 9)
+    source = FileSource([InputFile("", "", "")] * 50)
+    cuts = Slicer(None, None, None, False).cuts([source], bytearray(50), 50, network)
+    assert max(len(cut.numbers) for cut in cuts) == longest
 
 
 def test_the_time_left_waits_for_a_steady_pace():

@@ -109,6 +109,15 @@ def test_a_device_that_takes_the_cores_for_itself_never_lowers_the_rate(driving,
     assert rate(Device("a", "Npu", 0.09, driving=driving)) >= gain * rate()
 
 
+def test_one_lane_s_slow_hooks_do_not_make_the_cores_seem_idle():
+    """A plug-in that computes in Python makes its own hooks wait for the lock."""
+    cpu = Device("a", "CpuAcc", 1e-3, device_type="cpu", in_hooks=1e-3)
+    simulation = Simulation(GRAPH, [cpu, Device("a", "Npu", 0.09, driving=0.04, in_hooks=0.02)])
+    simulation.map(network := simulation.prepare())
+    simulation.run(3)
+    assert [lane.home for lane in simulation.plan(network).lanes] == ["a/CpuAcc"]
+
+
 def test_a_lane_that_slows_down_loses_share_within_two_seconds():
     devices = [Device("a", "A", 0.01), Device("b", "A", 0.01)]
     simulation = Simulation(GRAPH, devices)

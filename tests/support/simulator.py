@@ -34,6 +34,7 @@ class Device:
     # Of all its board's cores, to decode an item. A busy CPU backend leaves that half of them.
     decoding: float = 0.0
     driving: float = 0.0  # of all its board's cores, for an item, if it is not the CPU's backend
+    in_hooks: float = 0.0  # the seconds that it reports for an item's hooks, waiting included
     load_seconds: float = 0.0
     calibrated: float | None = None  # what `seconds` seems to be, until a stage is tried out
     is_frozen: bool = False
@@ -252,7 +253,8 @@ class Simulation:
             if len(spent) == len(stages) and batch in self.dispatcher.in_flight:
                 for at, stage in enumerate(stages):
                     reconciler = self._reconcilers[batch.queue.network]
-                    reconciler.measured(stage, spent[at], count, cpu[at])
+                    hooks = count * self.devices[stage.actor].in_hooks
+                    reconciler.measured(stage, spent[at], count, cpu[at], hooks)
                 self.dispatcher.returned(batch, {}, self.now, start - batch.sent)
 
         for at, stage in enumerate(stages):

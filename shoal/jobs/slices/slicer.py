@@ -15,6 +15,7 @@ from shoal.jobs.preprocess.preprocessor import Preprocessor
 from shoal.jobs.sinks.formats import ranked_lines
 from shoal.jobs.sinks.sink import EncodedRows, State
 from shoal.jobs.sources.items import Id, Item
+from shoal.scheduler.dispatch.state import PROBES
 from shoal.scheduler.plan import Lane
 
 SLICE_SECONDS = 0.1
@@ -60,6 +61,13 @@ def call_seconds(network: Network) -> dict[Lane, float]:
     }
 
 
+def _has_untimed_stage(network: Network) -> bool:
+    """It may be very slow. A GPU is not, and may compile for long."""
+    timed = {(b.board, b.backend) for b in network.stats().backends if b.batches >= PROBES}
+    stages = (stage for lane in network.plan.lanes for stage in lane.stages)
+    return any(s.device_type != "gpu" and (s.board, s.backend) not in timed for s in stages)
+
+
 def without(places: Collection[int], values: Sequence[Any]) -> Sequence[Any]:
     return [value for at, value in enumerate(values) if at not in places] if places else values
 
@@ -100,7 +108,8 @@ class Slicer:
                 at = stop - len(states[start:stop].lstrip(bytes([State.LEFT])))
                 yield Cut(start, source, range(start - first, at - first))
                 if size < longest or monotonic() > due:
-                    longest, due = self.longest(network), monotonic() + SLICE_SECONDS
+                    longest = 1 if _has_untimed_stage(network) else self.longest(network)
+                    due = monotonic() + SLICE_SECONDS
                 size = min(4 * size, longest)
             first += len(source)
 
