@@ -2,6 +2,7 @@
 
 import math
 import os
+from itertools import count, islice
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -16,7 +17,6 @@ from shoal.graph import ops
 from shoal.graph.builder import Builder
 from shoal.graph.quantization import Quantization
 from shoal.jobs.slices.slicer import Slicer
-from shoal.jobs.sources.items import FileSource, InputFile
 from shoal.jobs.time_left import TimeLeft
 from shoal.scheduler.plan import Lane, Plan, Stage
 from shoal.scheduler.stats import BackendStats
@@ -155,10 +155,10 @@ def test_slices_pass_through_actors_stages_and_checks(tmp_path, monkeypatch, nam
     assert sum(backend.batches for backend in summary.stats.backends) < 300
 
 
-def save_photos(count=40):
+def save_photos(number=40):
     """Of many sizes and kinds."""
     random = np.random.default_rng(0)
-    for at in range(count):
+    for at in range(number):
         pixels = random.integers(0, 256, (*random.integers(8, 40, 2), 3), np.uint8)
         write(f"in/{at:03}.jpg", encoded(pixels, "JPEG" if at % 3 else "PNG"))
 
@@ -230,18 +230,26 @@ def test_actors_read_photos_from_the_driver_s_folder_and_descriptors():
     assert summary.stats.items_by_backend == {"CpuAcc": COUNT}
 
 
-@pytest.mark.parametrize(
-    ("device_type", "batches", "longest"),
-    [("accelerator", 1, 1), ("accelerator", 2, 9), ("gpu", 0, 9)],
-)
-def test_slices_stay_single_until_every_stage_is_timed(monkeypatch, device_type, batches, longest):
-    lane = Lane((Stage("a/Npu", (), "Npu", "a", device_type),), "a/Npu", 1e-3)
-    stats = SimpleNamespace(backends=[BackendStats("a", "Npu", batches=batches)])
-    network = SimpleNamespace(plan=Plan((lane,)), stats=lambda: stats)
-    monkeypatch.setattr(Slicer, "longest", lambda *_: 9)
-    source = FileSource([InputFile("", "", "")] * 50)
-    cuts = Slicer(None, None, None, False).cuts([source], bytearray(50), 50, network)
-    assert max(len(cut.numbers) for cut in cuts) == longest
+def sizes_of_slices(monkeypatch, backend):
+    """Of a lane that finishes one batch for each slice."""
+    lane, stats = Lane((Stage("a", (), backend, "a"),), "a", 1e-3), BackendStats("a", backend)
+    network = SimpleNamespace(plan=Plan((lane,)), stats=lambda: SimpleNamespace(backends=[stats]))
+    monkeypatch.setattr(Slicer, "longest", lambda *_: 20)
+    monkeypatch.setattr("shoal.jobs.slices.slicer.monotonic", count(step=0.06).__next__)
+    sizes = Slicer(None, None, None, False)._sizes(network)
+    first = list(islice(sizes, 10))
+    return first, [setattr(stats, "batches", at) or next(sizes) for at in range(20)]
+
+
+def test_slices_grow_at_once_for_a_built_in_backend(monkeypatch):
+    assert sizes_of_slices(monkeypatch, "CpuAcc")[0] == [1, 4, 16, *[20] * 7]
+
+
+def test_a_plug_in_is_timed_on_single_inputs_and_then_slices_grow_with_its_batches(monkeypatch):
+    assert sizes_of_slices(monkeypatch, "Npu") == (
+        [1] * 10,
+        [1] * 5 + [4] * 5 + [16] * 5 + [20] * 5,
+    )
 
 
 def test_the_time_left_waits_for_a_steady_pace():

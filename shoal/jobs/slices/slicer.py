@@ -9,6 +9,7 @@ import numpy as np
 
 from shoal.api.network import Network
 from shoal.backends.host.hook_process import call_unlocked
+from shoal.backends.host.registry import BUILT_IN
 from shoal.backends.host.slices import PreparedSlices, Slice
 from shoal.jobs.postprocess.tasks import RANKED, Classify, Task, real
 from shoal.jobs.preprocess.preprocessor import Preprocessor
@@ -20,6 +21,8 @@ from shoal.scheduler.plan import Lane
 
 SLICE_SECONDS = 0.1
 SLICE_BYTES = 1 << 20  # of what is read
+FREE_STEPS = 6  # in which the size of slices grows at once
+STEP_BATCHES = 5  # of each lane, between later steps: `map` reads about that far ahead
 UNREAD = "it was not read"  # such an input runs alone, which finds out why
 
 
@@ -61,11 +64,10 @@ def call_seconds(network: Network) -> dict[Lane, float]:
     }
 
 
-def _has_untimed_stage(network: Network) -> bool:
-    """It may be very slow. A GPU is not, and may compile for long."""
+def _has_untimed_plug_in(network: Network) -> bool:
     timed = {(b.board, b.backend) for b in network.stats().backends if b.batches >= PROBES}
     stages = (stage for lane in network.plan.lanes for stage in lane.stages)
-    return any(s.device_type != "gpu" and (s.board, s.backend) not in timed for s in stages)
+    return any(s.backend not in BUILT_IN and (s.board, s.backend) not in timed for s in stages)
 
 
 def without(places: Collection[int], values: Sequence[Any]) -> Sequence[Any]:
@@ -98,20 +100,36 @@ class Slicer:
     def cuts(
         self, sources: Sequence[SlicedSource], states: bytearray, total: int, network: Network
     ) -> Iterator[Cut]:
-        """What is left of the first `total`. The first slices are short, to time the lanes."""
-        size = longest = 1
-        first, due = 0, 0.0
+        """What is left of the first `total`."""
+        first, sizes = 0, self._sizes(network)
         for source in sources:
             at, end = first, min(first + len(source), total)
             while (start := states.find(State.LEFT, at, end)) >= 0:
-                stop = min(start + size, first + source.slice_end(start - first, SLICE_BYTES), end)
+                fitting = first + source.slice_end(start - first, SLICE_BYTES)
+                stop = min(start + next(sizes), fitting, end)
                 at = stop - len(states[start:stop].lstrip(bytes([State.LEFT])))
                 yield Cut(start, source, range(start - first, at - first))
-                if size < longest or monotonic() > due:
-                    longest = 1 if _has_untimed_stage(network) else self.longest(network)
-                    due = monotonic() + SLICE_SECONDS
-                size = min(4 * size, longest)
             first += len(source)
+
+    def _sizes(self, network: Network) -> Iterator[int]:
+        """A plug-in may be very slow, so it is timed on single inputs.
+
+        Batches are sized by the pace of earlier slices. So after the first few, the size grows
+        only once enough have run for that pace to have followed.
+        """
+        size, grown_at = 1, 0
+        for _ in range(FREE_STEPS):
+            yield size
+            size = 1 if _has_untimed_plug_in(network) else min(4 * size, self.longest(network))
+        while True:
+            due = monotonic() + SLICE_SECONDS
+            while monotonic() < due:
+                yield size
+            batches = sum(backend.batches for backend in network.stats().backends)
+            longest = 1 if _has_untimed_plug_in(network) else self.longest(network)
+            if longest > size and batches >= grown_at + STEP_BATCHES * len(network.plan.lanes):
+                size, grown_at = 4 * size, batches
+            size = min(size, longest)
 
     def encoded(
         self, outputs: Mapping[str, Slice], ids: Sequence[Id], contexts: Sequence[Any] = ()
