@@ -53,6 +53,8 @@ def test_large_items_among_small_ones_reach_the_hook_as_they_were(net):
 
 def test_the_hooks_of_a_map_that_was_left_stop_and_hold_up_no_other(net, tmp_path):
     def preprocess(item):
+        for _ in range(0 if item.any() else 200):  # or its result may come before more are read
+            time.sleep(0.01 * (not (tmp_path / "began").exists()))
         try:
             while item.any():
                 (tmp_path / "began").touch()
