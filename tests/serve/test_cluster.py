@@ -71,7 +71,9 @@ def test_no_request_fails_when_a_board_dies_and_a_plug_in_arrives(boards, tmp_pa
                 eventually(lambda: not server.metric("shoal_backend_up", board="other"))
                 works(board="head")
                 head.shoal("plug", plugin(tmp_path, "Npu"), "--address", head.address)
-                works(backend="Npu")
+                # It computes on the head's cores, so the planner may leave it out once it is timed.
+                eventually(lambda: server.metric("shoal_backend_items_total", backend="Npu"), 120)
+                works(board="head")
             finally:
                 done.set()
         total = sum(counts)
