@@ -117,16 +117,20 @@ class Slicer:
         Batches are sized by the pace of earlier slices. So after the first few, the size grows
         only once enough have run for that pace to have followed.
         """
+
+        def allowed() -> int:
+            return 1 if _has_untimed_plug_in(network) else self.longest(network)
+
         size, grown_at = 1, 0
         for _ in range(FREE_STEPS):
             yield size
-            size = 1 if _has_untimed_plug_in(network) else min(4 * size, self.longest(network))
+            size = min(4 * size, allowed())
         while True:
             due = monotonic() + SLICE_SECONDS
             while monotonic() < due:
                 yield size
             batches = sum(backend.batches for backend in network.stats().backends)
-            longest = 1 if _has_untimed_plug_in(network) else self.longest(network)
+            longest = allowed()
             if longest > size and batches >= grown_at + STEP_BATCHES * len(network.plan.lanes):
                 size, grown_at = 4 * size, batches
             size = min(size, longest)
